@@ -1,0 +1,27 @@
+"""One base model, many fine-tunes, one container.
+
+What this module exports is okazu's public Python surface. Every submodule is private.
+"""
+
+import os
+from typing import TYPE_CHECKING
+
+from okazu.errors import OkazuError
+
+if TYPE_CHECKING:
+    from okazu.service.bento import Service
+
+__all__ = ["OkazuError", "Service"]
+
+# Both libraries read these once, early, and every child process inherits them.
+os.environ["BENTOML_DO_NOT_TRACK"] = "True"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def __getattr__(name: str) -> object:
+    # Importing BentoML takes a second, which `okazu query` and `okazu --help` need not pay.
+    if name == "Service":
+        from okazu.service.bento import Service
+
+        return Service
+    raise AttributeError(f"module 'okazu' has no attribute {name!r}")

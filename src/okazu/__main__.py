@@ -1,0 +1,3 @@
+from okazu.cli import main
+
+main(prog_name="okazu")

@@ -1,0 +1,83 @@
+"""Read one YAML file into a declaration, or say what is wrong with it."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from okazu.errors import OkazuError, did_you_mean
+
+MAX_BYTES = 1_000_000
+Declared = TypeVar("Declared", bound=BaseModel)
+
+
+def _key(text: str) -> str:
+    return text.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, so that a revision such as 0123456 does not become a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if _key(key.value) in seen:
+                    line = key.start_mark.line + 1
+                    raise OkazuError(f"line {line} sets {key.value} again. Keep one of the two.")
+                seen.add(_key(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_declaration(path: Path, kind: type[Declared]) -> Declared:
+    if path.stat().st_size > MAX_BYTES:
+        raise OkazuError("it is over 1 MB, so it is no declaration. Move it to another folder.")
+    try:
+        documents = [each for each in yaml.load_all(path.read_bytes(), _Loader) if each]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise OkazuError(
+            f"line {line} is not valid YAML ({error.problem}). Write one `key: value` a line, "
+            "indent with spaces, and start comments with #."
+        ) from None
+    except yaml.YAMLError:
+        raise OkazuError("it is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise OkazuError("it is nested too deeply. Write one `key: value` a line.") from None
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise OkazuError(
+            "it must hold one set of `key: value` lines, with a space after each colon, "
+            "such as `source: HuggingFaceTB/SmolLM2-135M-Instruct`."
+        )
+    values = {_key(key): value for key, value in documents[0].items()}
+    unset = ("", "~", "null", "Null", "NULL")
+    return validated(
+        {key: v for key, v in values.items() if v not in unset or key not in kind.model_fields},
+        kind,
+    )
+
+
+def validated(values: dict[str, Any], kind: type[Declared]) -> Declared:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also makes the right one go missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise OkazuError(_explained(first, kind)) from None
+
+
+def _explained(problem: ErrorDetails, kind: type[BaseModel]) -> str:
+    key = str(problem["loc"][0]) if problem["loc"] else ""
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown key {key}. {did_you_mean(key, kind.model_fields)}"
+        case "missing":
+            return f"{key} is missing. Add a line `{key}: ...`."
+        case "value_error":
+            return f"{key}: " * bool(key) + str(problem["ctx"]["error"])
+    given = repr(problem["input"])[:60] if isinstance(problem["input"], str) else "a list or mapping"
+    return f"{key} is {given}, but {problem['msg'].removeprefix('Input ')}.".replace(
+        "but should", "but it should"
+    )

@@ -1,0 +1,124 @@
+"""The one request type and the one event stream that dialects and engines translate to and from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from okazu.errors import OkazuError
+
+JsonObject = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    name: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: JsonObject
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool | None = None
+    template_variables: JsonObject | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """None leaves a value to the model's own generation config."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] | None = None
+    ignore_eos: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    """One sequence to generate. `n` and a list of prompts each become several of these."""
+
+    input: str | tuple[int, ...] | Chat
+    sampling: Sampling = Sampling()
+    schema: JsonObject | None = None
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's log-probability; None for no report."""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token: str
+    logprob: float
+    utf8: tuple[int, ...]
+    alternatives: tuple["TokenLogprob", ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    text: str
+    logprobs: tuple[TokenLogprob, ...] = ()
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    reasoning: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """The last event of every sequence that ends well."""
+
+    reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+Event = Delta | Finish
+
+
+class RequestError(OkazuError):
+    """Why a request was refused or could not finish, with the HTTP status that says so."""
+
+    def __init__(
+        self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def context_exceeded(cause: str) -> RequestError:
+    return RequestError(
+        f"{cause} Shorten the prompt, lower max_tokens, or raise context_length in the model's "
+        "declaration.",
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,58 @@
+"""Progress on standard error: bars on a terminal, plain lines in a log."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Never
+
+from tqdm import tqdm
+
+Report = Callable[[int, int], None]
+"""Takes the work done and the work in all."""
+
+_UNMEASURED = "{desc} [{elapsed}]"
+_MEASURED = "{desc} {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
+_LOG_SECONDS = 30
+
+
+def note(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    note(f"Warning: {message}")
+
+
+@contextmanager
+def step(description: str, *, shown: bool = True) -> Iterator[Report]:
+    """Show one piece of long work, with a clock that runs even while it reports nothing."""
+    if not shown:
+        yield lambda done, total: None
+        return
+    note(f"{description} ...")
+    bar: tqdm[Never] = tqdm(desc=description, leave=False, disable=None, bar_format=_UNMEASURED)
+    finished = threading.Event()
+
+    def report(done: int, total: int) -> None:
+        bar.bar_format, bar.total, bar.n = _MEASURED, total, done
+
+    def draw() -> None:
+        while not finished.wait(_LOG_SECONDS if bar.disable else 0.2):
+            if not bar.disable:
+                bar.refresh()
+            elif bar.total:
+                note(f"{description}: {bar.n / bar.total:.0%}")
+
+    painter = threading.Thread(target=draw, daemon=True)
+    painter.start()
+    try:
+        yield report
+    finally:
+        finished.set()
+        painter.join()
+        bar.close()
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,205 @@
+"""Entries in the BentoML model store. They never change, and appear whole or not at all.
+
+BentoML's own `models.create` writes in place, and one half-written entry breaks
+`bentoml models list` altogether. So an entry is made beside the store and renamed into it.
+"""
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from bentoml import Tag
+from bentoml._internal.configuration.containers import BentoMLContainer
+from bentoml._internal.models.model import MODEL_YAML_FILENAME, ModelInfo
+from bentoml.models import ModelContext
+
+from okazu.errors import DISK_FIX, OkazuError
+from okazu.progress import size_text
+from okazu.store.digests import digest_of, file_digest
+from okazu.store.documents import write_atomically
+from okazu.store.locking import exclusive
+from okazu.store.manifest import (
+    AdapterFacts,
+    Description,
+    FileDigest,
+    Kind,
+    Manifest,
+    ModelFacts,
+    Recipe,
+)
+
+MANIFEST = "okazu.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def tag(self) -> str:
+        return f"{self.path.parent.name}:{self.version}"
+
+    @property
+    def version(self) -> str:
+        return self.path.name
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files.values())
+
+    @property
+    def model(self) -> ModelFacts:
+        assert self.manifest.model, f"{self.tag} is not a model"
+        return self.manifest.model
+
+    @property
+    def adapter(self) -> AdapterFacts:
+        assert self.manifest.adapter, f"{self.tag} is not an adapter"
+        return self.manifest.adapter
+
+    @property
+    def weights(self) -> Path:
+        """What an engine is given: the GGUF file (the first, if split), or else the folder."""
+        parts = sorted(name for name in self.manifest.files if name.endswith(".gguf"))
+        return self.path / parts[0] if parts else self.path
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.workspace = self.folder.parent / "okazu"
+        """For unfinished work. BentoML reads every folder inside the store as a model."""
+
+    @classmethod
+    def open(cls) -> Self:
+        """The store that BentoML uses in this process."""
+        return cls(Path(BentoMLContainer.model_store.get()._path))
+
+    def has(self, tag: str) -> bool:
+        return (self._path(tag) / MANIFEST).exists()
+
+    def get(self, tag: str) -> Entry:
+        if not self.has(tag):
+            raise OkazuError(f"{tag} is not in the store at {self.folder}. Run `okazu prepare`.")
+        path = self._path(tag)
+        fix = f"Run `bentoml models delete {tag}`, then `okazu prepare`."
+        manifest = Manifest.read(path / MANIFEST, fix=fix)
+        for name, file in manifest.files.items():
+            if not (path / name).is_file() or (path / name).stat().st_size != file.size:
+                raise OkazuError(f"{path / name} is missing or was altered. {fix}")
+        return Entry(path, manifest)
+
+    def versions(self, name: str) -> list[Entry]:
+        """Every entry with this name, newest first. Their files are not checked."""
+        paths = sorted(self.folder.glob(f"{name}/*/{MANIFEST}"), key=os.path.getmtime, reverse=True)
+        fix = "Delete its entry with `bentoml models delete`."
+        return [Entry(path.parent, Manifest.read(path, fix=fix)) for path in paths]
+
+    def ensure(
+        self,
+        name: str,
+        kind: Kind,
+        recipe: Recipe,
+        make: Callable[[Path], Description],
+        parent: Entry | None = None,
+    ) -> Entry:
+        """The entry for this recipe. If it is missing, `make` fills an empty folder with it."""
+        version = digest_of([kind, recipe, parent and parent.version])[:20]
+        tag = f"{name}:{version}"
+        if self.has(tag):
+            return self.get(tag)
+        with self._staging() as draft:
+            if not self.has(tag):
+                # The same content under another name, as after a rename, costs no second copy.
+                if twin := next(self.folder.glob(f"*/{version}/{MANIFEST}"), None):
+                    manifest = _link(self.get(f"{twin.parts[-3]}:{version}"), draft)
+                else:
+                    manifest = _manifest(draft, kind, recipe, make(draft), parent)
+                manifest = manifest.model_copy(update={"parent": parent and parent.tag})
+                self._publish(draft, tag, manifest)
+        return self.get(tag)
+
+    def delete(self, tag: str) -> None:
+        path = self._path(tag)
+        with self._staging() as trash:
+            path.rename(trash / "entry")
+            # BentoML mends a `latest` file that points at nothing.
+            if not any(each.is_dir() for each in path.parent.iterdir()):
+                path.parent.rename(trash / "name")
+
+    def require_space(self, size: int) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if size > free:
+            raise OkazuError(
+                f"the disk is too full: it needs {size_text(size)}, but {self.folder} has "
+                f"{size_text(free)} free. {DISK_FIX}"
+            )
+
+    def _path(self, tag: str) -> Path:
+        return self.folder.joinpath(*tag.split(":"))
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        area = self.workspace / "staging"
+        with exclusive(self.workspace / "store.lock", "writing to the model store"):
+            shutil.rmtree(area, ignore_errors=True)  # what a killed writer left
+            area.mkdir(exist_ok=True)
+            try:
+                yield Path(tempfile.mkdtemp(dir=area))
+            finally:
+                shutil.rmtree(area, ignore_errors=True)
+
+    def _publish(self, draft: Path, tag: str, manifest: Manifest) -> None:
+        info = ModelInfo(
+            tag=Tag.from_str(tag),
+            module="okazu",
+            labels={"okazu-kind": manifest.kind},
+            options={},
+            metadata={"parent": manifest.parent} if manifest.parent else {},
+            context=ModelContext(framework_name="okazu", framework_versions={}),
+            signatures={},
+            api_version="v1",
+        )
+        write_atomically(draft / MODEL_YAML_FILENAME, str(info.dump()))
+        write_atomically(draft / MANIFEST, manifest.text())
+        draft.chmod(0o755)
+        path = self._path(tag)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.rename(path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            raise OkazuError(
+                f"{self.folder} is a mount of its own, so nothing can be moved into it in one "
+                f"step. Mount {self.folder.parent} instead."
+            ) from None
+        write_atomically(path.parent / "latest", path.name)
+
+
+def _link(twin: Entry, draft: Path) -> Manifest:
+    for name in twin.manifest.files:
+        (draft / name).hardlink_to(twin.path / name)
+    return twin.manifest
+
+
+def _manifest(
+    draft: Path, kind: Kind, recipe: Recipe, description: Description, parent: Entry | None
+) -> Manifest:
+    files = {}
+    for path in sorted(draft.iterdir()):
+        path.chmod(0o644)  # Some tools write 0600, which a non-root container cannot read.
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        files[path.name] = FileDigest(sha256=file_digest(path), size=path.stat().st_size)
+    weights = [file.sha256 for name, file in files.items() if name.endswith(WEIGHT_SUFFIXES)]
+    root = parent.manifest.root if parent else digest_of(weights)
+    return Manifest(**dict(description), root=root, kind=kind, recipe=recipe, files=files)

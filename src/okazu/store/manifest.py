@@ -1,0 +1,62 @@
+"""What an entry says about itself, in its okazu.json."""
+
+from typing import Literal
+
+from okazu.store.documents import Document, Record
+
+Kind = Literal["model", "variant", "adapter", "form"]
+"""A form is a model or an adapter, converted for one engine."""
+
+Recipe = dict[str, str]
+"""Every input that decides an entry's content. Its digest is the entry's version."""
+
+
+class ModelFacts(Record):
+    format: Literal["transformers", "gguf"]
+    architecture: str
+    weight_type: str
+    """A floating-point type, a GGUF type, or the method of a quantized checkpoint."""
+    quantized: bool = False
+    hidden_size: int
+    layers: int
+    kv_width: int
+    """The values that one layer caches for one token: its keys and its values."""
+    context_length: int
+    vocab_size: int
+    chat_template: str | None = None
+    sampling: dict[str, float] = {}
+    """The defaults in the model's generation config."""
+
+
+class AdapterFacts(Record):
+    format: Literal["peft", "gguf"]
+    rank: int
+    trained_on: str | None = None
+    chat_template: str | None = None
+
+
+class Origin(Record):
+    source: str
+    commit: str | None = None
+
+
+class FileDigest(Record):
+    sha256: str
+    size: int
+
+
+class Description(Record):
+    """The part of a manifest that only the making of the entry can tell."""
+
+    origin: Origin | None = None
+    model: ModelFacts | None = None
+    adapter: AdapterFacts | None = None
+
+
+class Manifest(Description, Document):
+    kind: Kind
+    parent: str | None = None
+    root: str
+    """The fingerprint of the weights at the top of the lineage."""
+    recipe: Recipe
+    files: dict[str, FileDigest]
