@@ -1,0 +1,1 @@
+"""The engines: how each is chosen, installed, started and spoken to."""

@@ -1,0 +1,135 @@
+"""Child processes that cannot outlive this one, and that explain their failures."""
+
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from okazu.errors import DISK_FIX, OkazuError
+from okazu.progress import Report, step
+
+_log = logging.getLogger("bentoml.okazu")
+_TETHER = Path(__file__).with_name("tether.py")
+_COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\]")  # as ninja and llama-quantize print it
+_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(ERROR [\d:\- ]+\[\S+\] )?")
+_CAUSE = re.compile(r"^\S*(Error|Exception)\b|\berror\b|^[\d.]+ E |×|╰", re.IGNORECASE)
+
+# The service's own settings and secrets are no engine's business, and an engine's own variables
+# would change it behind the declaration's back.
+_WITHHELD = ("OKAZU_", "LLAMA_ARG_", "LLAMA_API_KEY", "VLLM_API_KEY", "PYTHONPATH", "PYTHONHOME")
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+
+_FIXES = (
+    ("No space left on device|Disk quota exceeded", f"The disk is full. {DISK_FIX}"),
+    (
+        "trust_remote_code ?=.?True|trust-remote-code",
+        "The model needs its own code. Read that code, then set `trust_remote_code: true` in the "
+        "model's declaration.",
+    ),
+    (
+        "out of memory|failed to allocate|KV cache (is needed|memory)|Free memory on device",
+        "There is too little memory. Lower context_length or slots in the model's declaration, or "
+        "serve a quantized variant.",
+    ),
+    (
+        "unrecognized arguments|invalid argument:|error while handling argument|error: argument",
+        "Correct engine_args in the model's declaration.",
+    ),
+)
+
+
+class Child:
+    """A process in a group of its own, whose last lines of output are kept."""
+
+    def __init__(
+        self,
+        argv: Sequence[object],
+        env: Mapping[str, str] | None = None,
+        *,
+        pass_fds: Sequence[int] = (),
+        report: Report | None = None,
+    ) -> None:
+        inherited = {key: v for key, v in os.environ.items() if not key.startswith(_WITHHELD)}
+        lifeline, held = os.pipe()
+        self._lifeline = os.fdopen(held, "wb")
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", _TETHER, str(lifeline), *map(str, argv)],
+                env=inherited | dict(env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=(lifeline, *pass_fds),
+                start_new_session=True,
+                text=True,
+                errors="replace",
+            )
+        finally:
+            os.close(lifeline)
+        self.lines: deque[str] = deque(maxlen=500)
+        self._reader = threading.Thread(target=self._read, args=(report,), daemon=True)
+        self._reader.start()
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def wait(self) -> int:
+        try:
+            return self._process.wait()
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        if self._lifeline.closed:
+            return
+        self._lifeline.close()
+        self._process.wait()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # what the command left behind
+        self._reader.join(timeout=2)
+
+    def failure(self, what: str, fix: str) -> OkazuError:
+        """Stop the process, and say what went wrong in its own words."""
+        status = self._process.poll()
+        self.stop()
+        if status == 128 + signal.SIGKILL:
+            return OkazuError(f"{what}: it was killed, as happens when memory runs out. {fix}")
+        return explain(what, list(self.lines), fix)
+
+    def _read(self, report: Report | None) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            for line in output:
+                if line := line.rstrip():
+                    self.lines.append(line)
+                    _log.debug("%s", line)
+                    if report and (counter := _COUNTER.match(line)):
+                        report(int(counter[1]), int(counter[2]))
+
+
+def explain(what: str, lines: Sequence[str], fix: str) -> OkazuError:
+    plain = [_PREFIX.sub("", line) for line in lines]
+    # The first errors name the cause. The last ones tend to say only that a worker has gone.
+    causes = [line for line in plain if _CAUSE.search(line) and not line.startswith("    ")]
+    shown = "\n".join(f"  {line[:500]}" for line in [*dict.fromkeys(causes)][:4] or plain[-4:])
+    known = (advice for pattern, advice in _FIXES if re.search(pattern, shown))
+    return OkazuError(f"{what}:\n{shown}\n{next(known, fix)}")
+
+
+def run_tool(
+    description: str, argv: Sequence[object], env: Mapping[str, str] | None = None, *, fix: str
+) -> None:
+    """Run a command to its end, with progress shown."""
+    with step(description) as report:
+        child = Child(argv, env, report=report)
+        if child.wait():
+            raise child.failure(f"{description} failed", fix)

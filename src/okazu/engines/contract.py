@@ -1,0 +1,102 @@
+"""What an engine is given, and what it must provide."""
+
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from okazu.catalog.declarations import EngineOptions
+from okazu.engines.hardware import Hardware
+from okazu.engines.wire import Wire
+from okazu.errors import OkazuError
+from okazu.generation import Event, GenerationRequest
+from okazu.settings import Settings
+from okazu.store.manifest import ModelFacts
+
+
+@dataclass(frozen=True)
+class ServedAdapter:
+    name: str
+    version: str
+    """A digest. Engines know an adapter by it, so that no cache outlives a change of weights."""
+    path: Path
+    rank: int
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    weights: Path
+    size: int
+    facts: ModelFacts
+    options: EngineOptions
+    adapters: tuple[ServedAdapter, ...] = ()
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.options.chat_template or self.facts.chat_template
+
+
+@dataclass(frozen=True)
+class Capacity:
+    slots: int
+    """Sequences that run at once."""
+    adapters: int
+    """Different adapters that one batch can hold."""
+    base_is_free: bool = False
+    """Whether requests for the base share a batch with any adapter's."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start an engine. It is computed without touching the machine."""
+
+    args: Sequence[str]
+    capacity: Capacity
+    context: int
+    """The most tokens that one sequence may hold."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[Path, str] = field(default_factory=dict)
+
+
+class Engine(Protocol):
+    """A module that runs one engine. A new one needs a row in `table.py` as well."""
+
+    def install(self, settings: Settings, hardware: Hardware) -> Path:
+        """The program to run, installed first if need be."""
+
+    def launch(self, model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
+        """The socket's folder is private, and may take other files."""
+
+    def stream(
+        self, wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
+    ) -> AsyncIterator[Event]:
+        """Generate with `model.adapters[adapter]`, or with the base alone."""
+
+
+def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:
+    """The declared engine_args, unless one would undo what okazu relies on.
+
+    `reserved` maps what to do instead to the flags that are refused.
+    """
+    for word in options.engine_args:
+        flag = word.partition("=")[0].replace("_", "-")
+        for instead, flags in reserved.items():
+            if flag in flags:
+                raise OkazuError(f"engine_args cannot set {flag}. {instead}")
+    return list(options.engine_args)
+
+
+def template_file(model: ServedModel, socket: Path) -> dict[Path, str]:
+    template = model.options.chat_template
+    return {socket.with_name("chat_template.jinja"): template} if template else {}
+
+
+def declared_context(model: ServedModel) -> int | None:
+    declared, trained = model.options.context_length, model.facts.context_length
+    if declared and declared > trained:
+        raise OkazuError(
+            f"context_length is {declared}, but the model was trained for {trained} tokens. "
+            "Lower it or remove it."
+        )
+    return declared

@@ -1,0 +1,1 @@
+"""Installs of the engines and the preparing tools, on first use and at pinned versions."""

@@ -1,0 +1,109 @@
+"""llama.cpp's llama-server."""
+
+import csv
+import io
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from okazu.engines.contract import (
+    Capacity,
+    Launch,
+    ServedModel,
+    declared_context,
+    extra_args,
+    template_file,
+)
+from okazu.engines.hardware import Hardware
+from okazu.engines.installs.llamacpp import llama_server
+from okazu.engines.sizing import cache_plan
+from okazu.engines.wire import Wire, chat_fields, request_body, token_logprob
+from okazu.generation import Chat, Event, GenerationRequest, JsonObject, TokenLogprob
+from okazu.settings import Settings
+
+_RESERVED = {
+    "Set context_length instead.": ("-c", "--ctx-size", "--kv-unified-per-slot"),
+    "Set slots instead.": ("-np", "--parallel"),
+    "Set gpu_layers instead.": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
+    "Set chat_template instead.": ("--chat-template", "--chat-template-file"),
+    "Declare the weights in models/ and adapters/.": ("-m", "--model", "--lora", "--lora-scaled"),
+    "The engine's socket is private.": ("--host", "--port", "--api-key", "--api-prefix"),
+    "That cache leaks one adapter's prompts to another.": ("-cram", "--cache-ram"),
+}
+
+# Unless the model has its own defaults, sample as OpenAI and vLLM do, not as llama.cpp does.
+_SAMPLING = {
+    "temperature": ("--temp", 1.0),
+    "top_p": ("--top-p", 1.0),
+    "top_k": ("--top-k", 0),
+    "min_p": ("--min-p", 0.0),
+    "repetition_penalty": ("--repeat-penalty", 1.0),
+}
+
+
+def install(settings: Settings, hardware: Hardware) -> Path:
+    return llama_server(settings, hardware)
+
+
+def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
+    options = model.options
+    # With float32 weights the point is exactness, which a float16 cache would lose.
+    exact = model.facts.weight_type == "f32"
+    cache = cache_plan(model, hardware, declared_context(model), value_bytes=4 if exact else 2)
+    files = template_file(model, socket)
+    flags: dict[str, object] = {
+        "--model": model.weights,
+        "--host": socket,
+        "--threads": options.threads or len(hardware.cores),
+        "--parallel": cache.slots,
+        "--kv-unified-per-slot": cache.context,
+        "--ctx-size": cache.slots * cache.context,
+        "--cache-ram": 0,
+        "--gpu-layers": options.gpu_layers,
+        "--load-mode": "mmap+mlock" if options.mlock else None,
+        "--cache-type-k": "f32" if exact else None,
+        "--cache-type-v": "f32" if exact else None,
+        "--chat-template-file": next(iter(files), None),
+        "--lora": _csv([adapter.path for adapter in model.adapters]) or None,
+        "--reasoning-format": "none",
+        "--log-verbosity": 2,
+    }
+    for name, (flag, neutral) in _SAMPLING.items():
+        flags[flag] = f"{model.facts.sampling.get(name, neutral):g}"
+    args = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
+    args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
+    args += extra_args(options, _RESERVED)
+    return Launch(args, Capacity(cache.slots, adapters=1), cache.context, files=files)
+
+
+async def stream(
+    wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
+) -> AsyncIterator[Event]:
+    if request.logprobs is not None and isinstance(request.input, Chat):
+        # The chat route drops the logprobs of any token whose text it holds back.
+        rendered = await wire.call("/apply-template", chat_fields(request.input))
+        request = replace(request, input=rendered["prompt"])
+    body = request_body(request)
+    if model.adapters:
+        # With no list, every adapter applies at once. With one, those left out have scale 0.
+        body["lora"] = [{"id": adapter or 0, "scale": float(adapter is not None)}]
+    if "prompt" in body and "response_format" in body:
+        body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
+    if "repetition_penalty" in body:
+        body["repeat_penalty"] = body.pop("repetition_penalty")
+    if "seed" in body:
+        body["seed"] %= 2**32 - 1  # A seed has 32 bits, and the highest one means "random".
+    if request.logprobs is not None:
+        body["n_probs"] = max(request.logprobs, 1)
+
+    def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
+        return tuple(token_logprob(entry, request.logprobs or 0) for entry in report["content"])
+
+    async for event in wire.events(body, logprobs):
+        yield event
+
+
+def _csv(paths: list[Path]) -> str:
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(paths)
+    return row.getvalue()

@@ -1,0 +1,46 @@
+"""How many sequences of what length a CPU engine keeps in its KV cache."""
+
+from dataclasses import dataclass
+
+from okazu.engines.contract import ServedModel
+from okazu.engines.hardware import Hardware
+from okazu.errors import OkazuError
+from okazu.progress import size_text
+
+_SLOTS_PER_CORE, _MOST_SLOTS = 8, 64
+_LEAST_SLOTS = 4
+_USUAL_CONTEXT, _LEAST_CONTEXT, _MOST_CONTEXT = 4096, 1024, 32768
+# Engines fill their whole cache at start, so by default it takes only part of the spare memory.
+_CACHE_SHARE = 1 / 8
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    slots: int
+    context: int
+    size: int
+
+
+def cache_plan(
+    model: ServedModel, hardware: Hardware, declared: int | None, value_bytes: int
+) -> CachePlan:
+    """Prefer a usable context, then enough slots to batch, then a longer context."""
+    token = model.facts.layers * model.facts.kv_width * value_bytes
+    memory = int(hardware.memory * hardware.share)
+    spare = max(memory - model.size, 0)
+    usual = min(declared or _USUAL_CONTEXT, declared or model.facts.context_length)
+    budget = max(spare * _CACHE_SHARE, min(spare / 2, _LEAST_SLOTS * usual * token))
+    tokens = int(budget // token)
+    wanted = min(_SLOTS_PER_CORE * len(hardware.cores), _MOST_SLOTS)
+    slots = model.options.slots or max(1, min(wanted, tokens // usual))
+    fitting = max(_LEAST_CONTEXT, min(tokens // slots // 1024 * 1024, _MOST_CONTEXT))
+    context = declared or min(fitting, model.facts.context_length)
+    size = slots * context * token
+    # Layers on a GPU take their weights and their cache with them.
+    if size > spare and not hardware.gpus:
+        raise OkazuError(
+            f"it needs {size_text(model.size)} for weights and {size_text(size)} for {slots} "
+            f"slot(s) of {context} tokens, but may use only {size_text(memory)} of memory. Lower "
+            "context_length or slots, or serve a quantized variant."
+        )
+    return CachePlan(slots, context, size)

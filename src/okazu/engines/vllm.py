@@ -1,0 +1,181 @@
+"""vLLM's OpenAI-compatible server."""
+
+import math
+import re
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from okazu.engines.child import OFFLINE
+from okazu.engines.contract import (
+    Capacity,
+    Launch,
+    ServedModel,
+    declared_context,
+    extra_args,
+    template_file,
+)
+from okazu.engines.hardware import Hardware
+from okazu.engines.installs.environments import vllm_python
+from okazu.engines.sizing import cache_plan
+from okazu.engines.wire import Wire, request_body, token_logprob
+from okazu.errors import OkazuError
+from okazu.generation import Chat, Event, GenerationRequest, JsonObject, TokenLogprob
+from okazu.settings import Settings
+
+_BASE = "base"
+_GPU_SLOTS, _GPU_MEMORY, _BATCH_ADAPTERS = 256, 0.9, 8
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+_RESERVED = {
+    "Set context_length instead.": ("--max-model-len",),
+    "Set slots instead.": ("--max-num-seqs",),
+    "Set tensor_parallel instead.": ("-tp", "--tensor-parallel-size"),
+    "Set chat_template instead.": ("--chat-template",),
+    "Set trust_remote_code instead.": ("--trust-remote-code",),
+    "Declare the weights in models/ and adapters/.": ("--model", "--lora-modules"),
+    "The engine's socket is private.": (
+        *("--host", "--port", "--uds", "--api-key", "--served-model-name"),
+    ),
+}
+
+# The first mark that a chat template holds tells how the model writes a tool call.
+_TOOL_PARSERS = (
+    (r"<function=", "qwen3_coder"),
+    (r"<tool_call>", "hermes"),
+    (r"\[TOOL_CALLS\]", "mistral"),
+    (r"<\|start_header_id\|>.*ipython|ipython.*<\|start_header_id\|>", "llama3_json"),
+)
+
+_ENV = OFFLINE | {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def install(settings: Settings, hardware: Hardware) -> Path:
+    return vllm_python(settings, hardware)
+
+
+def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
+    options = model.options
+    declared = declared_context(model)
+    files = template_file(model, socket)
+    dtype = options.dtype
+    if hardware.gpus:
+        if options.tensor_parallel > len(hardware.gpus):
+            raise OkazuError(
+                f"tensor_parallel is {options.tensor_parallel}, but {len(hardware.gpus)} GPU(s) "
+                "are visible. Lower it."
+            )
+        slots, context, env = options.slots or _GPU_SLOTS, declared, {}
+        args = ["--gpu-memory-utilization", f"{_GPU_MEMORY * hardware.share:.2f}"]
+        if options.threads:
+            env = {"OMP_NUM_THREADS": str(options.threads)}
+    else:
+        if dtype == "auto" and not hardware.cpu_flags & {"avx512_bf16", "bf16"}:
+            dtype = "float32"
+        width = 4 if dtype == "float32" else 2
+        widened = dtype == "float32" and model.facts.weight_type != "float32"
+        loaded = replace(model, size=model.size * 2) if widened else model
+        cache = cache_plan(loaded, hardware, declared, width)
+        slots, context, args = cache.slots, cache.context, ["--enforce-eager"]
+        env = {
+            "VLLM_CPU_KVCACHE_SPACE": str(math.ceil(cache.size / 2**30 / options.tensor_parallel)),
+            # Left alone, vLLM keeps a core idle, which halves the speed of a small machine.
+            "VLLM_CPU_OMP_THREADS_BIND": _binding(model, hardware),
+        }
+    extra = extra_args(options, _RESERVED)
+    batch_adapters = _batch_adapters(model, extra)
+    args = [
+        *("-m", "vllm.entrypoints.launchers.api_server.entry"),
+        *("--model", str(model.weights), "--served-model-name", _BASE, "--uds", str(socket)),
+        *("--dtype", dtype, "--tensor-parallel-size", str(options.tensor_parallel)),
+        # "auto" is the longest context that fits beside the weights.
+        *("--max-model-len", str(context or "auto"), "--max-num-seqs", str(slots)),
+        *args,
+        "--disable-uvicorn-access-log",
+        "--disable-log-stats",
+        *(word for path in files for word in ("--chat-template", str(path))),
+        *(["--trust-remote-code"] if options.trust_remote_code else []),
+        *_tool_args(model.chat_template or ""),
+        *_adapter_args(model, batch_adapters),
+        *extra,
+    ]
+    capacity = Capacity(slots, batch_adapters, base_is_free=True)
+    return Launch(args, capacity, context or model.facts.context_length, _ENV | env, files)
+
+
+async def stream(
+    wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
+) -> AsyncIterator[Event]:
+    body = request_body(request)
+    body["model"] = _BASE if adapter is None else _adapter_id(model, adapter)
+    if not isinstance(request.input, Chat):
+        body["logprobs"] = request.logprobs
+    elif request.logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": request.logprobs}
+    wanted = request.logprobs or 0
+
+    def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
+        entries = report["content"] if "content" in report else _as_chat_entries(report)
+        return tuple(token_logprob(entry, wanted) for entry in entries or ())
+
+    async for event in wire.events(body, logprobs):
+        yield event
+
+
+def _as_chat_entries(report: JsonObject) -> list[JsonObject]:
+    def entry(token: str, logprob: float) -> dict[str, object]:
+        return {"token": token, "logprob": logprob, "bytes": token.encode()}
+
+    columns = zip(report["tokens"], report["token_logprobs"], report["top_logprobs"], strict=True)
+    return [
+        entry(token, logprob)
+        | {"top_logprobs": [entry(*pair) for pair in sorted(top.items(), key=lambda p: -p[1])]}
+        for token, logprob, top in columns
+    ]
+
+
+def _adapter_id(model: ServedModel, index: int) -> str:
+    # Two names may share their weights, and so their version.
+    return f"{model.adapters[index].name}-{model.adapters[index].version}"
+
+
+def _batch_adapters(model: ServedModel, extra: list[str]) -> int:
+    declared = re.search(r"--max[-_]loras[ =](\d+)", " ".join(extra))
+    return int(declared[1]) if declared else max(1, min(len(model.adapters), _BATCH_ADAPTERS))
+
+
+def _adapter_args(model: ServedModel, batch_adapters: int) -> list[str]:
+    if not model.adapters:
+        return []
+    largest = max(model.adapters, key=lambda adapter: adapter.rank)
+    if largest.rank > _RANKS[-1]:
+        raise OkazuError(
+            f"the adapter {largest.name} has rank {largest.rank}, but vLLM stops at {_RANKS[-1]}. "
+            "Use the engine llamacpp."
+        )
+    return [
+        *("--enable-lora", "--max-loras", str(batch_adapters)),
+        *("--max-cpu-loras", str(max(len(model.adapters), batch_adapters))),
+        *("--max-lora-rank", str(next(rank for rank in _RANKS if rank >= largest.rank))),
+        "--lora-modules",
+        *(f"{_adapter_id(model, i)}={each.path}" for i, each in enumerate(model.adapters)),
+    ]
+
+
+def _tool_args(template: str) -> list[str]:
+    for mark, parser in _TOOL_PARSERS:
+        if re.search(mark, template, re.DOTALL):
+            return ["--enable-auto-tool-choice", "--tool-call-parser", parser]
+    return []
+
+
+def _binding(model: ServedModel, hardware: Hardware) -> str:
+    cores, ranks = hardware.cores[: model.options.threads], model.options.tensor_parallel
+    if ranks > len(cores):
+        raise OkazuError(f"tensor_parallel is {ranks}, but there are {len(cores)} cores. Lower it.")
+    each = len(cores) // ranks
+    return "|".join(",".join(map(str, cores[i * each : (i + 1) * each])) for i in range(ranks))

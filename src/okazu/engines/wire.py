@@ -1,0 +1,189 @@
+"""OpenAI's streaming protocol over a Unix socket, as both engines speak it."""
+
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from pydantic_core import from_json, to_json
+
+from okazu.generation import (
+    Chat,
+    Delta,
+    Event,
+    Finish,
+    GenerationRequest,
+    JsonObject,
+    Message,
+    RequestError,
+    TokenLogprob,
+    ToolCallDelta,
+    context_exceeded,
+)
+
+LogprobReader = Callable[[JsonObject], tuple[TokenLogprob, ...]]
+
+_PAST_CONTEXT = re.compile(r"exceeds the available context|maximum (context|model) len|max_model_len")
+_BAD_INPUT = re.compile(r"jinja|template|schema|grammar|tool call arguments", re.IGNORECASE)
+_SAME_NAME = (
+    "max_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty",
+    "repetition_penalty", "logit_bias", "seed", "stop", "ignore_eos",
+)  # fmt: skip
+
+
+class EngineLost(RequestError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The engine stopped before the answer was complete, and is being restarted. "
+            "Send the request again.",
+            status=503,
+            code="engine_stopped",
+        )
+
+
+class Wire:
+    def __init__(self, socket: Path) -> None:
+        self._session = aiohttp.ClientSession(
+            "http://localhost",
+            # A new connection costs next to nothing here, and cannot race an idle one's close.
+            connector=aiohttp.UnixConnector(str(socket), limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None),
+            headers={"Content-Type": "application/json"},
+            read_bufsize=2**20,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def healthy(self) -> bool:
+        try:
+            async with self._session.get("/health", timeout=aiohttp.ClientTimeout(5)) as reply:
+                return reply.status == 200
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+    async def call(self, path: str, body: JsonObject) -> Any:
+        async with self._post(path, body) as reply:
+            return from_json(await reply.read())
+
+    async def events(self, body: JsonObject, logprobs: LogprobReader) -> AsyncIterator[Event]:
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        reason = usage = None
+        async with self._post(path, body) as reply:
+            async for line in reply.content:
+                if not line.startswith(b"data: {") or not line.endswith(b"\n"):
+                    continue
+                chunk = from_json(line[6:])
+                if "error" in chunk:
+                    raise _refusal(chunk, 500)
+                usage = chunk.get("usage") or usage
+                for choice in chunk["choices"]:
+                    reason = choice.get("finish_reason") or reason
+                    delta = _delta(choice, logprobs)
+                    if delta.text or delta.logprobs or delta.tool_calls or delta.reasoning:
+                        yield delta
+        if not usage or reason in (None, "abort", "error"):
+            raise EngineLost
+        yield Finish(str(reason), usage["prompt_tokens"], usage["completion_tokens"])
+
+    @asynccontextmanager
+    async def _post(self, path: str, body: JsonObject) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.post(path, data=to_json(body)) as reply:
+                if reply.status != 200:
+                    failed = await reply.text(errors="replace")
+                    is_json = reply.content_type == "application/json"
+                    raise _refusal(from_json(failed) if is_json else {"error": failed}, reply.status)
+                yield reply
+        except aiohttp.ClientError as error:
+            raise EngineLost from error
+
+
+def request_body(request: GenerationRequest) -> dict[str, Any]:
+    """The fields that both engines spell as OpenAI does.
+
+    It always asks for a stream: only then does llama-server notice a disconnect at once.
+    """
+    body = {name: getattr(request.sampling, name) for name in _SAME_NAME}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    if isinstance(request.input, Chat):
+        body |= chat_fields(request.input)
+    else:
+        body["prompt"] = request.input
+    if request.schema is not None:
+        schema = {"name": "answer", "schema": request.schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return _present(body)
+
+
+def chat_fields(chat: Chat) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "messages": [_message(message) for message in chat.messages],
+        "chat_template_kwargs": chat.template_variables,
+    }
+    if chat.tools:
+        fields["tools"] = [{"type": "function", "function": tool} for tool in chat.tools]
+        fields["tool_choice"] = chat.tool_choice
+        fields["parallel_tool_calls"] = chat.parallel_tool_calls
+    return _present(fields)
+
+
+def token_logprob(entry: JsonObject, alternatives: int) -> TokenLogprob:
+    """One item of the `content` list in a chat completion's logprobs."""
+    others = tuple(token_logprob(each, 0) for each in entry.get("top_logprobs", [])[:alternatives])
+    # -9999 is OpenAI's value for a token too unlikely to measure.
+    logprob = max(entry["logprob"], -9999.0)
+    return TokenLogprob(entry["token"], logprob, tuple(entry["bytes"] or ()), others)
+
+
+def _present(fields: JsonObject) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _message(message: Message) -> dict[str, Any]:
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in message.tool_calls
+    ]
+    return _present(
+        {
+            "role": message.role,
+            "content": message.content,
+            "name": message.name,
+            "tool_calls": calls or None,
+            "tool_call_id": message.tool_call_id,
+        }
+    )
+
+
+def _delta(choice: JsonObject, read_logprobs: LogprobReader) -> Delta:
+    logprobs = read_logprobs(choice["logprobs"]) if choice.get("logprobs") else ()
+    if "delta" not in choice:
+        return Delta(choice["text"], logprobs)
+    delta = choice["delta"]
+    calls = tuple(map(_tool_call, delta.get("tool_calls") or ()))
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    return Delta(delta.get("content") or "", logprobs, calls, reasoning)
+
+
+def _tool_call(call: JsonObject) -> ToolCallDelta:
+    function = call.get("function") or {}
+    arguments = function.get("arguments") or ""
+    return ToolCallDelta(call["index"], call.get("id"), function.get("name"), arguments)
+
+
+def _refusal(reply: JsonObject, status: int) -> RequestError:
+    error = reply.get("error", reply)
+    if isinstance(error, dict):
+        status = error["code"] if isinstance(error.get("code"), int) else status
+        error = error.get("message", error)
+    message = str(error)[:1000].strip()
+    if _PAST_CONTEXT.search(message):
+        cause = re.split(r", try increasing|\. Please|\. Make sure| \(parameter=", message)[0]
+        return context_exceeded(f"The request does not fit in the context: {cause.rstrip('.')}.")
+    # llama-server answers 500 when a template or a schema refuses its input.
+    if status in (400, 422) or _BAD_INPUT.search(message):
+        return RequestError(f"The engine refused the request: {message}")
+    return RequestError(f"The engine failed: {message}", status=500, code="engine_error")

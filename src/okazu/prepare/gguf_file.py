@@ -1,0 +1,79 @@
+"""What a GGUF file's header says."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from okazu.errors import OkazuError
+from okazu.store.manifest import AdapterFacts, ModelFacts
+
+_SAMPLING = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_FLOATS = ("f32", "f16", "bf16")
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._reader = gguf.GGUFReader(path)
+        except (ValueError, IndexError, KeyError) as error:
+            raise OkazuError(
+                f"{path.name} is not a whole GGUF file ({error}). Download or copy it again."
+            ) from None
+        self.is_adapter = self._value("general.type") == "adapter"
+
+    def model_facts(self) -> ModelFacts:
+        if self.is_adapter:
+            raise OkazuError("the source is a LoRA adapter. Declare it in adapters/, with its base.")
+        tokens = self._reader.get_field("tokenizer.ggml.tokens")
+        if tokens is None or not self._size("embedding_length"):
+            raise OkazuError("the GGUF file holds no language model. Point source at one that does.")
+        head = self._size("embedding_length") // (self._size("attention.head_count") or 1)
+        widths = (self._size(f"attention.{part}_length") or head for part in ("key", "value"))
+        heads = self._size("attention.head_count_kv") or self._size("attention.head_count") or 1
+        names = {each.value: each.name for each in gguf.LlamaFileType}
+        weight_type = names.get(self._value("general.file_type"), "_gguf").split("_", 1)[1].lower()
+        sampling = {name: self._value(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+        return ModelFacts(
+            format="gguf",
+            architecture=self._value("general.architecture"),
+            weight_type=weight_type,
+            quantized=weight_type not in _FLOATS,
+            hidden_size=self._size("embedding_length"),
+            layers=self._size("block_count"),
+            kv_width=heads * sum(widths),
+            context_length=self._size("context_length") or 2048,
+            vocab_size=len(tokens.data),
+            chat_template=self._value("tokenizer.chat_template"),
+            sampling={name: value for name, value in sampling.items() if value is not None},
+        )
+
+    def adapter_facts(self, base: ModelFacts, base_name: str) -> AdapterFacts:
+        if not self.is_adapter:
+            raise OkazuError("the source is a whole model, not an adapter. Declare it in models/.")
+        inputs = {t.name: t.shape for t in self._reader.tensors if t.name.endswith(".lora_a")}
+        if not inputs:
+            raise OkazuError("the GGUF adapter holds no LoRA weights. Convert it again.")
+        for name, shape in inputs.items():
+            reads_hidden = any(part in name for part in (".attn_q", ".attn_v", ".ffn_up"))
+            if reads_hidden and shape[0] != base.hidden_size:
+                raise OkazuError(
+                    f"trained on a model of hidden size {shape[0]}, but {base_name} has "
+                    f"{base.hidden_size}. Set base to the model it was trained on."
+                )
+        return AdapterFacts(format="gguf", rank=max(int(min(shape)) for shape in inputs.values()))
+
+    def _value(self, key: str) -> Any:
+        field = self._reader.get_field(key)
+        return field.contents() if field else None
+
+    def _size(self, key: str) -> int:
+        """A size of the architecture. Some models give one for each layer."""
+        value = self._value(f"{self._value('general.architecture')}.{key}")
+        return int(max(value) if isinstance(value, list) else value or 0)

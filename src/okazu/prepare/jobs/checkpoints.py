@@ -1,0 +1,100 @@
+"""Read a transformers checkpoint's configuration, and check its weight files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
+
+from . import Refusal
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one where there is no file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"{path.name} is not a JSON object ({error}). Mend or restore it.") from None
+
+
+def chat_template(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text("utf-8-sig")
+    template = read_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):
+        named = {each["name"]: each["template"] for each in template}
+        template = named.get("tool_use") or named.get("default")
+    return template or None
+
+
+def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
+    """The facts of a model, from every file but its weights."""
+    path = Path(folder)
+    for file in path.glob("*config.json"):
+        values = read_json(file)
+        # Engines read these as plain UTF-8, whatever an editor saved.
+        if not file.read_bytes().lstrip().startswith(b'{') or b"\0" in file.read_bytes():
+            file.write_text(json.dumps(values, indent=2))
+        # llama.cpp's converter trusts the code of some tokenizers unasked.
+        if not trust_remote_code and "--" in json.dumps(values.get("auto_map", "")):
+            raise Refusal(
+                f"its {file.name} runs code from another repository. Read that code, then set "
+                "`trust_remote_code: true`."
+            )
+    whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if whole.is_encoder_decoder:
+        raise Refusal(
+            f"it is an encoder-decoder model ({whole.model_type}), which no engine runs. "
+            "Use a decoder-only model."
+        )
+    config = whole.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    method = (getattr(whole, "quantization_config", None) or {}).get("quant_method")
+    generation = read_json(path / "generation_config.json")
+    return {
+        "format": "transformers",
+        "architecture": (whole.architectures or [whole.model_type])[0],
+        "weight_type": method or str(whole.dtype or torch.float32).removeprefix("torch."),
+        "quantized": bool(method),
+        "hidden_size": config.hidden_size,
+        "layers": config.num_hidden_layers,
+        "kv_width": 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads),
+        "context_length": _context_length(config),
+        "vocab_size": config.vocab_size,
+        "chat_template": chat_template(path),
+        "sampling": {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
+    }
+
+
+def check_weights(folder: str) -> None:
+    path = Path(folder)
+    for index in path.glob("*.index.json"):
+        for shard in set(read_json(index).get("weight_map", {}).values()):
+            if not (path / shard).exists():
+                raise Refusal(f"{shard} is missing from the source. Download or copy it.")
+    for file in path.glob("*.safetensors"):
+        try:
+            safe_open(file, "pt")
+        except SafetensorError as error:
+            raise damaged(file, error) from None
+
+
+def damaged(file: Path, error: Exception) -> Refusal:
+    return Refusal(
+        f"{file.name} is not a whole weights file ({str(error).splitlines()[0][:200]}). Download or "
+        "copy it again; in a git clone, run `git lfs pull`."
+    )
+
+
+def _context_length(config: Any) -> int:
+    length = getattr(config, "max_position_embeddings", None) or 2048
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        original = rope.get("original_max_position_embeddings") or length
+        length = max(length, original * (rope.get("factor") or 1))
+    return int(length)

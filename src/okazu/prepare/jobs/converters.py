@@ -1,0 +1,26 @@
+"""llama.cpp's own converters, run in this process so that their imports are paid for once."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def _use(llama: str) -> None:
+    sys.path[:0] = [path for path in (llama, f"{llama}/gguf-py") if path not in sys.path]
+
+
+def convert(llama: str, script: str, arguments: list[str]) -> None:
+    _use(llama)
+    sys.argv = [str(Path(llama, script)), *arguments]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def write_config(llama: str, gguf: str, target: str) -> None:
+    """Write the config.json that a GGUF model's header amounts to."""
+    _use(llama)
+    config = AutoConfig.from_pretrained(Path(gguf).parent, gguf_file=Path(gguf).name)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    config.save_pretrained(target)

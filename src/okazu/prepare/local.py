@@ -1,0 +1,50 @@
+"""A folder or a GGUF file on this machine, as a source."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from okazu.errors import OkazuError
+from okazu.prepare.listing import Chooser, gguf_parts, is_gguf_name, stored_name
+from okazu.progress import size_text, step
+from okazu.store.digests import digest_of, remembered_digest
+from okazu.store.entries import Store
+from okazu.store.manifest import Origin, Recipe
+
+_WORTH_A_BAR = 50_000_000
+
+
+class LocalListing:
+    def __init__(self, path: Path, store: Store) -> None:
+        if not path.exists():
+            raise OkazuError(
+                f"{path} does not exist. Correct source: in a declaration, a relative path starts "
+                "at the declaration's own folder."
+            )
+        self._store = store
+        self._folder = path if path.is_dir() else path.parent
+        self.origin = Origin(source=str(path))
+        found = [*self._folder.glob("[!.]*"), *self._folder.glob("checkpoint-*/[!.]*")]
+        self.names = [each.relative_to(self._folder).as_posix() for each in found if each.is_file()]
+        if is_gguf_name(path.name) and path.is_file():
+            self.names = gguf_parts(path.name, self.names)
+        elif not path.is_dir():
+            raise OkazuError(f"{path} is not a .gguf file. Point source at the folder it is in.")
+
+    def recipe(self, choose: Chooser) -> Recipe:
+        memory = self._store.workspace / "digests"
+        digests = {
+            stored_name(name): remembered_digest(self._folder / name, memory)
+            for name in choose(self.names)
+        }
+        return {"content": digest_of(digests)}
+
+    def place(self, names: Sequence[str], folder: Path) -> None:
+        # A copy, never a link: the user's file may change, and an entry must not.
+        sizes = [(self._folder / name).stat().st_size for name in names]
+        self._store.require_space(sum(sizes))
+        description = f"Copying {size_text(sum(sizes))} from {self._folder}"
+        with step(description, shown=sum(sizes) > _WORTH_A_BAR) as report:
+            for index, name in enumerate(names):
+                report(sum(sizes[:index]), sum(sizes))
+                shutil.copyfile(self._folder / name, folder / stored_name(name))

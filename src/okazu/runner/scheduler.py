@@ -1,0 +1,51 @@
+"""Which waiting requests to hand to the engine now: a pure function of the queue and the clock.
+
+An engine batches only so many adapters (llama-server: one), so requests go in groups by adapter.
+A request may therefore be passed by later ones that fit the running group. The bound on that:
+
+    Once a request has waited `patience` seconds, a later one starts before it only by joining a
+    request that arrived before it, on the same adapter and in the same release.
+
+So it waits for `patience`, for what is then running, and for at most one turn for each request
+that was ahead of it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from okazu.engines.contract import Capacity
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Ticket:
+    adapter: int | None
+    """None for the base model."""
+    arrived: float
+
+
+def release(
+    waiting: Iterable[Ticket],
+    running: Sequence[Ticket],
+    capacity: Capacity,
+    patience: float,
+    now: float,
+) -> list[Ticket]:
+    """`waiting` is in order of arrival."""
+    free = capacity.slots - len(running)
+    exempt: set[int | None] = {None} if capacity.base_is_free else set()
+    active = {ticket.adapter for ticket in running} - exempt
+    released: list[Ticket] = []
+    joinable: set[int | None] | None = None  # set once an overdue request has been passed
+    for ticket in waiting:
+        if len(released) >= free or joinable == set():
+            break
+        if joinable is not None:
+            fits = ticket.adapter in joinable
+        else:
+            fits = ticket.adapter in active | exempt or len(active) < capacity.adapters
+        if fits:
+            released.append(ticket)
+            active |= {ticket.adapter} - exempt
+        elif joinable is None and now - ticket.arrived >= patience:
+            joinable = {each.adapter for each in released}
+    return released
