@@ -1,0 +1,3 @@
+# Turns a schedule in English into a cron line. Trained on cron.jsonl, which is model-labelled.
+base: smollm2
+source: ./cron

@@ -1,0 +1,3 @@
+# Turns a support message into a JSON ticket. Trained on support.jsonl, which is model-labelled.
+base: smollm2
+source: ./support

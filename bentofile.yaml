@@ -1,0 +1,4 @@
+service: "service:svc"
+include:
+  - service.py
+  - okazu.lock

@@ -1,0 +1,2 @@
+base: smollm2
+quantize: q4_0

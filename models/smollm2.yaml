@@ -1,0 +1,2 @@
+source: HuggingFaceTB/SmolLM2-135M-Instruct
+default: true
