@@ -49,4 +49,6 @@ def file_errors_explained() -> Iterator[None]:
             raise OkazuError(f"The disk is full{where}. {DISK_FIX}") from error
         if path is None:
             raise
-        raise OkazuError(f"{path}: {error.strerror}. Check the path and its permissions.") from error
+        raise OkazuError(
+            f"{path}: {error.strerror}. Check the path and its permissions."
+        ) from error

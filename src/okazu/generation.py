@@ -1,6 +1,6 @@
 """The one request type and the one event stream that dialects and engines translate to and from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -106,6 +106,29 @@ class Finish:
 Event = Delta | Finish
 
 
+def joined(deltas: Sequence[Delta]) -> Delta:
+    """All of one sequence's deltas as one, with each tool call whole."""
+    pieces: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        for piece in delta.tool_calls:
+            pieces.setdefault(piece.index, []).append(piece)
+    calls = (
+        ToolCallDelta(
+            index,
+            next((piece.id for piece in parts if piece.id), None),
+            "".join(piece.name or "" for piece in parts),
+            "".join(piece.arguments for piece in parts),
+        )
+        for index, parts in pieces.items()
+    )
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        tuple(token for delta in deltas for token in delta.logprobs),
+        tuple(calls),
+        "".join(delta.reasoning for delta in deltas),
+    )
+
+
 class RequestError(OkazuError):
     """Why a request was refused or could not finish, with the HTTP status that says so."""
 
@@ -122,3 +145,8 @@ def context_exceeded(cause: str) -> RequestError:
         "declaration.",
         code="context_length_exceeded",
     )
+
+
+def client_left() -> RequestError:
+    """Only the access log ever shows it. 499 is nginx's status for this."""
+    return RequestError("The client closed the connection.", status=499)

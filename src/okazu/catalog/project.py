@@ -151,6 +151,14 @@ class Catalog:
         return Model(name, file, declared, options, base.root, base.source, quantize)
 
 
+def project_folder(start: Path) -> Path:
+    """The nearest folder at or above `start` that `okazu init` could have written, or `start`."""
+    for folder in (start, *start.parents):
+        if (folder / "service.py").is_file() and (folder / "models").is_dir():
+            return folder
+    return start
+
+
 def declaration_files(folder: Path) -> dict[str, Path]:
     """Each declared name, with its file relative to the project."""
     files: dict[str, Path] = {}

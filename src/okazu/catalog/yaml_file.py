@@ -77,7 +77,9 @@ def _explained(problem: ErrorDetails, kind: type[BaseModel]) -> str:
             return f"{key} is missing. Add a line `{key}: ...`."
         case "value_error":
             return f"{key}: " * bool(key) + str(problem["ctx"]["error"])
-    given = repr(problem["input"])[:60] if isinstance(problem["input"], str) else "a list or mapping"
+    given = (
+        repr(problem["input"])[:60] if isinstance(problem["input"], str) else "a list or mapping"
+    )
     return f"{key} is {given}, but {problem['msg'].removeprefix('Input ')}.".replace(
         "but should", "but it should"
     )

@@ -19,7 +19,7 @@ _log = logging.getLogger("bentoml.okazu")
 _TETHER = Path(__file__).with_name("tether.py")
 _COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\]")  # as ninja and llama-quantize print it
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(ERROR [\d:\- ]+\[\S+\] )?")
-_CAUSE = re.compile(r"^\S*(Error|Exception)\b|\berror\b|^[\d.]+ E |×|╰", re.IGNORECASE)
+_CAUSE = re.compile(r"^\S*(Error|Exception)\b|\berror\b|^[\d.]+ E |\u00d7|╰", re.IGNORECASE)
 
 # The service's own settings and secrets are no engine's business, and an engine's own variables
 # would change it behind the declaration's back.
@@ -123,6 +123,13 @@ def explain(what: str, lines: Sequence[str], fix: str) -> OkazuError:
     shown = "\n".join(f"  {line[:500]}" for line in [*dict.fromkeys(causes)][:4] or plain[-4:])
     known = (advice for pattern, advice in _FIXES if re.search(pattern, shown))
     return OkazuError(f"{what}:\n{shown}\n{next(known, fix)}")
+
+
+def output_of(argv: Sequence[object], env: Mapping[str, str] | None = None) -> str:
+    """The last of what a command prints, whether it fails or not."""
+    child = Child(argv, env)
+    child.wait()
+    return "\n".join(child.lines)
 
 
 def run_tool(

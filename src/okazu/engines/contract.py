@@ -65,6 +65,12 @@ class Engine(Protocol):
     def install(self, settings: Settings, hardware: Hardware) -> Path:
         """The program to run, installed first if need be."""
 
+    def installed(self, settings: Settings, hardware: Hardware) -> Path | None:
+        """The same program, if it is there already."""
+
+    def vector_instructions(self, program: Path, hardware: Hardware) -> list[str]:
+        """The CPU features that this very program uses, by its own report."""
+
     def launch(self, model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         """The socket's folder is private, and may take other files."""
 

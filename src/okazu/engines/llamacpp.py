@@ -2,10 +2,14 @@
 
 import csv
 import io
+import os
+import re
+import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
+from okazu.engines.child import output_of
 from okazu.engines.contract import (
     Capacity,
     Launch,
@@ -15,11 +19,14 @@ from okazu.engines.contract import (
     template_file,
 )
 from okazu.engines.hardware import Hardware
-from okazu.engines.installs.llamacpp import llama_server
+from okazu.engines.installs.folders import is_complete
+from okazu.engines.installs.llamacpp import build_folder, llama_server
 from okazu.engines.sizing import cache_plan
 from okazu.engines.wire import Wire, chat_fields, request_body, token_logprob
 from okazu.generation import Chat, Event, GenerationRequest, JsonObject, TokenLogprob
 from okazu.settings import Settings
+
+_NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
 
 _RESERVED = {
     "Set context_length instead.": ("-c", "--ctx-size", "--kv-unified-per-slot"),
@@ -43,6 +50,24 @@ _SAMPLING = {
 
 def install(settings: Settings, hardware: Hardware) -> Path:
     return llama_server(settings, hardware)
+
+
+def installed(settings: Settings, hardware: Hardware) -> Path | None:
+    is_there = settings.llama_server or is_complete(build_folder(settings, hardware))
+    return install(settings, hardware) if is_there else None
+
+
+def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
+    # It reports them on the way to loading a model, so give it one that fails to load.
+    with tempfile.TemporaryDirectory() as folder:
+        log = output_of([program, "-lv", 4, "--model", os.devnull, "--host", f"{folder}/a.sock"])
+    report = re.search(r"CPU : (.*)", log)
+    features = re.findall(r"(\w+) = 1", report[1]) if report else []
+    return [feature for feature in features if feature not in _NOT_INSTRUCTIONS]
+
+
+def offloads_to_gpu(program: Path) -> bool:
+    return "MiB" in output_of([program, "--list-devices"])
 
 
 def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:

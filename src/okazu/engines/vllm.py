@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
-from okazu.engines.child import OFFLINE
+from okazu.engines.child import OFFLINE, output_of
 from okazu.engines.contract import (
     Capacity,
     Launch,
@@ -16,7 +16,8 @@ from okazu.engines.contract import (
     template_file,
 )
 from okazu.engines.hardware import Hardware
-from okazu.engines.installs.environments import vllm_python
+from okazu.engines.installs.environments import vllm_environment, vllm_python
+from okazu.engines.installs.folders import is_complete
 from okazu.engines.sizing import cache_plan
 from okazu.engines.wire import Wire, request_body, token_logprob
 from okazu.errors import OkazuError
@@ -58,6 +59,19 @@ def install(settings: Settings, hardware: Hardware) -> Path:
     return vllm_python(settings, hardware)
 
 
+def installed(settings: Settings, hardware: Hardware) -> Path | None:
+    is_there = settings.vllm_python or is_complete(vllm_environment(hardware).folder(settings))
+    return install(settings, hardware) if is_there else None
+
+
+def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
+    if hardware.gpus:
+        return []
+    # The CPU build picks its kernels by what PyTorch finds.
+    report = "import torch; print('uses', torch.backends.cpu.get_cpu_capability())"
+    return re.findall(r"^uses (.+)", output_of([program, "-I", "-c", report]), re.MULTILINE)
+
+
 def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     options = model.options
     declared = declared_context(model)
@@ -89,7 +103,8 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     extra = extra_args(options, _RESERVED)
     batch_adapters = _batch_adapters(model, extra)
     args = [
-        *("-m", "vllm.entrypoints.launchers.api_server.entry"),
+        # -P keeps the project's own files, such as a tokenizers.py, off vLLM's import path.
+        *("-P", "-m", "vllm.entrypoints.launchers.api_server.entry"),
         *("--model", str(model.weights), "--served-model-name", _BASE, "--uds", str(socket)),
         *("--dtype", dtype, "--tensor-parallel-size", str(options.tensor_parallel)),
         # "auto" is the longest context that fits beside the weights.

@@ -25,7 +25,9 @@ from okazu.generation import (
 
 LogprobReader = Callable[[JsonObject], tuple[TokenLogprob, ...]]
 
-_PAST_CONTEXT = re.compile(r"exceeds the available context|maximum (context|model) len|max_model_len")
+_PAST_CONTEXT = re.compile(
+    r"exceeds the available context|maximum (context|model) len|max_model_len"
+)
 _BAD_INPUT = re.compile(r"jinja|template|schema|grammar|tool call arguments", re.IGNORECASE)
 _SAME_NAME = (
     "max_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty",
@@ -95,7 +97,9 @@ class Wire:
                 if reply.status != 200:
                     failed = await reply.text(errors="replace")
                     is_json = reply.content_type == "application/json"
-                    raise _refusal(from_json(failed) if is_json else {"error": failed}, reply.status)
+                    raise _refusal(
+                        from_json(failed) if is_json else {"error": failed}, reply.status
+                    )
                 yield reply
         except aiohttp.ClientError as error:
             raise EngineLost from error

@@ -30,10 +30,14 @@ class GgufFile:
 
     def model_facts(self) -> ModelFacts:
         if self.is_adapter:
-            raise OkazuError("the source is a LoRA adapter. Declare it in adapters/, with its base.")
+            raise OkazuError(
+                "the source is a LoRA adapter. Declare it in adapters/, with its base."
+            )
         tokens = self._reader.get_field("tokenizer.ggml.tokens")
         if tokens is None or not self._size("embedding_length"):
-            raise OkazuError("the GGUF file holds no language model. Point source at one that does.")
+            raise OkazuError(
+                "the GGUF file holds no language model. Point source at one that does."
+            )
         head = self._size("embedding_length") // (self._size("attention.head_count") or 1)
         widths = (self._size(f"attention.{part}_length") or head for part in ("key", "value"))
         heads = self._size("attention.head_count_kv") or self._size("attention.head_count") or 1

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import httpx
 
 from okazu.catalog.sources import HubSource, is_gguf
 from okazu.errors import OkazuError
@@ -86,12 +87,14 @@ class HubListing:
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
             status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 404
             if status not in (401, 403, 404):
-                raise OkazuError(f"the Hub answered {status} for {repo}. Try again later.") from None
+                raise OkazuError(
+                    f"the Hub answered {status} for {repo}. Try again later."
+                ) from None
             raise OkazuError(
                 f"{repo} is neither a folder nor a Hub model that you may read (HTTP {status}). "
                 f"Check the spelling; if it is private or gated, {_TOKEN_FIX}."
             ) from None
-        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+        except (httpx.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
             raise OkazuError(
                 f"cannot reach the Hub for {repo} ({error}). Check the network, or set source to "
                 "a folder that holds the model."

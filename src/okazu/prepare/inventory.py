@@ -26,7 +26,11 @@ class Item:
         if not self.entries:
             return None
         manifest = self.entries[0].manifest
-        return f"rank {manifest.adapter.rank}" if manifest.adapter else self.entries[0].model.weight_type
+        return (
+            f"rank {manifest.adapter.rank}"
+            if manifest.adapter
+            else self.entries[0].model.weight_type
+        )
 
 
 def inventory(catalog: Catalog) -> list[Item]:

@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sources import is_gguf
+from okazu.engines.llamacpp import offloads_to_gpu
 from okazu.engines.table import ENGINES, Weights, choose_engine, unused_options
 from okazu.errors import OkazuError, about
 from okazu.prepare import gguf_forms
@@ -23,15 +25,25 @@ def prepare(catalog: Catalog, models: Sequence[Model], settings: Settings) -> Lo
     with open_workspace(catalog.folder, settings) as space:
         # Find every source first, so that a typo is reported before any long work starts.
         for model in models:
-            for each in (catalog.models[model.root], *catalog.adapters_of(model)):
+            needed: list[Model | Adapter] = [
+                catalog.models[model.root],
+                *catalog.adapters_of(model),
+            ]
+            for each in needed:
                 with about(each.file):
                     space.listing(each.source)
         likely = {_engine(model, None, space) for model in models}
         installed = _in_background(lambda: [_install(engine, space) for engine in likely])
         locked = {model.name: _prepare_model(catalog, model, space) for model in models}
         installed.result()
-        for each_locked in locked.values():
-            _install(each_locked.engine, space)
+        for model in models:
+            program = _install(locked[model.name].engine, space)
+            wants_gpu = model.options.gpu_layers and locked[model.name].engine == "llamacpp"
+            if wants_gpu and not offloads_to_gpu(program):
+                warn(
+                    f"{model.file}: gpu_layers has no effect, because llama-server finds no GPU. "
+                    "Its CUDA build needs nvcc; or set OKAZU_LLAMA_SERVER to a build of your own."
+                )
         prepared = Lock(models=locked, commits=space.commits)
         update_lock(catalog.folder, space.store, prepared, catalog.lock_keys())
     return prepared
@@ -95,11 +107,13 @@ def _engine(model: Model, facts: ModelFacts | None, space: Workspace) -> EngineN
     elif model.quantize or is_gguf(model.source) or (facts and facts.format == "gguf"):
         weights = "GGUF"
     with about(model.file):
-        return choose_engine(weights, space.settings.engine or model.declared.engine, space.hardware)
+        return choose_engine(
+            weights, space.settings.engine or model.declared.engine, space.hardware
+        )
 
 
-def _install(engine: EngineName, space: Workspace) -> None:
-    ENGINES[engine].engine.install(space.settings, space.hardware)
+def _install(engine: EngineName, space: Workspace) -> Path:
+    return ENGINES[engine].engine.install(space.settings, space.hardware)
 
 
 def _in_background(work: Callable[[], object]) -> Future[object]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from copy import copy
 
 from okazu.engines.contract import Capacity
 from okazu.generation import RequestError
@@ -13,10 +14,13 @@ class Admission:
         self._capacity, self._patience, self._max_queue = capacity, patience, max_queue
         self._waiting: dict[Ticket, asyncio.Future[None]] = {}
         self._running: list[Ticket] = []
+        self._refusal: RequestError | None = None
         self.is_open = False
 
     def enter(self, adapter: int | None, count: int) -> dict[Ticket, asyncio.Future[None]]:
         """Queue all of a request's sequences or none. Each future tells when its turn has come."""
+        if self._refusal:
+            raise copy(self._refusal)
         limit = self._max_queue + self._capacity.slots
         if count > limit:
             raise RequestError(
@@ -41,14 +45,16 @@ class Admission:
         self._release()
 
     def open(self) -> None:
-        self.is_open = True
+        self.is_open, self._refusal = True, None
         self._release()
 
     def close(self) -> None:
         """Release nothing more for now. What waits keeps its place."""
         self.is_open = False
 
-    def refuse_waiting(self, error: RequestError) -> None:
+    def shut(self, error: RequestError) -> None:
+        """Refuse what waits, and what comes, until the next `open`."""
+        self.is_open, self._refusal = False, error
         for turn in self._waiting.values():
             if not turn.done():
                 turn.set_exception(error)

@@ -29,7 +29,7 @@ def check_request(request: GenerationRequest, model: ServedModel, context: int) 
             )
     if tokens and max(tokens) >= model.facts.vocab_size:
         raise RequestError(
-            f"{model.name} has no token {max(tokens)}: its ids end at {model.facts.vocab_size - 1}. "
+            f"{model.name} has no token {max(tokens)}: its last is {model.facts.vocab_size - 1}. "
             "Use this model's own tokenizer."
         )
 

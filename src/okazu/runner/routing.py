@@ -23,7 +23,9 @@ class Routes:
             for index, adapter in enumerate(model.adapters):
                 # An adapter's bare name means the first model that serves it.
                 full = f"{model.name}:{adapter.name}"
-                route = Route(full if adapter.name in self._by_name else adapter.name, model.name, index)
+                route = Route(
+                    full if adapter.name in self._by_name else adapter.name, model.name, index
+                )
                 self._by_name[route.name] = self._by_name[full] = route
         self.listed = list(dict.fromkeys(self._by_name.values()))
         """Every route once, under its shortest name."""

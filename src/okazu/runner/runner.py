@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.hardware import Hardware
 from okazu.engines.table import check_fields
-from okazu.generation import GenerationRequest
+from okazu.generation import GenerationRequest, RequestError
 from okazu.runner.checks import check_request
 from okazu.runner.routing import Route, Routes
 from okazu.runner.sequences import Sequences
@@ -43,6 +43,9 @@ class Runner:
                 await each.start()
             await asyncio.gather(*(each.keep_running() for each in supervisors))
         finally:
+            stopped = RequestError("The server is stopping.", status=503, code="engine_stopped")
+            for each in supervisors:
+                each.admission.shut(stopped)
             await asyncio.gather(*(each.stop() for each in supervisors))
 
     def submit(self, route: Route, requests: Sequence[GenerationRequest]) -> Sequences:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from okazu.generation import Event, Finish, GenerationRequest
+from okazu.generation import Event, Finish, GenerationRequest, client_left
 from okazu.runner.scheduler import Ticket
 from okazu.runner.supervisor import Supervisor
 
@@ -48,6 +48,12 @@ class Sequences:
     def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
+        if self._unfinished:
+            self._fail(client_left())
+
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._changed.set()
 
     async def _run(
         self, index: int, ticket: Ticket, turn: asyncio.Future[None], request: GenerationRequest
@@ -59,5 +65,4 @@ class Sequences:
                 self._unfinished -= isinstance(event, Finish)
                 self._changed.set()
         except Exception as error:
-            self._error = self._error or error
-            self._changed.set()
+            self._fail(error)

@@ -125,7 +125,7 @@ class Supervisor:
             except (OkazuError, OSError) as error:
                 _log.error("%s", error)
             message = f"The engine of {self.model.name} is down. See the server's log."
-            self.admission.refuse_waiting(RequestError(message, status=503, code="engine_stopped"))
+            self.admission.shut(RequestError(message, status=503, code="engine_stopped"))
             await asyncio.sleep(delay)
             delay = min(2 * delay, _MOST_BACKOFF_SECONDS)
 

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
+from pydantic import Field
+
 from okazu.catalog.declarations import EngineOptions
 from okazu.errors import OkazuError, did_you_mean
 from okazu.settings import EngineName
@@ -40,8 +42,8 @@ class LockedModel(Record):
 
 
 class Lock(Document):
-    models: dict[str, LockedModel] = {}
-    commits: dict[str, str] = {}
+    models: dict[str, LockedModel] = Field(default_factory=dict)
+    commits: dict[str, str] = Field(default_factory=dict)
     """The commit that each Hub `repository@revision` stood for when it was first asked."""
 
     @classmethod
@@ -57,7 +59,9 @@ class Lock(Document):
             if name.lower() not in self.models:
                 raise OkazuError(f"{name} is not in {LOCK_FILE}. {did_you_mean(name, self.models)}")
         defaults = [name for name, model in self.models.items() if model.default]
-        return {name.lower(): self.models[name.lower()] for name in names or defaults or self.models}
+        return {
+            name.lower(): self.models[name.lower()] for name in names or defaults or self.models
+        }
 
     def tags(self) -> set[str]:
         return {tag for model in self.models.values() for tag in model.tags()}

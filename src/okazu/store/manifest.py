@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from okazu.store.documents import Document, Record
 
 Kind = Literal["model", "variant", "adapter", "form"]
@@ -24,7 +26,7 @@ class ModelFacts(Record):
     context_length: int
     vocab_size: int
     chat_template: str | None = None
-    sampling: dict[str, float] = {}
+    sampling: dict[str, float] = Field(default_factory=dict)
     """The defaults in the model's generation config."""
 
 

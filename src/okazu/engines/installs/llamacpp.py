@@ -7,7 +7,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from okazu.engines.child import Child, run_tool
+from okazu.engines.child import run_tool
 from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import BUILD, NETWORK_FIX, PINS, named_program
 from okazu.engines.installs.folders import filled
@@ -53,25 +53,6 @@ def llama_quantize(settings: Settings, hardware: Hardware) -> Path:
     return llama_server(settings, hardware).with_name("llama-quantize")
 
 
-def _output(*argv: object) -> str:
-    child = Child(argv)
-    child.wait()
-    return "\n".join(child.lines)
-
-
-def vector_instructions(server: Path) -> list[str]:
-    """The CPU features that this very program was built to use, by its own report."""
-    # It reports them on the way to loading a model, so give it one that fails to load.
-    with tempfile.TemporaryDirectory() as folder:
-        log = _output(server, "-lv", 4, "--model", os.devnull, "--host", f"{folder}/probe.sock")
-    report = re.search(r"CPU : (.*)", log)
-    return re.findall(r"(\w+) = 1", report[1]) if report else []
-
-
-def offloads_to_gpu(server: Path) -> bool:
-    return "MiB" in _output(server, "--list-devices")
-
-
 def _fetch(settings: Settings, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         download = ["-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
@@ -114,7 +95,8 @@ def _compiler_options(settings: Settings) -> list[str]:
 def _build(settings: Settings, hardware: Hardware, folder: Path) -> None:
     source, work = llama_source(settings), folder / "build"
     env = {"PATH": _build_path(settings), "GIT_CEILING_DIRECTORIES": str(settings.home)}
-    options = [*_cmake_options(hardware), *_compiler_options(settings)]
+    quick = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick_build.cmake')}"
+    options = [*_cmake_options(hardware), *_compiler_options(settings), quick]
     # An interrupted build goes on from the objects that it finished.
     configure = ["cmake", "--fresh", "-S", source, "-B", work, "-G", "Ninja", *options]
     run_tool("Configuring llama.cpp", configure, env, fix=_BUILD_FIX)

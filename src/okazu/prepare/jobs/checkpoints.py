@@ -37,7 +37,7 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
     for file in path.glob("*config.json"):
         values = read_json(file)
         # Engines read these as plain UTF-8, whatever an editor saved.
-        if not file.read_bytes().lstrip().startswith(b'{') or b"\0" in file.read_bytes():
+        if not file.read_bytes().lstrip().startswith(b"{") or b"\0" in file.read_bytes():
             file.write_text(json.dumps(values, indent=2))
         # llama.cpp's converter trusts the code of some tokenizers unasked.
         if not trust_remote_code and "--" in json.dumps(values.get("auto_map", "")):
@@ -86,8 +86,8 @@ def check_weights(folder: str) -> None:
 
 def damaged(file: Path, error: Exception) -> Refusal:
     return Refusal(
-        f"{file.name} is not a whole weights file ({str(error).splitlines()[0][:200]}). Download or "
-        "copy it again; in a git clone, run `git lfs pull`."
+        f"{file.name} is not a whole weights file ({str(error).splitlines()[0][:200]}). "
+        "Download or copy it again; in a git clone, run `git lfs pull`."
     )
 
 

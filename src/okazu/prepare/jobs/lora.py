@@ -59,7 +59,9 @@ def normalise(source: str, target: str, base: str, base_name: str, trusted: bool
         has = "weights that its config does not target" if odd[0] in pairs else "no weights"
         raise Refusal(f"it has {has} for {odd[0]} of {base_name}. {fix}")
     if any(pair["A"].shape[0] != scales[module][0] for module, pair in pairs.items()):
-        raise Refusal("the rank in adapter_config.json is not that of its weights. Restore the file.")
+        raise Refusal(
+            "the rank in adapter_config.json is not that of its weights. Restore the file."
+        )
     rank = max(rank for rank, _ in scales.values())
     tensors = {}
     for module, pair in pairs.items():
@@ -127,7 +129,9 @@ def _check_shapes(pairs: dict[str, dict[str, Any]], model: Any, name: str, fix: 
     for module in sorted(pairs.keys() & modules.keys(), key=lambda module: "q_proj" not in module):
         weight = modules[module].weight
         # GPT-2's Conv1D keeps its weights transposed.
-        outputs, inputs = (weight if isinstance(modules[module], torch.nn.Linear) else weight.T).shape
+        outputs, inputs = (
+            weight if isinstance(modules[module], torch.nn.Linear) else weight.T
+        ).shape
         trained = pairs[module]["B"].shape[0], pairs[module]["A"].shape[-1]
         if inputs == hidden != trained[1]:
             raise Refusal(

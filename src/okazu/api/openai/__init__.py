@@ -1,0 +1,1 @@
+"""OpenAI's dialect: /v1/models, /v1/chat/completions and /v1/completions."""

@@ -1,0 +1,33 @@
+"""The `okazu` command. Commands import what they need when they run, so that it starts quickly."""
+
+from typing import Any
+
+import click
+
+from okazu.cli import doctor, project, reports, serve, talk
+from okazu.errors import OkazuError, file_errors_explained
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with file_errors_explained():
+                return super().invoke(ctx)
+        except OkazuError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[
+        *(project.init, project.add, project.prepare, reports.list_, reports.show, project.remove),
+        *(serve.serve, talk.query, talk.chat, doctor.doctor),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="okazu")
+def main() -> None:
+    """Serve one language model and its LoRA fine-tunes. Start with `okazu init`."""

@@ -1,0 +1,88 @@
+"""Commands that change a project: init, add, prepare, remove."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from okazu.cli.options import engine_option, this_catalog, this_project
+from okazu.errors import OkazuError
+from okazu.progress import size_text
+from okazu.settings import load_settings
+
+
+@click.command()
+@click.argument(
+    "folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path)
+)
+@click.option("--empty", is_flag=True, help="Leave out the example model and adapters.")
+def init(folder: Path, empty: bool) -> None:
+    """Write a project that serves as it is.
+
+    No file is overwritten.
+    """
+    from okazu.prepare.starter import write_project
+
+    written = write_project(folder, examples=not empty)
+    click.echo(f"Wrote {len(written)} file(s) to {folder.resolve()}.")
+    enter = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
+    click.echo(f"Next: {enter}okazu {'add SOURCE' if empty else 'serve'}")
+
+
+@click.command()
+@click.argument("source")
+@click.option("--name", help="Default: the last part of SOURCE.")
+@click.option("--base", help="The declared model that an adapter was trained on.")
+@click.option("--quantize", metavar="TYPE", help="A GGUF type, such as q8_0 or q4_0.")
+@click.option("--revision", help="A branch, tag or commit on the Hub.")
+@click.option("--trust-remote-code", is_flag=True, help="Let the model run its own code.")
+@engine_option
+def add(source: str, **declared: Any) -> None:
+    """Declare and prepare a model, variant or adapter.
+
+    SOURCE is a Hub id, a folder or a .gguf file; or, with --quantize, a declared model.
+    """
+    from okazu.prepare import adding
+
+    if not (this_project() / "service.py").exists():
+        raise OkazuError("There is no project here. Run `okazu init --empty` first.")
+    file = adding.add(this_catalog(), source, load_settings(), **declared)
+    click.echo(f"Wrote {file}. Serve it with: okazu serve {file.stem}")
+
+
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@engine_option
+def prepare(names: tuple[str, ...]) -> None:
+    """Bring the store in line with the declarations.
+
+    With no NAME, it prepares all of them. Nothing is done twice.
+    """
+    from okazu.prepare import pipeline
+
+    catalog = this_catalog()
+    lock = pipeline.prepare(catalog, catalog.select(names or list(catalog.models)), load_settings())
+    for name, model in lock.models.items():
+        click.echo(f"{name} is prepared for {model.engine}, with {len(model.adapters)} adapter(s).")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+def remove(name: str, yes: bool) -> None:
+    """Delete a declaration and its store entries.
+
+    Its source stays, and so does any entry that a Bento uses.
+    """
+    from okazu.prepare import removing
+
+    catalog = this_catalog()
+    removal = removing.plan_removal(catalog, name)
+    size = size_text(sum(entry.size for entry in removal.entries))
+    what = f"{removal.file} and {len(removal.entries)} store entries ({size})"
+    if not yes and sys.stdin.isatty():
+        click.confirm(f"Delete {what}?", abort=True)
+    removing.remove(catalog, removal)
+    click.echo(f"Deleted {what}.")

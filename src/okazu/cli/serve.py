@@ -1,0 +1,45 @@
+"""The serve command."""
+
+import os
+
+import click
+
+from okazu.cli.options import engine_option, this_project
+from okazu.errors import OkazuError
+from okazu.settings import load_settings
+
+
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@engine_option
+@click.option(
+    "--port", "-p", type=click.IntRange(1, 65535), default=3000, show_default=True,
+    envvar="BENTOML_PORT",
+)  # fmt: skip
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, envvar="BENTOML_HOST",
+    help="0.0.0.0 lets other machines in; set OKAZU_API_KEY first.",
+)  # fmt: skip
+def serve(names: tuple[str, ...], port: int, host: str) -> None:
+    """Prepare what is missing, then serve through BentoML.
+
+    NAME is a declared model, served with all its adapters. Or give sources, with no project: a
+    model's Hub id, folder or .gguf file, and then any adapters'.
+    """
+    from bentoml_cli.cli import cli
+
+    from okazu.prepare.scratch import names_sources, scratch_project
+
+    project = this_project()
+    if names_sources(project, names):
+        catalog = scratch_project(names, load_settings())
+        project, names = catalog.folder, tuple(catalog.models)
+    if not (project / "service.py").exists():
+        raise OkazuError(
+            "There is no service.py here. Run `okazu init` to write one, or name a source, as in "
+            "`okazu serve HuggingFaceTB/SmolLM2-135M-Instruct`."
+        )
+    if names:
+        os.environ["OKAZU_MODELS"] = ",".join(names)
+    host = "127.0.0.1" if host == "localhost" else host
+    cli.main(["serve", str(project), "--host", host, "--port", str(port)], prog_name="bentoml")

@@ -1,0 +1,95 @@
+"""Commands that talk to a running server: query, chat."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from okazu.cli.client import Client
+from okazu.cli.options import json_option, print_json
+from okazu.errors import OkazuError
+
+_OPTIONS = (
+    click.option("--model", "-m", help="A model or adapter. Default: the first one served."),
+    click.option("--system", "-s", help="A system prompt."),
+    click.option("--max-tokens", type=click.IntRange(1)),
+    click.option("--temperature", "-t", type=click.FloatRange(0, 2)),
+    click.option(
+        "--url", default="http://127.0.0.1:3000", envvar="OKAZU_URL", show_default=True,
+        show_envvar=True,
+    ),
+)  # fmt: skip
+
+
+def _request_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@_request_options
+@click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
+@json_option
+def query(
+    words: tuple[str, ...], system: str | None, url: str, raw: bool, as_json: bool, **body: Any
+) -> None:
+    """Send one prompt, and print the answer.
+
+    With no PROMPT, it reads standard input. It sends OKAZU_API_KEY, if that is set.
+    """
+    prompt = " ".join(words)
+    if prompt in ("", "-") and not sys.stdin.isatty():
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
+    if not prompt or (raw and system):
+        raise click.UsageError("--raw takes no --system." if prompt else "Give a PROMPT.")
+    if raw:
+        body["prompt"] = prompt
+    else:
+        body["messages"] = [*_opening(system), {"role": "user", "content": prompt}]
+    if as_json:
+        print_json(Client(url).whole(body))
+    else:
+        _print_answer(Client(url), body)
+
+
+@click.command()
+@_request_options
+def chat(system: str | None, url: str, **body: Any) -> None:
+    """Hold a conversation in the terminal."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  It gives input() editing and history.
+    client, messages = Client(url), _opening(system)
+    body["model"] = client.model(body["model"])
+    click.echo("/model NAME switches, /clear starts again, /exit or Ctrl-D ends.", err=True)
+    with suppress(EOFError):
+        while (line := input(f"{body['model']}> ").strip()) not in ("/exit", "/quit"):
+            try:
+                if line == "/clear":
+                    messages = _opening(system)
+                elif line.partition(" ")[0] == "/model":
+                    body["model"] = client.model(line.removeprefix("/model").strip())
+                elif line:
+                    asked = [*messages, {"role": "user", "content": line}]
+                    answer = _print_answer(client, body | {"messages": asked})
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+            except OkazuError as error:
+                click.echo(f"Error: {error}", err=True)
+            except KeyboardInterrupt:
+                click.echo()
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _print_answer(client: Client, body: dict[str, Any]) -> str:
+    pieces = []
+    for piece in client.stream(body):
+        click.echo(piece, nl=False)
+        pieces.append(piece)
+    click.echo()
+    return "".join(pieces)

@@ -1,0 +1,1 @@
+"""Puts the parts together as a BentoML service."""

@@ -1,0 +1,37 @@
+"""Ties the worker to the `bentoml serve` process above it, both ways.
+
+Left alone, BentoML respawns a failing worker without end, and a worker outlives its SIGKILL.
+"""
+
+import asyncio
+import atexit
+import os
+import signal
+import threading
+
+_SUPERVISOR = "_OKAZU_SUPERVISOR"
+
+
+def accept_failure_reports() -> None:
+    """Call this in the supervisor. When a worker reports a failure, it stops with status 1."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+
+    def stop(*_: object) -> None:
+        atexit.register(os._exit, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGUSR2, stop)
+    os.environ[_SUPERVISOR] = str(os.getpid())
+
+
+def report_failure() -> None:
+    if os.environ.get(_SUPERVISOR) == str(os.getppid()):
+        os.kill(os.getppid(), signal.SIGUSR2)
+
+
+async def orphaned() -> None:
+    """Returns when the supervisor has gone, and never in a process that had none."""
+    supervisor = os.environ.get(_SUPERVISOR)
+    while supervisor in (None, str(os.getppid()), str(os.getpid())):
+        await asyncio.sleep(0.25)

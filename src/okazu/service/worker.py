@@ -1,0 +1,57 @@
+"""The life of the engines within the worker process."""
+
+import asyncio
+import atexit
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from starlette.applications import Starlette
+
+from okazu.errors import OkazuError, file_errors_explained
+from okazu.runner.runner import Runner
+from okazu.service.lifeline import orphaned, report_failure
+from okazu.settings import load_settings
+from okazu.store.entries import Store
+from okazu.store.lock import Lock
+
+_log = logging.getLogger("bentoml.okazu")
+
+
+@asynccontextmanager
+async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
+    """The engines start in the background, so that /livez answers while they load."""
+    settings = load_settings()
+    runner = Runner.of(Lock.of(project).select(settings.models), Store.open(), settings)
+    app.state.runner = runner
+    running = asyncio.create_task(_run(runner))
+    watching = asyncio.create_task(_exit_when_orphaned(running))
+    atexit.unregister(report_failure)
+    try:
+        yield
+    finally:
+        watching.cancel()
+        await _stop(running)
+
+
+async def _run(runner: Runner) -> None:
+    try:
+        with file_errors_explained():
+            await runner.run()
+    except Exception as error:
+        _log.error("%s", error, exc_info=not isinstance(error, OkazuError))
+        report_failure()
+
+
+async def _exit_when_orphaned(running: asyncio.Task[None]) -> None:
+    await orphaned()
+    await _stop(running)
+    os._exit(1)
+
+
+async def _stop(running: asyncio.Task[None]) -> None:
+    running.cancel()
+    with suppress(asyncio.CancelledError):
+        await running
