@@ -1,6 +1,6 @@
 """What an engine is given, and what it must provide."""
 
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -59,6 +59,10 @@ class Launch:
     files: Mapping[Path, str] = field(default_factory=dict)
 
 
+Generate = Callable[[int | None, GenerationRequest], AsyncIterator[Event]]
+"""Takes an index into the model's adapters, or None for the base alone."""
+
+
 class Engine(Protocol):
     """A module that runs one engine. A new one needs a row in `table.py` as well."""
 
@@ -74,10 +78,8 @@ class Engine(Protocol):
     def launch(self, model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         """The socket's folder is private, and may take other files."""
 
-    def stream(
-        self, wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
-    ) -> AsyncIterator[Event]:
-        """Generate with `model.adapters[adapter]`, or with the base alone."""
+    def connect(self, wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
+        """The way to generate on one running process, within its capacity."""
 
 
 def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:

@@ -7,11 +7,16 @@ import re
 import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
 
 from okazu.engines.child import output_of
 from okazu.engines.contract import (
     Capacity,
+    Generate,
     Launch,
     ServedModel,
     declared_context,
@@ -22,11 +27,15 @@ from okazu.engines.hardware import Hardware
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.llamacpp import build_folder, llama_server
 from okazu.engines.sizing import cache_plan
+from okazu.engines.slots import Slots
 from okazu.engines.wire import Wire, chat_fields, request_body, token_logprob
 from okazu.generation import Chat, Event, GenerationRequest, JsonObject, TokenLogprob
 from okazu.settings import Settings
 
 _NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
+
+# Huge pages make the cache quicker to fill at start, and to read afterwards.
+_ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 _RESERVED = {
     "Set context_length instead.": ("-c", "--ctx-size", "--kv-unified-per-slot"),
@@ -98,34 +107,46 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     args = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
     args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
     args += extra_args(options, _RESERVED)
-    return Launch(args, Capacity(cache.slots, adapters=1), cache.context, files=files)
+    return Launch(args, Capacity(cache.slots, adapters=1), cache.context, _ENV, files)
 
 
-async def stream(
-    wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
+def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
+    return partial(_stream, wire, model, Slots(capacity.slots))
+
+
+async def _stream(
+    wire: Wire, model: ServedModel, slots: Slots, adapter: int | None, request: GenerationRequest
 ) -> AsyncIterator[Event]:
     if request.logprobs is not None and isinstance(request.input, Chat):
         # The chat route drops the logprobs of any token whose text it holds back.
         rendered = await wire.call("/apply-template", chat_fields(request.input))
         request = replace(request, input=rendered["prompt"])
-    body = request_body(request)
+    body = _body(request)
     if model.adapters:
         # With no list, every adapter applies at once. With one, those left out have scale 0.
         body["lora"] = [{"id": adapter or 0, "scale": float(adapter is not None)}]
+
+    def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
+        return tuple(token_logprob(entry, request.logprobs or 0) for entry in report["content"])
+
+    with slots.taken(adapter, to_json(body.get("messages") or body["prompt"])) as body["id_slot"]:
+        async for event in wire.events(body, logprobs):
+            yield event
+
+
+def _body(request: GenerationRequest) -> dict[str, Any]:
+    body = request_body(request)
     if "prompt" in body and "response_format" in body:
         body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
     if "repetition_penalty" in body:
         body["repeat_penalty"] = body.pop("repetition_penalty")
     if "seed" in body:
         body["seed"] %= 2**32 - 1  # A seed has 32 bits, and the highest one means "random".
+    if body.get("temperature") == 0:
+        body["top_k"] = 1  # The same token, without a softmax over the whole vocabulary.
     if request.logprobs is not None:
         body["n_probs"] = max(request.logprobs, 1)
-
-    def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
-        return tuple(token_logprob(entry, request.logprobs or 0) for entry in report["content"])
-
-    async for event in wire.events(body, logprobs):
-        yield event
+    return body
 
 
 def _csv(paths: list[Path]) -> str:

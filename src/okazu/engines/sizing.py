@@ -10,8 +10,10 @@ from okazu.progress import size_text
 _SLOTS_PER_CORE, _MOST_SLOTS = 8, 64
 _LEAST_SLOTS = 4
 _USUAL_CONTEXT, _LEAST_CONTEXT, _MOST_CONTEXT = 4096, 1024, 32768
-# Engines fill their whole cache at start, so by default it takes only part of the spare memory.
+# Engines fill their whole cache at start, so by default it takes only part of the spare memory,
+# and no more than the weights do, unless they are small.
 _CACHE_SHARE = 1 / 8
+_SMALL_CACHE = 2**30
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ def cache_plan(
     memory = int(hardware.memory * hardware.share)
     spare = max(memory - model.size, 0)
     usual = min(declared or _USUAL_CONTEXT, declared or model.facts.context_length)
-    budget = max(spare * _CACHE_SHARE, min(spare / 2, _LEAST_SLOTS * usual * token))
+    ample = min(spare * _CACHE_SHARE, max(model.size, _SMALL_CACHE))
+    budget = max(ample, min(spare / 2, _LEAST_SLOTS * usual * token))
     tokens = int(budget // token)
     wanted = min(_SLOTS_PER_CORE * len(hardware.cores), _MOST_SLOTS)
     slots = model.options.slots or max(1, min(wanted, tokens // usual))

@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from okazu.engines.child import OFFLINE, output_of
 from okazu.engines.contract import (
     Capacity,
+    Generate,
     Launch,
     ServedModel,
     declared_context,
@@ -122,7 +124,11 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     return Launch(args, capacity, context or model.facts.context_length, _ENV | env, files)
 
 
-async def stream(
+def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
+    return partial(_stream, wire, model)
+
+
+async def _stream(
     wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
 ) -> AsyncIterator[Event]:
     body = request_body(request)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from okazu.engines.child import Child
-from okazu.engines.contract import ServedModel
+from okazu.engines.contract import Generate, ServedModel
 from okazu.engines.hardware import Hardware
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, Wire
@@ -40,6 +40,7 @@ class Supervisor:
         self.admission = Admission(plan.capacity, settings.patience, settings.max_queue)
         self._child: Child | None = None
         self._wire: Wire | None = None
+        self._generate: Generate | None = None
         self._folder: Path | None = None
         self._suspect = asyncio.Event()
 
@@ -52,6 +53,7 @@ class Supervisor:
             path.write_text(text, "utf-8")
         child = self._child = Child([self._program, *launch.args], launch.env)
         wire = self._wire = Wire(socket)
+        generate = self._generate = self._engine.connect(wire, self.model, self.capacity)
         what = f"{self.model.name}: {self.engine_name} did not start"
         while not await wire.healthy():
             if not child.running:
@@ -60,7 +62,7 @@ class Supervisor:
         try:
             # An engine can pass its health check and still die on its first token or adapter.
             for adapter in (None, 0) if self.model.adapters else (None,):
-                async for _ in self._engine.stream(wire, self.model, adapter, _WARM_UP):
+                async for _ in generate(adapter, _WARM_UP):
                     pass
         except RequestError as error:
             child.lines.append(f"error: {error}")
@@ -91,14 +93,14 @@ class Supervisor:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def stream(self, adapter: int | None, request: GenerationRequest) -> AsyncIterator[Event]:
-        wire = self._wire
-        assert wire
+        generate = self._generate
+        assert generate
         try:
-            async for event in self._engine.stream(wire, self.model, adapter, request):
+            async for event in generate(adapter, request):
                 yield event
         except EngineLost:
             # Close at once, or the slot that this frees would feed the queue to a dead engine.
-            if wire is self._wire:
+            if generate is self._generate:
                 self.admission.close()
                 self._suspect.set()
             raise
