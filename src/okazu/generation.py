@@ -30,6 +30,8 @@ class Tool:
     name: str
     description: str
     parameters: JsonObject
+    strict: bool = False
+    """Whether the arguments must fit `parameters`."""
 
 
 @dataclass(frozen=True, slots=True)

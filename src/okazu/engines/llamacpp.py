@@ -144,6 +144,8 @@ def _body(request: GenerationRequest) -> dict[str, Any]:
         body["seed"] %= 2**32 - 1  # A seed has 32 bits, and the highest one means "random".
     if body.get("temperature") == 0:
         body["top_k"] = 1  # The same token, without a softmax over the whole vocabulary.
+    elif "seed" in body:
+        body["cache_prompt"] = False  # A cached prompt rounds differently, which changes the draw.
     if request.logprobs is not None:
         body["n_probs"] = max(request.logprobs, 1)
     return body

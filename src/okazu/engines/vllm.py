@@ -42,6 +42,8 @@ _RESERVED = {
     ),
 }
 
+_RESERVED_ON_CPU = {"On a CPU, every adapter must stay loaded.": ("--max-loras",)}
+
 # The first mark that a chat template holds tells how the model writes a tool call.
 _TOOL_PARSERS = (
     (r"<function=", "qwen3_coder"),
@@ -102,8 +104,10 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
             # Left alone, vLLM keeps a core idle, which halves the speed of a small machine.
             "VLLM_CPU_OMP_THREADS_BIND": _binding(model, hardware),
         }
-    extra = extra_args(options, _RESERVED)
-    batch_adapters = _batch_adapters(model, extra)
+    extra = extra_args(options, _RESERVED if hardware.gpus else _RESERVED | _RESERVED_ON_CPU)
+    # The CPU kernels index the adapters with -1 for the base, and so give it the last adapter
+    # whenever it shares a batch with one. A place that is never filled keeps that one all zeros.
+    batch_adapters = _batch_adapters(model, extra) if hardware.gpus else len(model.adapters) + 1
     args = [
         # -P keeps the project's own files, such as a tokenizers.py, off vLLM's import path.
         *("-P", "-m", "vllm.entrypoints.launchers.api_server.entry"),

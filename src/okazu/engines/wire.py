@@ -19,6 +19,7 @@ from okazu.generation import (
     Message,
     RequestError,
     TokenLogprob,
+    Tool,
     ToolCallDelta,
     context_exceeded,
 )
@@ -128,7 +129,7 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
         "chat_template_kwargs": chat.template_variables,
     }
     if chat.tools:
-        fields["tools"] = [{"type": "function", "function": tool} for tool in chat.tools]
+        fields["tools"] = [_tool(tool) for tool in chat.tools]
         fields["tool_choice"] = chat.tool_choice
         fields["parallel_tool_calls"] = chat.parallel_tool_calls
     return _present(fields)
@@ -144,6 +145,11 @@ def token_logprob(entry: JsonObject, alternatives: int) -> TokenLogprob:
 
 def _present(fields: JsonObject) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
 
 
 def _message(message: Message) -> dict[str, Any]:

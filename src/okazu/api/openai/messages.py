@@ -25,7 +25,7 @@ class DeclaredTool(Fields):
     function: _Function
 
     def translated(self) -> Tool:
-        return Tool(self.function.name, self.function.description, self.function.parameters)
+        return Tool(**dict(self.function))
 
 
 class NamedTool(Fields):

@@ -1,0 +1,90 @@
+import json
+
+import httpx
+import openai
+import pytest
+
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+
+
+def nested(depth):
+    return json.loads('{"items":' * depth + "{}" + "}" * depth)
+
+
+def shaped(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def test_an_unknown_model_is_refused_with_the_nearest_name(server):
+    with pytest.raises(openai.NotFoundError, match=r"Did you mean support\?") as caught:
+        server.ask("suport", "Hello")
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("words", [600, 100_000])
+def test_a_prompt_past_the_context_is_refused_with_the_fix(server, stream, words):
+    with pytest.raises(openai.BadRequestError, match=r"512.*Shorten the prompt") as caught:
+        server.ask("cron", "word " * words, stream=stream, max_tokens=None)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_an_answer_with_no_length_ends_at_the_context(server):
+    reply = server.ask("smollm2", "word " * 475, max_tokens=None, extra_body={"ignore_eos": True})
+    assert reply.choices[0].finish_reason == "length"
+    assert reply.usage.total_tokens == 512
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"temprature": 0}, "Did you mean temperature?"),
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages is missing"),
+        ({"messages": [{"role": "robot"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"max_tokens": 2**32 + 1}, "max_tokens"),
+        ({"n": 1000}, "128"),
+        ({"top_logprobs": 2}, "Set logprobs to true"),
+        ({"logit_bias": {"4294967329": 1}}, "has no token 4294967329"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        (shaped({"type": "strng"}), "no valid JSON Schema at $.type"),
+        (shaped({"$ref": "other.json"}), "points outside the schema"),
+        (shaped({"$ref": "#/$defs/none"}), "The engine refused"),
+        (shaped(nested(100)), "nested over 64 levels"),
+        ({"metadata": nested(300)}, "recursion limit"),
+        ({"stop": "\ud83d"}, "not valid JSON"),
+        ({"temperature": float("nan")}, "not valid JSON"),
+    ],
+)
+def test_a_bad_field_gets_a_400_that_names_it(server, fields, message):
+    reply = httpx.post(f"{server.url}/v1/chat/completions", content=json.dumps(HELLO | fields))
+    assert reply.status_code == 400, reply.text
+    assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert message in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("method", "route", "body", "status"),
+    [
+        ("POST", "/v1/completions", b"", 400),
+        ("POST", "/v1/completions", b"[]", 400),
+        ("POST", "/v1/completions", b'{"prompt": "\xff"}', 400),
+        ("POST", "/v1/completions", b'{"prompt": ""}', 400),
+        ("POST", "/v1/completions", b'{"prompt": [1, "a"]}', 400),
+        ("POST", "/v1/completions", [b" " * 2**20] * 9, 413),
+        ("GET", "/v1/completions", b"", 405),
+        ("POST", "/chat/completions", b"{}", 404),
+    ],
+    ids=range(8),
+)
+def test_a_bad_request_gets_openais_error_shape(server, method, route, body, status):
+    reply = httpx.request(method, server.url + route, content=body)
+    assert (reply.status_code, reply.json()["error"]["type"]) == (status, "invalid_request_error")
+
+
+def test_a_bom_nulls_and_no_model_are_accepted(server):
+    body = json.dumps(HELLO | {"stop": None, "audio": None, "user": "u"}).encode("utf-8-sig")
+    assert (
+        httpx.post(f"{server.url}/v1/chat/completions", content=body).json()["model"] == "smollm2"
+    )

@@ -1,0 +1,75 @@
+import json
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Before BentoML is imported: no test may touch the user's store, or follow the user's settings.
+_KEPT = ("OKAZU_HOME", "OKAZU_LLAMA_SERVER", "OKAZU_VLLM_PYTHON", "OKAZU_TOOLS_PYTHON")
+for _name in [name for name in os.environ if name.startswith(("OKAZU_", "BENTOML_"))]:
+    if _name not in _KEPT:
+        del os.environ[_name]
+_HOME = os.environ["BENTOML_HOME"] = tempfile.mkdtemp(prefix="okazu-tests-")
+os.environ["BENTOML_DO_NOT_TRACK"] = "True"
+
+pytest.register_assert_rewrite("tests.harness")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slowest tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    from okazu.engines.hardware import Hardware
+
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if _is(item, "full")])
+        items[:] = [item for item in items if not _is(item, "full")]
+    if not Hardware.detect().gpus:
+        for item in filter(lambda item: _is(item, "gpu"), items):
+            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME)
+
+
+def _is(item, marker):
+    return item.get_closest_marker(marker) is not None
+
+
+@pytest.fixture(scope="session")
+def entries(tmp_path_factory):
+    """The example project's folder in the store for each name, and for `smollm2.gguf`."""
+    from okazu.store.entries import Store
+    from tests.harness.processes import okazu
+    from tests.harness.projects import example_project
+
+    project = example_project(tmp_path_factory.mktemp("examples"))
+    okazu(project, "prepare", "--engine", "llamacpp")
+    lock = json.loads((project / "okazu.lock").read_text())["models"]
+    tags = [lock["smollm2"]["served"], *(model["tag"] for model in lock.values())]
+    tags += [tag for each in lock["smollm2"]["adapters"].values() for tag in each.values()]
+    return {tag.partition(":")[0]: Store.open().get(tag).weights for tag in tags}
+
+
+@pytest.fixture
+def project(tmp_path, entries):
+    """A copy of the example project. What it declares is in the store already."""
+    from tests.harness.projects import example_project
+
+    return example_project(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, entries):
+    """A folder of tiny random-weight models and adapters: see harness/torch_tiny.py."""
+    from tests.harness.processes import with_torch
+
+    folder = tmp_path_factory.mktemp("tiny")
+    with_torch("torch_tiny.py", entries["smollm2"], folder)
+    return folder

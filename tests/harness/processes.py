@@ -1,0 +1,140 @@
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+from okazu.engines.child import OFFLINE
+from okazu.engines.installs.environments import tools_python
+from okazu.settings import load_settings
+
+OKAZU = str(Path(sys.executable).with_name("okazu"))
+BENTOML = str(Path(sys.executable).with_name("bentoml"))
+# Long enough for a first run, which builds llama.cpp.
+_LIMIT_SECONDS = 1500
+
+
+def run(folder, *command, status=0, stdin="", **env):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=folder,
+        env=os.environ | {name: str(value) for name, value in env.items()},
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=_LIMIT_SECONDS,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
+    return done
+
+
+def okazu(folder, *arguments, **options):
+    return run(folder, OKAZU, *arguments, **options)
+
+
+def refusal(folder, *arguments, **env):
+    """The one error of a command that must fail."""
+    stderr = okazu(folder, *arguments, status=1, **env).stderr
+    assert stderr.count("Error: ") == 1, stderr
+    return stderr.partition("Error: ")[2]
+
+
+def with_torch(script, *arguments, stdin=""):
+    python, path = tools_python(load_settings()), Path(__file__).with_name(script)
+    return run(None, python, "-P", path, *arguments, stdin=stdin, **OFFLINE).stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    def __init__(self, process, port, log, key):
+        self.process, self._log = process, log
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def engine(self):
+        return next(each for each in self.family() if each.name() == "llama-server")
+
+    def status(self, route):
+        with suppress(httpx.TransportError):
+            return httpx.get(self.url + route).status_code
+
+    def ready(self):
+        assert self.process.poll() is None, self.log
+        return self.status("/readyz") == 200
+
+    def ask(self, model, prompt, **fields):
+        fields = {"temperature": 0, "max_tokens": 40} | fields
+        messages = [{"role": "user", "content": prompt}]
+        return self.client.chat.completions.create(model=model, messages=messages, **fields)
+
+    def answer(self, model, prompt, **fields):
+        return self.ask(model, prompt, **fields).choices[0].message.content
+
+
+@contextmanager
+def serving(folder, *arguments, program=OKAZU, wait=True, **env):
+    port = free_port()
+    with tempfile.NamedTemporaryFile() as log:
+        process = psutil.Popen(
+            [program, "serve", *map(str, arguments), "--host", "127.0.0.1", "--port", str(port)],
+            cwd=folder,
+            env=os.environ | {name: str(value) for name, value in env.items()},
+            stdout=log,
+            stderr=log,
+        )
+        server = Server(process, port, log, env.get("OKAZU_API_KEY", "none").split(",")[0])
+        try:
+            if wait:
+                until(server.ready, _LIMIT_SECONDS)
+            yield server
+        finally:
+            server.client.close()
+            _stop(server)
+            print(server.log)
+
+
+def _stop(server):
+    if server.process.poll() is None:
+        family = server.family()
+        server.process.terminate()
+        with suppress(AssertionError):
+            until(lambda: all(map(is_gone, family)))
+        left = [each for each in family if not is_gone(each)]
+        for each in left:
+            each.kill()
+        server.process.wait()
+        assert not left, f"SIGTERM left {left} running:\n{server.log}"

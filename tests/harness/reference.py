@@ -1,0 +1,22 @@
+import json
+
+import pytest
+
+from tests.harness.processes import with_torch
+
+
+def peft_answers(base, cases):
+    """For each (adapter folder or None, prompt), what transformers with PEFT answers."""
+    asked = [{"adapter": a and str(a), "prompt": prompt, "tokens": 24} for a, prompt in cases]
+    return json.loads(with_torch("torch_reference.py", base, stdin=json.dumps(asked)))
+
+
+def assert_as_peft(server, model, prompt, expected):
+    count = len(expected["logprobs"])
+    assert count >= 4, "this prompt is near a tie too early to show anything"
+    reply = server.ask(model, prompt, max_tokens=count, logprobs=True)
+    assert reply.choices[0].message.content == expected["text"]
+    assert reply.usage.prompt_tokens == expected["prompt_tokens"]
+    # Equal text can hide a slightly wrong scale, or a little of another adapter's cache.
+    logprobs = [token.logprob for token in reply.choices[0].logprobs.content]
+    assert logprobs == pytest.approx(expected["logprobs"], abs=0.01)

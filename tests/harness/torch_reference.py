@@ -1,0 +1,43 @@
+"""Greedy answers by transformers with PEFT, in float32: `torch_reference.py BASE < CASES.json`.
+
+A case has `adapter` (a folder, or null), `prompt` and `tokens`. An answer stops short of the first
+step whose top two tokens are near a tie, where rounding alone could decide.
+"""
+
+import json
+import sys
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+NEAR_TIE = 0.02
+base = sys.argv[1]
+tokenizer = AutoTokenizer.from_pretrained(base)
+
+
+def answer(adapter, prompt, tokens):
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter)
+    chat = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    steps = model.eval().generate(
+        **inputs,
+        max_new_tokens=tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    ids, logprobs = [], []
+    for logits in steps.logits:
+        top = logits[0].log_softmax(-1).topk(2)
+        if top.values[0] - top.values[1] < NEAR_TIE:
+            break
+        ids.append(int(top.indices[0]))
+        logprobs.append(float(top.values[0]))
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    return {"text": text, "logprobs": logprobs, "prompt_tokens": inputs["input_ids"].shape[1]}
+
+
+print(json.dumps([answer(**case) for case in json.load(sys.stdin)]))
