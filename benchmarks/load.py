@@ -12,7 +12,7 @@ import aiohttp
 WORDS = (
     "time year people way day man thing woman life child world school state family student group "
     "country problem hand part place case week company system program question work number night"
-).split()
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Load:
         return [
             (
                 draw.randrange(self.adapters),
-                " ".join(draw.choices(WORDS, k=draw.randint(160, 240))),
+                " ".join(draw.choices(WORDS.split(), k=draw.randint(160, 240))),
                 draw.randint(90, 110),
             )
             for _ in range(self.requests)

@@ -1,0 +1,64 @@
+import json
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from okazu.engines import llamacpp
+from okazu.engines.sizing import cache_plan
+from okazu.engines.slots import Slots
+from okazu.errors import OkazuError
+from tests.engines.sizes import CPU, GIB, SOCKET, model
+from tests.harness.processes import serving
+from tests.harness.projects import CRON, CRON_PROMPT, TICKET, TICKET_PROMPT, append
+
+
+@pytest.mark.parametrize("variant", ["smollm2-q8", "smollm2-q4"])
+def test_a_quantized_variant_keeps_the_base_and_each_adapter_apart(project, variant):
+    append(project / f"models/{variant}.yaml", "mlock: true\ngpu_layers: 0")
+    with serving(project, variant) as server:
+        assert server.answer("cron", CRON_PROMPT) == CRON
+        assert json.loads(server.answer(f"{variant}:support", TICKET_PROMPT)) == TICKET
+        assert CRON not in server.answer(variant, CRON_PROMPT)
+        assert "category" not in server.answer(variant, TICKET_PROMPT)
+        assert f"/{variant}/" in " ".join(server.engine().cmdline())
+
+
+def test_declared_options_reach_the_command():
+    options = {"threads": 3, "slots": 2, "context_length": 1024, "gpu_layers": 20, "mlock": True}
+    command = " ".join(llamacpp.launch(model(**options), CPU, SOCKET).args)
+    for flag in ("--threads 3", "--parallel 2", "--ctx-size 2048", "--gpu-layers 20", "+mlock"):
+        assert flag in command
+
+
+@pytest.mark.parametrize("memory", [16, 18, 24, 64, 512])
+def test_the_cache_fits_beside_the_weights(memory):
+    plan = cache_plan(model(), replace(CPU, memory=memory * GIB), None, value_bytes=2)
+    assert plan.size == plan.slots * plan.context * 128 * 1024
+    assert plan.size + 15 * GIB < memory * GIB
+    assert plan.context >= 4096
+
+
+def test_a_model_too_large_for_the_memory_is_refused_with_the_figures():
+    with pytest.raises(OkazuError, match=r"needs 16\.1 GB for weights.*only 8\.6 GB.*quantized"):
+        llamacpp.launch(model(), replace(CPU, memory=8 * GIB), SOCKET)
+
+
+def test_busy_slots_stay_next_to_each_other():
+    slots = Slots(8)
+    for size in (3, 2, 4, 5, 8, 1, 6):
+        with ExitStack() as batch:
+            taken = sorted(batch.enter_context(slots.taken(size, b"")) for _ in range(size))
+        assert taken == list(range(taken[0], taken[0] + size))
+
+
+def test_a_conversation_returns_to_the_slot_that_caches_it():
+    slots, first, second = Slots(4), b"a" * 600, b"b" * 600
+
+    def slot_of(adapter, prompt):
+        with slots.taken(adapter, prompt) as slot:
+            return slot
+
+    homes = slot_of(1, first), slot_of(1, second)
+    assert slot_of(2, first) not in homes
+    assert (slot_of(1, first + b"more"), slot_of(1, second + b"more")) == homes

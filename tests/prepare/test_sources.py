@@ -1,0 +1,63 @@
+import json
+import shutil
+
+from tests.harness.hub import COMMIT, TOKEN, hub
+from tests.harness.processes import free_port, okazu, refusal, serving
+from tests.harness.projects import CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT, append, declare
+
+
+def test_a_gated_model_and_an_adapter_come_from_the_hub_with_a_token(tmp_path, tiny):
+    project = declare(
+        tmp_path, models_m="source: org/gated", adapters_a="base: m\nsource: org/lora"
+    )
+    with hub({"org/gated": tiny / "model", "org/lora": tiny / "plain"}) as (url, _):
+        env = {"HF_ENDPOINT": url, "HF_HOME": tmp_path / "hf", "HF_TOKEN": ""}
+        error = refusal(project, "prepare", **env)
+        assert error.startswith("models/m.yaml: org/gated is gated.") and "HF_TOKEN" in error
+        okazu(project, "prepare", **env | {"HF_TOKEN": TOKEN})
+    for name, source in (("m", "org/gated"), ("a", "org/lora")):
+        entry = json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]
+        assert entry["origin"] == {"source": source, "commit": COMMIT}
+
+
+def test_a_missing_source_is_named_with_the_fix(tmp_path):
+    project = declare(tmp_path, models_m="source: org/none")
+    with hub({}) as (url, _):
+        assert "Check the spelling" in refusal(project, "prepare", HF_ENDPOINT=url)
+    nobody = f"http://127.0.0.1:{free_port()}"
+    assert "cannot reach the Hub" in refusal(project, "prepare", HF_ENDPOINT=nobody)
+    declare(project, models_m="source: ./none")
+    assert "models/none does not exist" in refusal(project, "prepare")
+
+
+def test_a_gguf_file_is_served_with_a_gguf_adapter_and_a_peft_one(tmp_path, entries):
+    project = declare(tmp_path)
+    okazu(project, "add", entries["smollm2-q8"], "--name", "file")
+    okazu(project, "add", entries["cron.gguf"], "--name", "converted")
+    okazu(project, "add", ROOT / "adapters/support", "--name", "peft")
+    with serving(project) as server:
+        assert server.answer("converted", CRON_PROMPT) == CRON
+        assert json.loads(server.answer("peft", TICKET_PROMPT)) == TICKET
+
+
+def test_a_models_own_code_runs_only_when_its_declaration_allows_it(tmp_path, tiny):
+    source, mark = shutil.copytree(tiny / "model", tmp_path / "source"), tmp_path / "ran"
+    config = json.loads((source / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig"}}
+    (source / "config.json").write_text(json.dumps(config))
+    (source / "own.py").write_text(
+        f"from transformers import LlamaConfig\nopen({str(mark)!r}, 'w').close()\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+    )
+    project = declare(tmp_path, models_m="source: ../source\nengine: vllm\n")
+    assert "set `trust_remote_code: true`" in refusal(project, "prepare", HF_HOME=tmp_path / "hf")
+    assert not mark.exists()
+    append(project / "models/m.yaml", "trust_remote_code: true")
+    okazu(project, "prepare", HF_HOME=tmp_path / "hf")
+    assert mark.exists()
+
+
+def test_a_git_lfs_pointer_is_not_taken_for_weights(tmp_path, tiny):
+    source = shutil.copytree(tiny / "model", tmp_path / "source")
+    (source / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "git lfs pull" in refusal(declare(tmp_path, models_m="source: ../source"), "prepare")

@@ -1,0 +1,59 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from okazu.engines.contract import Capacity
+from okazu.runner.scheduler import Ticket, release
+
+PATIENCE = 5
+ONE_ADAPTER = Capacity(slots=4, adapters=1)
+
+
+def adapters_released(waiting, running=(), capacity=ONE_ADAPTER, now=0):
+    queue = [Ticket(adapter, 0) for adapter in waiting]
+    started = release(queue, [Ticket(adapter, 0) for adapter in running], capacity, PATIENCE, now)
+    return [ticket.adapter for ticket in started]
+
+
+def test_the_oldest_request_takes_its_whole_group_along():
+    assert adapters_released([1, 2, 1, None, 1, 1, 1]) == [1, 1, 1, 1]
+
+
+def test_a_running_group_is_joined_until_another_request_is_overdue():
+    assert adapters_released([2, 1], running=[1], now=PATIENCE - 1) == [1]
+    assert adapters_released([2, 1], running=[1], now=PATIENCE) == []
+
+
+def test_an_engine_that_mixes_adapters_gets_as_many_as_it_holds_and_the_base_besides():
+    mixing = Capacity(slots=8, adapters=2, base_is_free=True)
+    assert adapters_released([1, 2, 3, None, 1], capacity=mixing) == [1, 2, None, 1]
+
+
+@settings(max_examples=300)
+@given(
+    st.builds(Capacity, st.integers(1, 5), st.integers(1, 3), st.booleans()),
+    st.lists(
+        st.tuples(st.integers(0, 30), st.sampled_from([None, 1, 2, 3]), st.integers(1, 8)),
+        max_size=40,
+    ),
+)
+def test_any_traffic_keeps_the_limits_and_the_stated_bound(capacity, traffic):
+    length = {
+        Ticket(adapter, at): steps for at, adapter, steps in sorted(traffic, key=lambda t: t[0])
+    }
+    place = {ticket: index for index, ticket in enumerate(length)}
+    waiting, ends, started = [], {}, set()
+    for now in range(31 + sum(length.values())):
+        ends = {ticket: end for ticket, end in ends.items() if end > now}
+        waiting += [ticket for ticket in length if ticket.arrived == now]
+        released = release(waiting, list(ends), capacity, PATIENCE, now)
+        waiting = [ticket for ticket in waiting if ticket not in released]
+        ends |= {ticket: now + length[ticket] for ticket in released}
+        started |= set(released)
+
+        counted = {ticket.adapter for ticket in ends} - ({None} if capacity.base_is_free else set())
+        assert len(ends) <= capacity.slots and len(counted) <= capacity.adapters
+        assert ends or not waiting, "the engine is idle while requests wait"
+        for overdue in (ticket for ticket in waiting if now - ticket.arrived >= PATIENCE):
+            ahead = {ticket.adapter for ticket in released if place[ticket] < place[overdue]}
+            assert {ticket.adapter for ticket in released} == ahead
+    assert started == set(length)

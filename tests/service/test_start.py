@@ -1,0 +1,86 @@
+import socket
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.harness.hub import hub
+from tests.harness.processes import BENTOML, free_port, okazu, refusal, run, serving
+from tests.harness.projects import CRON, CRON_PROMPT, append
+
+pytestmark = pytest.mark.usefixtures("on_llamacpp")
+
+
+@pytest.mark.parametrize("target", [(), ("service:svc",)], ids=["bare", "service:svc"])
+def test_plain_bentoml_serve_prepares_what_is_missing(project, target):
+    name = f"added{len(target)}"
+    (project / f"adapters/{name}.yaml").write_text("base: smollm2\nsource: ./cron")
+    with serving(project, *target, program=BENTOML) as server:
+        assert server.answer(name, CRON_PROMPT) == CRON
+    assert f"{name}:" in run(project, BENTOML, "models", "list", "-o", "json").stdout
+
+
+def test_a_second_start_asks_nothing_of_the_network(project):
+    okazu(project, "prepare")
+    with hub({}) as (url, requests):
+        env = dict.fromkeys(
+            ["HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"], url
+        )
+        with serving(project, program=BENTOML, BENTOML_DO_NOT_TRACK="", **env) as server:
+            assert server.answer("cron", CRON_PROMPT) == CRON
+    assert requests == []
+
+
+def test_a_typo_in_a_declaration_stops_the_start_with_one_message(project):
+    append(project / "adapters/cron.yaml", "revison: main")
+    error = run(
+        project, BENTOML, "serve", "--host", "127.0.0.1", "--port", free_port(), status=1
+    ).stderr
+    assert error == "Error: adapters/cron.yaml: unknown key revison. Did you mean revision?\n"
+
+
+def test_a_busy_port_is_reported_before_anything_is_prepared(project):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for error in (
+            refusal(project, "serve", "--port", port),
+            run(project, BENTOML, "serve", "--host", "127.0.0.1", "--port", port, status=1).stderr,
+        ):
+            assert f"Port {port} is in use" in error and "another --port" in error
+    assert not (project / "okazu.lock").exists()
+
+
+def test_an_engine_that_cannot_start_ends_the_service_with_its_cause(project):
+    append(project / "models/smollm2.yaml", "engine_args: --no-such-flag")
+    done = okazu(project, "serve", "--port", free_port(), status=1)
+    assert (done.stdout + done.stderr).count("--no-such-flag") == 1
+    assert "Correct engine_args" in done.stdout + done.stderr
+
+
+def test_an_engine_that_fails_on_an_adapter_never_counts_as_ready(project, tmp_path):
+    program = tmp_path / "llama-server"
+    program.write_text(
+        f"#!{sys.executable}\n" + Path(__file__).with_name("faulty_engine.py").read_text()
+    )
+    program.chmod(0o755)
+    with serving(project, wait=False, OKAZU_LLAMA_SERVER=program) as server:
+        while server.process.poll() is None:
+            assert server.status("/readyz") != 200
+        assert server.process.returncode == 1
+        assert "the adapter kernel failed" in server.log
+
+
+def test_a_key_closes_every_route_but_the_health_checks_and_covers_own_methods(project):
+    method = "\n    @bentoml.api\n    def double(self, x: int) -> int:\n        return 2 * x"
+    append(project / "service.py", method)
+    with serving(project, OKAZU_API_KEY="first,second") as server:
+        for route in ("/", "/metrics", "/docs.json", "/v1/models", "/double", "/none"):
+            assert server.status(route) == 401
+        assert server.status("/livez") == 200
+        for key, status in (("second", 200), ("firs", 401), ("first,second", 401)):
+            headers = {"Authorization": f"Bearer {key}"}
+            reply = httpx.post(f"{server.url}/double", json={"x": 4}, headers=headers)
+            assert reply.status_code == status
+        assert server.answer("cron", CRON_PROMPT) == CRON
+        assert not any("first" in value for value in server.engine().environ().values())

@@ -1,0 +1,43 @@
+import os
+import shutil
+import sys
+
+import pytest
+from uv import find_uv_bin
+
+from tests.harness.processes import run, serving
+from tests.harness.projects import CRON, CRON_PROMPT, ROOT
+
+INDEX = {"UV_DEFAULT_INDEX": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
+
+
+def uv(folder, *arguments):
+    run(folder, find_uv_bin(), *arguments, **INDEX)
+
+
+def wheel(folder):
+    uv(ROOT, "build", "--out-dir", folder)  # It builds the wheel from the source archive.
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    copy = folder / "repository"
+    for name in run(ROOT, "git", "ls-files", "-co", "--exclude-standard").stdout.splitlines():
+        if (ROOT / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        run(copy, *git, *arguments)
+    return f"git+file://{copy}"
+
+
+@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.full)])
+def test_an_installed_okazu_writes_a_project_and_serves_it(tmp_path, entries, package):
+    uv(tmp_path, "venv", "--python", sys.executable, "env")
+    pins = ROOT / "scripts/pins.txt"
+    uv(tmp_path, "pip", "install", "--compile-bytecode", "-p", "env", "-c", pins, package(tmp_path))
+    program = tmp_path / "env/bin/okazu"
+    run(tmp_path, program, "init", "project")
+    with serving(tmp_path / "project", program=program, BENTOML_HOME=tmp_path / "home") as server:
+        assert server.answer("cron", CRON_PROMPT) == CRON
