@@ -39,5 +39,5 @@ def test_an_installed_okazu_writes_a_project_and_serves_it(tmp_path, entries, pa
     uv(tmp_path, "pip", "install", "--compile-bytecode", "-p", "env", "-c", pins, package(tmp_path))
     program = tmp_path / "env/bin/okazu"
     run(tmp_path, program, "init", "project")
-    with serving(tmp_path / "project", program=program, BENTOML_HOME=tmp_path / "home") as server:
+    with serving(tmp_path / "project", program=program) as server:
         assert server.answer("cron", CRON_PROMPT) == CRON

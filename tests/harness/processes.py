@@ -43,7 +43,7 @@ def okazu(folder, *arguments, **options):
 def refusal(folder, *arguments, **env):
     """The one error of a command that must fail."""
     stderr = okazu(folder, *arguments, status=1, **env).stderr
-    assert stderr.count("Error: ") == 1, stderr
+    assert f"\n{stderr}".count("\nError: ") == 1, stderr
     return stderr.partition("Error: ")[2]
 
 

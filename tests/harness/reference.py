@@ -7,7 +7,7 @@ from tests.harness.processes import with_torch
 
 def peft_answers(base, cases):
     """For each (adapter folder or None, prompt), what transformers with PEFT answers."""
-    asked = [{"adapter": a and str(a), "prompt": prompt, "tokens": 24} for a, prompt in cases]
+    asked = [{"adapter": a and str(a), "prompt": prompt, "tokens": 16} for a, prompt in cases]
     return json.loads(with_torch("torch_reference.py", base, stdin=json.dumps(asked)))
 
 

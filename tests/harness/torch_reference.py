@@ -6,6 +6,7 @@ step whose top two tokens are near a tie, where rounding alone could decide.
 
 import json
 import sys
+from functools import lru_cache
 
 import torch
 from peft import PeftModel
@@ -16,13 +17,16 @@ base = sys.argv[1]
 tokenizer = AutoTokenizer.from_pretrained(base)
 
 
-def answer(adapter, prompt, tokens):
+@lru_cache(maxsize=1)
+def load(adapter):
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    if adapter:
-        model = PeftModel.from_pretrained(model, adapter)
+    return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+
+
+def answer(adapter, prompt, tokens):
     chat = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    steps = model.eval().generate(
+    steps = load(adapter).generate(
         **inputs,
         max_new_tokens=tokens,
         do_sample=False,

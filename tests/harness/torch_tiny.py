@@ -24,6 +24,8 @@ config = LlamaConfig(
     eos_token_id=tokenizer.eos_token_id,
 )
 model = LlamaForCausalLM(config)
+# Spread the logits, or most steps of a random model are near a tie.
+model.lm_head.weight.data *= 4
 model.save_pretrained(folder / "model")
 tokenizer.save_pretrained(folder / "model")
 

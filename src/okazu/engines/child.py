@@ -19,7 +19,10 @@ _log = logging.getLogger("bentoml.okazu")
 _TETHER = Path(__file__).with_name("tether.py")
 _COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\]")  # as ninja and llama-quantize print it
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(ERROR [\d:\- ]+\[\S+\] )?")
-_CAUSE = re.compile(r"^\S*(Error|Exception)\b|\berror\b|^[\d.]+ E |\u00d7|╰", re.IGNORECASE)
+_CAUSE = re.compile(
+    r"^\S*(Error|Exception)\b|^[\w.]+\.(?-i:[A-Z])\w+: |\berror\b|^[\d.]+ E |\u00d7|╰",
+    re.IGNORECASE,
+)
 
 # The service's own settings and secrets are no engine's business, and an engine's own variables
 # would change it behind the declaration's back.
@@ -30,7 +33,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK
 _FIXES = (
     ("No space left on device|Disk quota exceeded", f"The disk is full. {DISK_FIX}"),
     (
-        "trust_remote_code ?=.?True|trust-remote-code",
+        "contains custom code|trust_remote_code ?=.?True|trust-remote-code",
         "The model needs its own code. Read that code, then set `trust_remote_code: true` in the "
         "model's declaration.",
     ),

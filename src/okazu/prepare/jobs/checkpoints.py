@@ -45,7 +45,14 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
                 f"its {file.name} runs code from another repository. Read that code, then set "
                 "`trust_remote_code: true`."
             )
-    whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    try:
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        if "trust_remote_code=True" not in str(error):
+            raise
+        raise Refusal(
+            "it needs its own Python code. Read that code, then set `trust_remote_code: true`."
+        ) from None
     if whole.is_encoder_decoder:
         raise Refusal(
             f"it is an encoder-decoder model ({whole.model_type}), which no engine runs. "
