@@ -81,7 +81,8 @@ def offloads_to_gpu(program: Path) -> bool:
 
 def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     options = model.options
-    # With float32 weights the point is exactness, which a float16 cache would lose.
+    # With float32 weights the point is exactness, which a float16 cache would lose. So would
+    # flash attention, which rounds the cache to float16 whatever its type.
     exact = model.facts.weight_type == "f32"
     cache = cache_plan(model, hardware, declared_context(model), value_bytes=4 if exact else 2)
     files = template_file(model, socket)
@@ -97,6 +98,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--load-mode": "mmap+mlock" if options.mlock else None,
         "--cache-type-k": "f32" if exact else None,
         "--cache-type-v": "f32" if exact else None,
+        "--flash-attn": "off" if exact else None,
         "--chat-template-file": next(iter(files), None),
         "--lora": _csv([adapter.path for adapter in model.adapters]) or None,
         "--reasoning-format": "none",

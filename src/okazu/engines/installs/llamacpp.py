@@ -19,7 +19,8 @@ from okazu.store.digests import digest_of
 _PIN = PINS / "llamacpp-source.txt"
 VERSION = _PIN.read_text().split("==")[1].split()[0]
 
-_PROGRAMS = ("llama-server", "llama-quantize")
+# llama-perplexity is there to check `okazu verify` against.
+_PROGRAMS = ("llama-server", "llama-quantize", "llama-perplexity")
 _OFF = (
     "BUILD_SHARED_LIBS", "GGML_CCACHE", "LLAMA_BUILD_APP", "LLAMA_BUILD_EXAMPLES",
     "LLAMA_BUILD_TESTS", "LLAMA_BUILD_UI", "LLAMA_OPENSSL", "LLAMA_SUBPROCESS",
@@ -38,7 +39,8 @@ def llama_source(settings: Settings) -> Path:
 def build_folder(settings: Settings, hardware: Hardware) -> Path:
     # A native build may crash on another type of CPU, as when a home folder is shared.
     vector = re.compile(r"sse|ssse|avx|amx|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16|arm")
-    key = digest_of([sorted(filter(vector.match, hardware.cpu_flags)), _cmake_options(hardware)])
+    flags = sorted(filter(vector.match, hardware.cpu_flags))
+    key = digest_of([flags, _cmake_options(hardware), _PROGRAMS])
     return settings.home / f"llamacpp-{VERSION}-{key[:10]}"
 
 
