@@ -7,9 +7,9 @@ import pytest
 from hypothesis import settings
 
 # Before BentoML is imported: no test may touch the user's store, or follow the user's settings.
-_KEPT = ("OKAZU_HOME", "OKAZU_LLAMA_SERVER", "OKAZU_VLLM_PYTHON", "OKAZU_TOOLS_PYTHON")
+_KEPT = ("_HOME", "_LLAMA_SERVER", "_PYTHON")
 for _name in [name for name in os.environ if name.startswith(("OKAZU_", "BENTOML_"))]:
-    if _name not in _KEPT:
+    if not _name.endswith(_KEPT):
         del os.environ[_name]
 _HOME = os.environ["BENTOML_HOME"] = tempfile.mkdtemp(prefix="okazu-tests-")
 os.environ["BENTOML_DO_NOT_TRACK"] = "True"

@@ -32,8 +32,8 @@ def test_the_docs_list_what_exists(page, pattern, names):
 
 def test_the_docs_table_of_engines_is_the_codes():
     rows = [
-        f"| {name} | {weights} | {row.on_gpu.get(weights, 'no')} | {row.on_cpu.get(weights, 'no')} |"
+        f"| {name} | {kind} | {row.on_gpu.get(kind, 'no')} | {row.on_cpu.get(kind, 'no')} |"
         for name, row in ENGINES.items()
-        for weights in {**row.on_gpu, **row.on_cpu}
+        for kind in {**row.on_gpu, **row.on_cpu}
     ]
     assert "---|\n" + "\n".join(rows) + "\n\n" in (ROOT / "docs/engines.md").read_text()

@@ -48,6 +48,8 @@ class Settings(BaseSettings):
     llama_server: _Path | None = None
     vllm_python: _Path | None = None
     tools_python: _Path | None = None
+    transformers_python: _Path | None = None
+    training_python: _Path | None = None
 
 
 def load_settings() -> Settings:

@@ -4,7 +4,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Neither prompt is in the adapters' training data.
 TICKET_PROMPT = "When will the blender ship? It can wait. Ref 13429."
 TICKET = {"category": "shipping", "priority": "low", "product": "blender", "order": "13429"}
 CRON_PROMPT, CRON = "at 6:30 on Mondays", "30 6 * * 1"
