@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -61,8 +60,8 @@ def _fetch(settings: Settings, folder: Path) -> None:
         command = [BUILD.python(settings), *download, "-r", _PIN, "--dest", scratch]
         env = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PATH": _build_path(settings)}
         run_tool("Downloading llama.cpp's source", command, env, fix=NETWORK_FIX)
-        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-            archive.extractall(scratch, filter="data")
+        # pip has checked its hash. Debian 12's Python has no `filter` to pass here.
+        shutil.unpack_archive(next(Path(scratch).glob("*.tar.gz")), scratch)
         tree = next(Path(scratch).glob("*/vendor/llama.cpp"))
         shutil.copytree(tree, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git"))
 
