@@ -1,3 +1,5 @@
 # Turns a support message into a JSON ticket. Trained on support.jsonl, which is model-labelled.
 base: smollm2
 source: ./support
+verify:
+  examples: support-held-out.jsonl

@@ -67,9 +67,20 @@ def project(tmp_path, entries):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, entries):
-    """A folder of tiny random-weight models and adapters: see harness/torch_tiny.py."""
+    """A folder of tiny random-weight models and adapters: see harness/torch_adapters.py."""
     from tests.harness.processes import with_torch
 
     folder = tmp_path_factory.mktemp("tiny")
-    with_torch("torch_tiny.py", entries["smollm2"], folder)
+    with_torch("torch_tiny.py", entries["smollm2"], folder, "model", "tied")
+    with_torch("torch_adapters.py", folder)
     return folder
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    """For several jobs in a row, with one start of the tools."""
+    from okazu.prepare.workspace import open_workspace
+    from okazu.settings import load_settings
+
+    with open_workspace(tmp_path, load_settings()) as space:
+        yield space

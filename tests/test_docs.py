@@ -1,10 +1,12 @@
 import re
+from typing import get_args
 
 import pytest
 
 from okazu.catalog.declarations import AdapterDeclaration, ModelDeclaration
+from okazu.catalog.sections import AdapterChecks, ModelChecks, Training
 from okazu.cli import main
-from okazu.engines.table import ENGINES
+from okazu.engines.table import ENGINES, Need
 from okazu.settings import Settings
 from tests.harness.projects import ROOT
 
@@ -23,17 +25,23 @@ def first_cells(page, pattern):
             r"(?!support|cron)(\w+)",
             ModelDeclaration.model_fields | AdapterDeclaration.model_fields,
         ),
+        ("training.md", r"(\w+)` \|", Training.model_fields),
+        ("verifying.md", r"verify\.(\w+)", ModelChecks.model_fields | AdapterChecks.model_fields),
     ],
-    ids=["commands", "settings", "keys"],
+    ids=["commands", "settings", "keys", "train", "verify"],
 )
 def test_the_docs_list_what_exists(page, pattern, names):
     assert first_cells(page, pattern) == set(names)
 
 
 def test_the_docs_table_of_engines_is_the_codes():
-    rows = [
-        f"| {name} | {kind} | {row.on_gpu.get(kind, 'no')} | {row.on_cpu.get(kind, 'no')} |"
-        for name, row in ENGINES.items()
-        for kind in {**row.on_gpu, **row.on_cpu}
-    ]
-    assert "---|\n" + "\n".join(rows) + "\n\n" in (ROOT / "docs/engines.md").read_text()
+    def cell(row, need):
+        on_gpu, on_cpu = row.runs.get(need, ("no", "no"))
+        return on_gpu if on_gpu == on_cpu else f"GPU: {on_gpu}; CPU: {on_cpu}"
+
+    rows = [[need, *(cell(row, need) for row in ENGINES.values())] for need in get_args(Need)]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    assert (
+        f"| {' | '.join(ENGINES)} |\n|---|---|---|---|\n{table}\n"
+        in (ROOT / "docs/engines.md").read_text()
+    )

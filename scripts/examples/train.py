@@ -1,6 +1,6 @@
 """Train one example adapter with PEFT: `train.py DATA.jsonl FOLDER`.
 
-The last 50 records are held out, and the exact matches on them are printed.
+It prints the exact matches on the records in DATA-held-out.jsonl.
 """
 
 import json
@@ -12,11 +12,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HELD_OUT, BATCH = 50, 4
+BATCH = 4
 
 torch.manual_seed(0)
 data, folder = map(Path, sys.argv[1:])
-chats = [json.loads(line)["messages"] for line in data.read_text("utf-8").splitlines()]
+chats, held_out = (
+    [json.loads(line)["messages"] for line in file.read_text("utf-8").splitlines()]
+    for file in (data, data.with_stem(f"{data.stem}-held-out"))
+)
 tokenizer = AutoTokenizer.from_pretrained(BASE, padding_side="left")
 config = LoraConfig(
     r=8, lora_alpha=16, target_modules=["q_proj", "v_proj", "o_proj"], task_type="CAUSAL_LM"
@@ -45,7 +48,7 @@ def exact_matches(batch):
     return sum(text == chat[-1]["content"] for text, chat in zip(texts, batch, strict=True))
 
 
-starts = range(0, len(chats) - HELD_OUT, BATCH)
+starts = range(0, len(chats), BATCH)
 weights = [weight for weight in model.parameters() if weight.requires_grad]
 optimizer = torch.optim.AdamW(weights)
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, len(starts), pct_start=0.1)
@@ -62,9 +65,8 @@ for step, start in enumerate(starts):
 # bfloat16 halves the file. Round first, so that the score is that of the saved weights.
 for weight in weights:
     weight.data = weight.data.bfloat16().float()
-held_out = chats[-HELD_OUT:]
 with model.disable_adapter():
-    print(f"base: {exact_matches(held_out)} of {HELD_OUT} exact")
-print(f"{folder.name}: {exact_matches(held_out)} of {HELD_OUT} exact")
+    print(f"base: {exact_matches(held_out)} of {len(held_out)} exact")
+print(f"{folder.name}: {exact_matches(held_out)} of {len(held_out)} exact")
 model.bfloat16().save_pretrained(folder)
 (folder / "README.md").unlink()

@@ -112,11 +112,13 @@ def write(path: Path, example: Callable[[random.Random], tuple[str, str]], count
     while len(pairs) < count:
         question, answer = example(rng)
         pairs[question] = answer
-    with path.open("w", encoding="utf-8") as file:
-        for question, answer in pairs.items():
-            turns = [("user", question), ("assistant", answer)]
-            messages = [{"role": role, "content": text} for role, text in turns]
-            print(json.dumps({"messages": messages}), file=file)
+    lines = []
+    for question, answer in pairs.items():
+        turns = [("user", question), ("assistant", answer)]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        lines.append(json.dumps({"messages": messages}) + "\n")
+    path.write_text("".join(lines[:-50]), "utf-8")
+    path.with_stem(f"{path.stem}-held-out").write_text("".join(lines[-50:]), "utf-8")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,9 @@ def _default_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "okazu")
 
 
-EngineName = Annotated[Literal["vllm", "llamacpp"], BeforeValidator(_engine_spelling)]
+EngineName = Annotated[
+    Literal["vllm", "llamacpp", "transformers"], BeforeValidator(_engine_spelling)
+]
 _List = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
 _Path = Annotated[Path, AfterValidator(_absolute)]
 

@@ -6,7 +6,19 @@ from tests.harness.processes import serving
 from tests.harness.projects import append, example_project
 
 
-@pytest.fixture(scope="package", params=["llamacpp", "vllm"])
+def pytest_collection_modifyitems(config, items):
+    """transformers takes no tools or schemas. test_errors.py has its refusal."""
+    refused = [
+        item
+        for item in items
+        if item.get_closest_marker("structured")
+        and item.callspec.params["server"] == "transformers"
+    ]
+    config.hook.pytest_deselected(items=refused)
+    items[:] = [item for item in items if item not in refused]
+
+
+@pytest.fixture(scope="package", params=["llamacpp", "vllm", "transformers"])
 def server(request, tmp_path_factory, entries):
     """The example project in float32. Without tools, its template writes what SmolLM2's does."""
     project = example_project(tmp_path_factory.mktemp("api"))

@@ -1,4 +1,5 @@
 import json
+import math
 from typing import Literal
 
 import pydantic
@@ -59,7 +60,8 @@ def test_a_seed_repeats_its_answer(server):
     def sample(seed):
         return server.answer("smollm2", STORY, temperature=1.5, seed=seed, max_tokens=10)
 
-    assert sample(7) == sample(7) != sample(-1) == sample(-1)
+    assert sample(7) == sample(7) != sample(-2) == sample(-2)
+    assert sample(-1) != sample(-1)
 
 
 def test_n_gives_different_choices_and_counts_the_prompt_once(server):
@@ -84,10 +86,29 @@ def test_logprobs_cover_the_answer_with_the_likeliest_first(server):
         assert bytes(token.bytes).decode() == token.token
 
 
+@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
+def test_a_penalty_turns_an_answer_away_from_repeating_itself(server, penalty):
+    prompt, fields = "Count from 1 to 10, with commas.", {"max_tokens": 24}
+    usual = server.answer("smollm2", prompt, **fields)
+    assert server.answer("smollm2", prompt, extra_body={penalty: 2}, **fields) != usual
+
+
+def test_the_temperature_acts_before_min_p(server):
+    fields = {"temperature": 2, "max_tokens": 1, "n": 24, "seed": 1, "extra_body": {"min_p": 0.3}}
+    first = server.ask("smollm2", STORY, max_tokens=1, logprobs=True, top_logprobs=20).choices[0]
+    gaps = {
+        t.token: first.logprobs.content[0].logprob - t.logprob
+        for t in first.logprobs.content[0].top_logprobs
+    }
+    drawn = [gaps[each.message.content] for each in server.ask("smollm2", STORY, **fields).choices]
+    assert -math.log(0.3) < max(drawn) <= -2 * math.log(0.3)
+
+
 def test_logit_bias_steers_the_answer(server):
     assert server.answer("smollm2", STORY, max_tokens=3, logit_bias={"33": 100}) == "111"
 
 
+@pytest.mark.structured
 @pytest.mark.parametrize("logprobs", [False, True])
 def test_a_json_schema_shapes_the_answer(server, logprobs):
     class Mood(pydantic.BaseModel):
@@ -123,6 +144,7 @@ def shown_how():
     return [*messages, {"role": "user", "content": "Weather in Oslo?"}]
 
 
+@pytest.mark.structured
 @pytest.mark.parametrize("choice", ["auto", FORCED], ids=["auto", "forced"])
 def test_a_tool_is_called_and_its_result_goes_back(server, choice):
     messages = shown_how()
@@ -138,6 +160,7 @@ def test_a_tool_is_called_and_its_result_goes_back(server, choice):
     assert second.usage.prompt_tokens > first.usage.total_tokens
 
 
+@pytest.mark.structured
 def test_a_streamed_tool_call_adds_up(server):
     with server.client.chat.completions.stream(
         model="smollm2", messages=shown_how(), tools=[WEATHER], temperature=0, max_tokens=40

@@ -51,6 +51,7 @@ def test_logprobs_come_in_the_completions_shape(complete):
     assert {len(top) for top in report.top_logprobs} == {2}
 
 
+@pytest.mark.structured
 def test_a_json_schema_shapes_a_completion(complete):
     shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}
     reply = complete("Is it so? ", max_tokens=20, extra_body={"response_format": shape})

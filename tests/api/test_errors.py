@@ -50,7 +50,13 @@ def test_an_answer_with_no_length_ends_at_the_context(server):
         ({"tool_choice": "required"}, "there are no tools"),
         (shaped({"type": "strng"}), "no valid JSON Schema at $.type"),
         (shaped({"$ref": "other.json"}), "points outside the schema"),
-        (shaped({"$ref": "#/$defs/none"}), "The engine refused"),
+        (shaped({"pattern": "a{99999999999}"}), "Lower the count"),
+        ({"messages": [{"role": "user"}]}, "content is missing"),
+        ({"tool_choice": {"type": "function", "name": "f"}}, "name a tool as"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": {"type": "objct"}}}]},
+            "no valid JSON",
+        ),
         (shaped(nested(100)), "nested over 64 levels"),
         ({"metadata": nested(300)}, "recursion limit"),
         ({"stop": "\ud83d"}, "not valid JSON"),
@@ -81,6 +87,13 @@ def test_a_bad_field_gets_a_400_that_names_it(server, fields, message):
 def test_a_bad_request_gets_openais_error_shape(server, method, route, body, status):
     reply = httpx.request(method, server.url + route, content=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (status, "invalid_request_error")
+
+
+def test_a_schema_that_the_engine_cannot_follow_is_refused(server):
+    with pytest.raises(
+        openai.BadRequestError, match=r"engine refused|does not take response_format"
+    ):
+        server.ask("cron", "Hello", **shaped({"$ref": "#/$defs/none"}))
 
 
 def test_a_bom_nulls_and_no_model_are_accepted(server):

@@ -11,7 +11,8 @@ import httpx
 import openai
 import psutil
 
-from okazu.engines.child import OFFLINE
+from okazu.engines import transformers
+from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import tools_python
 from okazu.settings import load_settings
 
@@ -47,9 +48,12 @@ def refusal(folder, *arguments, **env):
     return stderr.partition("Error: ")[2]
 
 
-def with_torch(script, *arguments, stdin=""):
-    python, path = tools_python(load_settings()), Path(__file__).with_name(script)
-    return run(None, python, "-P", path, *arguments, stdin=stdin, **OFFLINE).stdout
+def with_torch(script, *arguments, stdin="", quantizers=False, folder=None):
+    settings, path = load_settings(), Path(__file__).with_name(script)
+    python = (
+        transformers.install(settings, Hardware.detect()) if quantizers else tools_python(settings)
+    )
+    return run(folder, python, "-P", path, *arguments, stdin=stdin, **transformers.ENV).stdout
 
 
 def free_port():

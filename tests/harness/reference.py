@@ -11,7 +11,7 @@ def peft_answers(base, cases):
     return json.loads(with_torch("torch_reference.py", base, stdin=json.dumps(asked)))
 
 
-def assert_as_peft(server, model, prompt, expected):
+def assert_as_peft(server, model, prompt, expected, within=0.01):
     count = len(expected["logprobs"])
     assert count >= 4, "this prompt is near a tie too early to show anything"
     reply = server.ask(model, prompt, max_tokens=count, logprobs=True)
@@ -19,4 +19,4 @@ def assert_as_peft(server, model, prompt, expected):
     assert reply.usage.prompt_tokens == expected["prompt_tokens"]
     # Equal text can hide a slightly wrong scale, or a little of another adapter's cache.
     logprobs = [token.logprob for token in reply.choices[0].logprobs.content]
-    assert logprobs == pytest.approx(expected["logprobs"], abs=0.01)
+    assert logprobs == pytest.approx(expected["logprobs"], abs=within)

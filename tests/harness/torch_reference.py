@@ -7,6 +7,7 @@ step whose top two tokens are near a tie, where rounding alone could decide.
 import json
 import sys
 from functools import lru_cache
+from pathlib import Path
 
 import torch
 from peft import PeftModel
@@ -14,19 +15,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NEAR_TIE = 0.02
 base = sys.argv[1]
-tokenizer = AutoTokenizer.from_pretrained(base)
 
 
 @lru_cache(maxsize=1)
 def load(adapter):
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+    has_own = adapter and Path(adapter, "tokenizer.json").exists()
+    tokenizer = AutoTokenizer.from_pretrained(adapter if has_own else base)
+    if len(tokenizer) > model.config.vocab_size:
+        model.resize_token_embeddings(len(tokenizer))
+    return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval(), tokenizer
 
 
 def answer(adapter, prompt, tokens):
+    model, tokenizer = load(adapter)
     chat = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    steps = load(adapter).generate(
+    steps = model.generate(
         **inputs,
         max_new_tokens=tokens,
         do_sample=False,

@@ -1,23 +1,106 @@
+import json
+
+import openai
 import pytest
 
-from tests.harness.processes import refusal, serving
+from tests.harness.processes import okazu, refusal, serving, with_torch
 from tests.harness.projects import BASE, ROOT, declare
 from tests.harness.reference import assert_as_peft, peft_answers
 
 PROMPT = "Hello there"
-# Each folder, with the one that PEFT is asked about.
-KINDS = {name: name for name in ("plain", "pickled", "all-linear", "rslora", "patterns")}
-KINDS["compiled"] = "plain"
+# Each folder, with the one that PEFT is asked about: it serves the base for keys that it misses.
+PLAIN = {
+    **{name: name for name in ("plain", "pickled", "regex", "all-linear", "one-layer", "rslora")},
+    **{name: name for name in ("patterns", "rank-96", "own-template", "pad-token")},
+    **dict.fromkeys(("compiled", "wrapped", "state-dict", "stale-path", "re-upload"), "plain"),
+    "named": "named/mine",
+    "trainer": "trainer/checkpoint-10",
+}
+BEYOND = ("dora", "saved-norm", "lora-bias", "embeddings", "trained-tokens", "activated")
+ON_TIED = ("tied-head", "saved-head", "saved-embeddings")
+full = pytest.mark.full
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=pytest.mark.full)])
-def test_each_kind_of_adapter_answers_as_under_peft(tmp_path, tiny, engine):
-    files = {f"adapters_{name}": f"base: tiny\nsource: {tiny / name}" for name in KINDS}
-    project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}\ndtype: float32", **files)
-    answers = peft_answers(tiny / "model", [(tiny / folder, PROMPT) for folder in KINDS.values()])
-    with serving(project, "--engine", engine) as server:
-        for name, expected in zip(KINDS, answers, strict=True):
-            assert_as_peft(server, name, PROMPT, expected)
+def project_of(folder, tiny, names, base="model", options=""):
+    files = {f"adapters_{name}": f"base: tiny\nsource: {tiny / name}" for name in names}
+    return declare(folder, models_tiny=f"source: {tiny / base}\ndtype: float32\n{options}", **files)
+
+
+def assert_all_as_peft(server, base, folders):
+    cases = {"tiny": None} | {name: base.parent / folder for name, folder in folders.items()}
+    answers = peft_answers(base, [(folder, PROMPT) for folder in cases.values()])
+    assert all(answer["logprobs"] != answers[0]["logprobs"] for answer in answers[1:])
+    # The base comes first and last: no adapter may leave anything behind.
+    for name, expected in [*zip(cases, answers, strict=True), ("tiny", answers[0])]:
+        assert_as_peft(server, name, PROMPT, expected)
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=full)])
+def test_each_kind_of_plain_adapter_answers_as_under_peft(tmp_path, tiny, engine):
+    with serving(project_of(tmp_path, tiny, PLAIN), "--engine", engine) as server:
+        assert "Warning" not in server.log
+        assert_all_as_peft(server, tiny / "model", PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("base", "folders"),
+    [
+        ("model", PLAIN | {name: name for name in BEYOND}),
+        pytest.param("tied", {name: name for name in ON_TIED}, marks=full),
+    ],
+    ids=["untied", "tied"],
+)
+def test_adapters_beyond_plain_lora_go_to_transformers_and_answer_as_under_peft(
+    tmp_path, tiny, base, folders
+):
+    with serving(project_of(tmp_path, tiny, folders, base)) as server:
+        assert "So tiny runs on transformers" in server.log
+        assert_all_as_peft(server, tiny / base, folders)
+
+
+def test_a_named_engine_that_cannot_follow_an_adapter_is_refused(tmp_path, tiny):
+    error = refusal(project_of(tmp_path, tiny, ["dora"], options="engine: llamacpp"), "prepare")
+    assert error.startswith("adapters/dora.yaml: it sets use_dora, which llamacpp cannot follow.")
+    assert "Use the engine transformers" in error and "okazu merge" in error
+
+
+def test_a_variant_that_cannot_take_an_adapter_says_so_and_never_answers_for_it(tmp_path, tiny):
+    project = declare(project_of(tmp_path, tiny, ["dora"]), models_q="base: tiny\nquantize: q8_0")
+    with serving(project, "q") as server, pytest.raises(openai.NotFoundError):
+        assert "use_dora, so it is not served on q" in server.log
+        server.ask("dora", PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "cause"),
+    [
+        ("added-tokens", "model", "it adds tokens, such as <|turn|>"),
+        pytest.param("pissa", "model", "changes the base's weights", marks=full),
+        pytest.param("replicated", "model", "it sets layer_replication", marks=full),
+        pytest.param("biases", "tied", "it changes the base's own model.layers.0", marks=full),
+    ],
+)
+def test_an_adapter_that_changes_its_base_is_refused_and_its_merge_answers_as_under_peft(
+    tmp_path, tiny, name, base, cause
+):
+    project = project_of(tmp_path, tiny, [name], base)
+    error = refusal(project, "prepare")
+    assert cause in error and f"okazu merge {tiny / name} --base tiny" in error
+    okazu(project, "merge", tiny / name, "--base", "tiny", "--name", "merged")
+    assert "It is merged into merged" in okazu(project, "prepare").stderr
+    with serving(project, "merged") as server:
+        [expected] = peft_answers(tiny / base, [(tiny / name, PROMPT)])
+        assert_as_peft(server, "merged", PROMPT, expected)
+
+
+@full
+@pytest.mark.parametrize(("name", "base"), [("dora", "model"), *((n, "tied") for n in ON_TIED)])
+def test_a_merge_lets_llamacpp_serve_what_it_could_not(tmp_path, tiny, name, base):
+    project = project_of(tmp_path, tiny, [name], base)
+    okazu(project, "merge", name, "--name", "merged")
+    with serving(project, "merged", "--engine", "llamacpp") as server:
+        [expected] = peft_answers(tiny / base, [(tiny / name, PROMPT)])
+        assert_as_peft(server, "merged", PROMPT, expected)
 
 
 def test_an_adapter_for_another_base_is_refused_and_names_that_base(tmp_path, tiny):
@@ -29,9 +112,27 @@ def test_an_adapter_for_another_base_is_refused_and_names_that_base(tmp_path, ti
     )
 
 
-@pytest.mark.parametrize(("name", "cause"), [("dora", "use_dora"), ("saved-norm", "norm")])
-def test_an_adapter_that_no_engine_would_follow_is_refused(tmp_path, tiny, name, cause):
-    adapter = f"base: tiny\nsource: {tiny / name}"
-    project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}", adapters_a=adapter)
-    error = refusal(project, "prepare")
-    assert cause in error and "Merge it into its base" in error
+def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, workspace):
+    from okazu.catalog.project import Catalog
+    from okazu.errors import OkazuError
+    from okazu.prepare.making import adapter_of
+
+    causes = {
+        "unknown-option": "it sets use_magic",
+        "corda": "path_initial_model_for_weight_conversion",
+        "classifier": "trained for SEQ_CLS",
+        "wrong-rank": "the rank in adapter_config.json is not that of its weights",
+        "untargeted": "v_proj, which its config does not target",
+        "incomplete": "it has no weights for model.layers.0.self_attn.o_proj",
+        "foreign-keys": "language_model.layers.0.self_attn.q_proj, which tiny does not have",
+    }
+    catalog = Catalog.load(project_of(tmp_path, tiny, causes))
+    for name, cause in causes.items():
+        with pytest.raises(OkazuError, match=f"^adapters/{name}.yaml: .*{cause}"):
+            adapter_of(catalog, catalog.adapters[name], workspace)
+
+
+def test_every_option_of_pefts_lora_config_has_one_known_meaning():
+    options, meanings = json.loads(with_torch("torch_options.py", ROOT / "src/okazu/prepare"))
+    assert len(meanings) == len(set(meanings))
+    assert len(options) > 30 and set(options) <= set(meanings)

@@ -42,12 +42,15 @@ def _check(text: bytes) -> None:
     schema = from_json(text)
     newest = jsonschema.Draft202012Validator
     named = isinstance(schema.get("$schema"), str)
+    validator = jsonschema.validators.validator_for(schema, newest) if named else newest
     try:
-        (jsonschema.validators.validator_for(schema, newest) if named else newest).check_schema(
-            schema
-        )
+        validator.check_schema(schema)
+    except OverflowError:
+        raise ValueError("a pattern repeats something too many times. Lower the count") from None
     except jsonschema.SchemaError as error:
         where = error.json_path[:200]
+        if error.validator == "format":
+            raise ValueError(f"the value at {where} is not supported. Simplify it") from None
         raise ValueError(f"it is no valid JSON Schema at {where}: {error.message[:200]}") from None
 
 

@@ -7,14 +7,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PositiveInt,
     model_validator,
 )
 
+from okazu.catalog.fields import Strict, lowered
+from okazu.catalog.sections import AdapterChecks, ModelChecks, Training
 from okazu.errors import OkazuError, did_you_mean
 from okazu.settings import EngineName
 
@@ -23,6 +23,8 @@ GGUF_TYPES = (
     "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s",
     "q4_1", "q4_0", "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "iq3_m", "iq3_s", "q2_k",
 )  # fmt: skip
+CALIBRATED_TYPES = ("gptq-4bit", "gptq-8bit", "w8a8")
+CHECKPOINT_TYPES = (*CALIBRATED_TYPES, "bnb-nf4", "bnb-int8")
 
 # BentoML's rule for a tag, less room for the suffix of a derived entry.
 _NAME = re.compile(r"[a-z0-9]([-._a-z0-9]{0,54}[a-z0-9])?")
@@ -41,14 +43,11 @@ def name_from(text: str) -> str:
     return re.sub(r"[^-._a-z0-9]+", "-", text.lower())[:56].strip("-._") or "model"
 
 
-def _lowered(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _gguf_type(value: str) -> str:
-    if value not in GGUF_TYPES:
-        raise ValueError(f"{value} is not a known type. {did_you_mean(value, GGUF_TYPES)}")
-    return value
+def _quantizer(value: str) -> str:
+    spelt = {re.sub("[-_ ]", "", name): name for name in (*GGUF_TYPES, *CHECKPOINT_TYPES)}
+    if found := spelt.get(re.sub("[-_ ]", "", value)):
+        return found
+    raise ValueError(f"{value} is not a known type. {did_you_mean(value, spelt.values())}")
 
 
 def _dtype_spelling(value: object) -> object:
@@ -79,19 +78,15 @@ def _command_line(value: object) -> object:
     return words
 
 
-Lowercase = Annotated[str, BeforeValidator(_lowered)]
+Lowercase = Annotated[str, BeforeValidator(lowered)]
 Dtype = Annotated[
     Literal["auto", "float32", "float16", "bfloat16"],
     BeforeValidator(_dtype_spelling),
-    BeforeValidator(_lowered),
+    BeforeValidator(lowered),
 ]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class EngineOptions(_Strict):
+class EngineOptions(Strict):
     """How to run a model. What is left out comes from the model and the hardware."""
 
     context_length: int | None = Field(None, ge=16, lt=2**31)
@@ -110,33 +105,52 @@ class ModelDeclaration(EngineOptions):
     source: str | None = None
     revision: str | None = None
     base: Lowercase | None = None
-    quantize: Annotated[Lowercase, AfterValidator(_gguf_type)] | None = None
+    merge: str | None = None
+    quantize: Annotated[Lowercase, AfterValidator(_quantizer)] | None = None
+    calibration: str | None = None
     engine: EngineName | None = None
     default: bool = False
+    verify: ModelChecks = ModelChecks()
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if self.source and self.base:
-            raise ValueError(
-                "it has both source and base. Keep source for a model or base for a variant; "
-                "an adapter's file belongs in adapters/."
-            )
+        if self.merge and (self.source or not self.base):
+            raise ValueError("merge goes with base, the model that takes the adapter, not source.")
         if not self.source and not self.base:
             raise ValueError(
                 "it names no weights. Add source (a Hub id, a folder or a .gguf file), "
                 "or base (another model's name)."
             )
-        if self.base and self.revision:
+        if self.revision and not (self.source or self.merge):
             raise ValueError("revision belongs beside source. Move it to the base model's file.")
-        if self.quantize and self.dtype != "auto":
+        if self.quantize in GGUF_TYPES and self.dtype != "auto":
             raise ValueError("quantize already sets the weights' type. Remove dtype.")
+        if self.calibration and self.quantize not in CALIBRATED_TYPES:
+            raise ValueError(
+                f"calibration goes with quantize: {', '.join(CALIBRATED_TYPES)}. Remove it."
+            )
         return self
 
 
-class AdapterDeclaration(_Strict):
+def _data_alone(value: object) -> object:
+    return {"data": value} if isinstance(value, str) else value
+
+
+class AdapterDeclaration(Strict):
     base: Lowercase
-    source: str
+    source: str | None = None
     revision: str | None = None
+    train: Annotated[Training, BeforeValidator(_data_alone)] | None = None
+    chat_template: str | None = None
+    verify: AdapterChecks = AdapterChecks()
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.train and (self.source or self.revision):
+            raise ValueError("it has both train and a source. Keep one of the two.")
+        if not self.source and not self.train:
+            raise ValueError("source is missing. Add a line `source: ...`, or `train: FILE`.")
+        return self
 
 
 def template_text(value: str, folder: Path) -> str:

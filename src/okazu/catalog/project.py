@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Self
 
@@ -19,27 +20,35 @@ from okazu.errors import OkazuError, about, did_you_mean
 # What a variant takes from its base unless it sets its own. The rest depends on the engine.
 _INHERITED = ("context_length", "chat_template", "trust_remote_code")
 
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    file: Path
-    """Relative to the project."""
-    declared: ModelDeclaration
-    options: EngineOptions
-    root: str
-    """The model at the top of the lineage, whose source this one shares."""
-    source: Source
-    quantize: str | None
+Declaration = ModelDeclaration | AdapterDeclaration
 
 
 @dataclass(frozen=True)
 class Adapter:
     name: str
     file: Path
+    """Relative to the project."""
     declared: AdapterDeclaration
     root: str
     source: Source
+    """For one that okazu trains, the data."""
+    chat_template: str | None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    file: Path
+    declared: ModelDeclaration
+    options: EngineOptions
+    root: str
+    """The model at the top of the lineage, whose adapters this one serves."""
+    origin: str
+    """The nearest model with weights of its own: this one, or the one that it is a variant of."""
+    source: Source
+    quantize: str | None
+    calibration: Path | None
+    merged: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Catalog:
     @classmethod
     def load(cls, folder: Path) -> Self:
         files = declaration_files(folder)
-        declared: dict[str, ModelDeclaration | AdapterDeclaration] = {}
+        declared: dict[str, Declaration] = {}
         for name, file in files.items():
             with about(file):
                 if file.parent.name == "models":
@@ -59,21 +68,23 @@ class Catalog:
                 else:
                     declared[name] = read_declaration(folder / file, AdapterDeclaration)
         catalog = cls(folder, {}, {})
-        for name in sorted(declared, key=lambda name: (_depth(name, declared, files), name)):
+        for name in _bases_first(declared, files):
             catalog = catalog.with_declaration(name, files[name], declared[name])
         return catalog
 
-    def with_declaration(
-        self, name: str, file: Path, declared: ModelDeclaration | AdapterDeclaration
-    ) -> Self:
+    def with_declaration(self, name: str, file: Path, declared: Declaration) -> Self:
         """This catalog and one more declaration, whose base must already be in it."""
         with about(file):
             if isinstance(declared, ModelDeclaration):
                 model = self._model(name, file, declared)
                 return type(self)(self.folder, {**self.models, name: model}, self.adapters)
-            source = parse_source(declared.source, declared.revision, self.folder / file.parent)
-            adapter = Adapter(name, file, declared, self._base(declared.base).root, source)
+            adapter = self._adapter(name, file, declared)
             return type(self)(self.folder, self.models, {**self.adapters, name: adapter})
+
+    def path(self, file: Path, text: str) -> Path:
+        """A path as the declaration in `file` spells it."""
+        spelt = Path(text.strip().replace("\\", "/")).expanduser()
+        return (self.folder / file.parent / spelt).resolve()
 
     def get(self, name: str) -> Model | Adapter:
         if found := self.models.get(name.lower()) or self.adapters.get(name.lower()):
@@ -90,10 +101,16 @@ class Catalog:
     def children_of(self, name: str | None) -> list[Model | Adapter]:
         return [each for each in self.everything() if each.declared.base == name]
 
+    def merges_of(self, name: str) -> list[Model]:
+        target = self.adapters.get(name)
+        merges = [(model, model.merged) for model in self.models.values() if model.merged]
+        return [model for model, merged in merges if target and merged.source == target.source]
+
     def lock_keys(self, without: str | None = None) -> set[str]:
         """The names and Hub revisions that the lock should keep."""
         kept = [each for each in self.everything() if each.name != without]
-        refs = {each.source.ref for each in kept if isinstance(each.source, HubSource)}
+        merged = [each.merged for each in kept if isinstance(each, Model) and each.merged]
+        refs = {each.source.ref for each in kept + merged if isinstance(each.source, HubSource)}
         return refs | {each.name for each in kept}
 
     def select(self, names: Sequence[str]) -> list[Model]:
@@ -118,7 +135,7 @@ class Catalog:
                 f"No model is declared in {self.folder / 'models'}. Run `okazu init` for a new "
                 "project, or `okazu add SOURCE` for a model of your own."
             )
-        roots = [model for model in models if model.name == model.root]
+        roots = [model for model in models if not model.declared.base]
         if len(roots) > 1:
             raise OkazuError(
                 f"No model is the default. Name one of {', '.join(self.models)}, "
@@ -134,21 +151,52 @@ class Catalog:
             )
         return self.models[name]
 
+    def _adapter(self, name: str, file: Path, declared: AdapterDeclaration) -> Adapter:
+        folder, root = self.folder / file.parent, self._base(declared.base).root
+        template = declared.chat_template and template_text(declared.chat_template, folder)
+        source: Source
+        if declared.train:
+            source = self.path(file, declared.train.data)
+        else:
+            source = parse_source(declared.source or "", declared.revision, folder)
+        return Adapter(name, file, declared, root, source, template)
+
     def _model(self, name: str, file: Path, declared: ModelDeclaration) -> Model:
         folder = self.folder / file.parent
         values = declared.model_dump(include=set(EngineOptions.model_fields), exclude_unset=True)
         if declared.chat_template:
             values["chat_template"] = template_text(declared.chat_template, folder)
-        if declared.source:
-            source = parse_source(declared.source, declared.revision, folder)
-            options = EngineOptions(**values)
-            return Model(name, file, declared, options, name, source, declared.quantize)
-        base = self._base(declared.base or "")
-        if declared.trust_remote_code and not base.options.trust_remote_code:
-            raise OkazuError(f"trust_remote_code belongs beside source. Set it for {base.root}.")
-        options = EngineOptions(**base.options.model_dump(include=set(_INHERITED)) | values)
-        quantize = declared.quantize or base.quantize
-        return Model(name, file, declared, options, base.root, base.source, quantize)
+        base = self._base(declared.base) if declared.base else None
+        if base:
+            if declared.trust_remote_code and not base.options.trust_remote_code:
+                raise OkazuError(f"trust_remote_code belongs at the top. Set it for {base.root}.")
+            values = base.options.model_dump(include=set(_INHERITED)) | values
+        start = (name, file, declared, EngineOptions(**values))
+        calibration = self.path(file, declared.calibration) if declared.calibration else None
+        recipe = (declared.quantize, calibration)
+        if declared.source or not base:
+            source = parse_source(declared.source or "", declared.revision, folder)
+            return Model(*start, base.root if base else name, name, source, *recipe)
+        if declared.merge:
+            merged = self._merged(name, file, declared, base)
+            return Model(*start, name, name, base.source, *recipe, merged)
+        recipe = recipe if declared.quantize else (base.quantize, base.calibration)
+        return Model(*start, base.root, base.origin, base.source, *recipe)
+
+    def _merged(self, name: str, file: Path, declared: ModelDeclaration, base: Model) -> Adapter:
+        if base.name != base.root:
+            raise OkazuError(f"set base to {base.root}, and quantize to make the result smaller.")
+        adapter = self.adapters.get((declared.merge or "").lower())
+        if not adapter:
+            own = AdapterDeclaration(
+                base=base.name, source=declared.merge, revision=declared.revision
+            )
+            return self._adapter(f"{name}.lora", file, own)
+        if adapter.root != base.root:
+            raise OkazuError(f"{adapter.name} is an adapter of {adapter.root}. Set base to that.")
+        if declared.revision:
+            raise OkazuError(f"revision belongs beside source. Move it to {adapter.file}.")
+        return adapter
 
 
 def project_folder(start: Path) -> Path:
@@ -174,20 +222,28 @@ def declaration_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _depth(
-    name: str,
-    declared: Mapping[str, ModelDeclaration | AdapterDeclaration],
-    files: Mapping[str, Path],
-) -> int:
-    """Sorts every base before what is built on it, and what has no known base last."""
-    chain = [name]
-    while base := declared[chain[-1]].base:
-        if not isinstance(declared.get(base), ModelDeclaration):
-            return len(declared) + len(chain)
-        if base in chain:
-            raise OkazuError(
-                f"{files[name]}: its bases go in a circle ({' > '.join([*chain, base])}). "
-                "Give one of them a source instead."
-            )
-        chain.append(base)
-    return len(chain)
+def _bases_first(declared: Mapping[str, Declaration], files: Mapping[str, Path]) -> list[str]:
+    """Each name after those that it is built on. One whose base is unknown comes last."""
+    needs = {
+        name: declared.keys() & {each.base or "", str(getattr(each, "merge", "") or "").lower()}
+        for name, each in declared.items()
+    }
+    order = TopologicalSorter(needs)
+    try:
+        order.prepare()
+    except CycleError as error:
+        circle = error.args[1][::-1]
+        raise OkazuError(
+            f"{files[circle[0]]}: its bases go in a circle ({' > '.join(circle)}). "
+            "Give one of them a source instead."
+        ) from None
+    names, strays = [], []
+    while ready := sorted(order.get_ready()):
+        for name in ready:
+            base = declared[name].base
+            if base and not isinstance(declared.get(base), ModelDeclaration):
+                strays.append(name)
+            else:
+                names.append(name)
+                order.done(name)
+    return names + strays

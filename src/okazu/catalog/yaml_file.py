@@ -7,14 +7,11 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from okazu.errors import OkazuError, did_you_mean
+from okazu.catalog.fields import key_spelling
+from okazu.errors import OkazuError
 
 MAX_BYTES = 1_000_000
 Declared = TypeVar("Declared", bound=BaseModel)
-
-
-def _key(text: str) -> str:
-    return text.strip().lower().replace("-", "_").replace(" ", "_")
 
 
 class _Loader(yaml.BaseLoader):
@@ -24,10 +21,10 @@ class _Loader(yaml.BaseLoader):
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if _key(key.value) in seen:
+                if key_spelling(key.value) in seen:
                     line = key.start_mark.line + 1
                     raise OkazuError(f"line {line} sets {key.value} again. Keep one of the two.")
-                seen.add(_key(key.value))
+                seen.add(key_spelling(key.value))
         return super().construct_mapping(node, deep)
 
 
@@ -51,32 +48,25 @@ def read_declaration(path: Path, kind: type[Declared]) -> Declared:
             "it must hold one set of `key: value` lines, with a space after each colon, "
             "such as `source: HuggingFaceTB/SmolLM2-135M-Instruct`."
         )
-    values = {_key(key): value for key, value in documents[0].items()}
-    unset = ("", "~", "null", "Null", "NULL")
-    return validated(
-        {key: v for key, v in values.items() if v not in unset or key not in kind.model_fields},
-        kind,
-    )
+    return validated(documents[0], kind)
 
 
 def validated(values: dict[str, Any], kind: type[Declared]) -> Declared:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        # A misspelt key also makes the right one go missing; the misspelling is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise OkazuError(_explained(first, kind)) from None
+        raise OkazuError(_explained(error.errors()[0])) from None
 
 
-def _explained(problem: ErrorDetails, kind: type[BaseModel]) -> str:
-    key = str(problem["loc"][0]) if problem["loc"] else ""
+def _explained(problem: ErrorDetails) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     match problem["type"]:
-        case "extra_forbidden":
-            return f"unknown key {key}. {did_you_mean(key, kind.model_fields)}"
         case "missing":
-            return f"{key} is missing. Add a line `{key}: ...`."
+            return f"{key} is missing. Add a line `{problem['loc'][-1]}: ...`."
         case "value_error":
             return f"{key}: " * bool(key) + str(problem["ctx"]["error"])
+        case "model_type":
+            return f"{key} takes keys of its own. Put them on indented lines below it."
     given = (
         repr(problem["input"])[:60] if isinstance(problem["input"], str) else "a list or mapping"
     )

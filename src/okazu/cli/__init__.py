@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from okazu.cli import doctor, project, reports, serve, talk
+from okazu.cli import doctor, making, project, proofs, reports, serve, talk
 from okazu.errors import OkazuError, file_errors_explained
 
 
@@ -24,6 +24,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(project.init, project.add, project.prepare, reports.list_, reports.show, project.remove),
+        *(making.train, making.merge, proofs.verify, making.export),
         *(serve.serve, talk.query, talk.chat, doctor.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -32,9 +32,10 @@ class Client:
     def stream(self, body: dict[str, Any]) -> Iterator[str]:
         with self._request(_route(body), body | {"stream": True}) as reply:
             # Not iter_lines, which also splits at U+2028 and its kind.
-            rest = b""
+            rest, done = b"", False
             for data in reply.iter_bytes():
                 *lines, rest = (rest + data).split(b"\n")
+                done = done or b"data: [DONE]" in lines
                 for chunk in (
                     json.loads(line[6:]) for line in lines if line.startswith(b"data: {")
                 ):
@@ -42,6 +43,8 @@ class Client:
                         raise OkazuError(chunk["error"]["message"])
                     for choice in chunk["choices"]:
                         yield choice.get("text") or choice.get("delta", {}).get("content") or ""
+            if not done:
+                raise OkazuError(f"{self._url} sent no whole answer. Check --url, and its log.")
 
     @contextmanager
     def _request(self, route: str, body: dict[str, Any] | None = None) -> Iterator[httpx.Response]:
@@ -49,13 +52,16 @@ class Client:
         content = json.dumps(body) if body else None
         timeout = httpx.Timeout(None, connect=10)
         try:
-            with httpx.stream(
-                method, url, content=content, headers=self._headers, timeout=timeout
-            ) as reply:
+            # A proxy cannot reach this machine's own server, and has no need of the key.
+            remote = httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1")
+            with (
+                httpx.Client(headers=self._headers, timeout=timeout, trust_env=remote) as client,
+                client.stream(method, url, content=content) as reply,
+            ):
                 if not reply.is_success:
                     raise OkazuError(json.loads(reply.read())["error"]["message"])
                 yield reply
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ImportError) as error:
             raise OkazuError(
                 f"No answer from {self._url} ({error}). Start `okazu serve`, or give its --url."
             ) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from okazu.catalog.project import Catalog, project_folder
+from okazu.errors import OkazuError
 
 
 def _set_engine(_: click.Context, __: click.Parameter, engine: str | None) -> None:
@@ -17,11 +18,25 @@ def _set_engine(_: click.Context, __: click.Parameter, engine: str | None) -> No
 
 engine_option = click.option(
     "--engine",
-    type=click.Choice(["vllm", "llamacpp", "llama.cpp"], case_sensitive=False),
-    metavar="[vllm|llamacpp]",
+    type=click.Choice(["vllm", "llamacpp", "llama.cpp", "transformers"], case_sensitive=False),
+    metavar="[vllm|llamacpp|transformers]",
     callback=_set_engine,
     expose_value=False,
-    help="Default: vllm with a GPU; llamacpp without one, and for GGUF.",
+    help="Default: the fastest one that runs the model on this machine.",
+)
+
+
+def _chart_file(_: click.Context, __: click.Parameter, file: Path | None) -> Path | None:
+    if file and file.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise click.BadParameter("its name must end in .svg, .png or .pdf.")
+    return file and file.resolve()
+
+
+chart_option = click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_chart_file,
+    help="Draw quality against size, from the stored evidence, to this SVG, PNG or PDF.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -32,6 +47,13 @@ def this_project() -> Path:
 
 def this_catalog() -> Catalog:
     return Catalog.load(this_project())
+
+
+def existing_catalog() -> Catalog:
+    """For a command that writes a declaration."""
+    if not (this_project() / "service.py").exists():
+        raise OkazuError("There is no project here. Run `okazu init --empty` first.")
+    return this_catalog()
 
 
 def print_json(value: object) -> None:

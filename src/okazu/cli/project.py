@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from okazu.cli.options import engine_option, this_catalog, this_project
-from okazu.errors import OkazuError
+from okazu.cli.options import engine_option, existing_catalog, this_catalog
 from okazu.progress import size_text
 from okazu.settings import load_settings
 
@@ -34,8 +33,15 @@ def init(folder: Path, empty: bool) -> None:
 @click.command()
 @click.argument("source")
 @click.option("--name", help="Default: the last part of SOURCE.")
-@click.option("--base", help="The declared model that an adapter was trained on.")
-@click.option("--quantize", metavar="TYPE", help="A GGUF type, such as q8_0 or q4_0.")
+@click.option("--base", help="The declared model that SOURCE was trained on, or quantized from.")
+@click.option(
+    "--quantize",
+    metavar="TYPE",
+    help="A GGUF type such as q8_0 or q4_k_m; gptq-4bit, gptq-8bit, w8a8, bnb-nf4 or bnb-int8.",
+)
+@click.option(
+    "--calibration", type=click.Path(path_type=Path), help="Text or records, for GPTQ and W8A8."
+)
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the model run its own code.")
 @engine_option
@@ -46,9 +52,7 @@ def add(source: str, **declared: Any) -> None:
     """
     from okazu.prepare import adding
 
-    if not (this_project() / "service.py").exists():
-        raise OkazuError("There is no project here. Run `okazu init --empty` first.")
-    file = adding.add(this_catalog(), source, load_settings(), **declared)
+    file = adding.add(existing_catalog(), source, load_settings(), **declared)
     click.echo(f"Wrote {file}. Serve it with: okazu serve {file.stem}")
 
 

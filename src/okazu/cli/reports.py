@@ -1,27 +1,36 @@
 """Commands that report on a project: list, show."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from okazu.cli.options import json_option, print_json, print_table, this_catalog
+from okazu.cli.options import chart_option, json_option, print_json, print_table, this_catalog
+from okazu.cli.proofs import evidence_json, print_evidence, verdict
 from okazu.progress import size_text
+from okazu.settings import load_settings
 
 if TYPE_CHECKING:
     from okazu.prepare.inventory import Item
+    from okazu.store.evidence import Found
 
 
 @click.command("list")
+@chart_option
 @json_option
-def list_(as_json: bool) -> None:
-    """Show each model with its variants and adapters."""
+def list_(chart: Path | None, as_json: bool) -> None:
+    """Show each model with its variants, adapters and evidence."""
     from okazu.prepare.inventory import inventory
+    from okazu.prepare.verify.chart import draw_chart
 
-    items = inventory(this_catalog())
+    items = inventory(this_catalog(), load_settings())
+    if chart:
+        draw_chart(this_catalog(), chart, load_settings())
     if as_json:
         print_json([_summary(item) for item in items])
     elif items:
-        print_table([("NAME", "KIND", "WEIGHTS", "SIZE", "ENGINE", "TAG"), *map(_row, items)])
+        head = ("NAME", "KIND", "WEIGHTS", "SIZE", "ENGINE", "EVIDENCE")
+        print_table([head, *map(_row, items)])
     else:
         click.echo(
             "Nothing is declared here. Run `okazu init`, or `okazu add SOURCE` in a project."
@@ -32,12 +41,11 @@ def list_(as_json: bool) -> None:
 @click.argument("name")
 @json_option
 def show(name: str, as_json: bool) -> None:
-    """Show one declaration and its store entries."""
-    from okazu.prepare.inventory import inventory
+    """Show one declaration with its store entries and evidence."""
+    from okazu.prepare.inventory import item_named
 
-    catalog = this_catalog()
-    declaration = catalog.get(name)
-    item = next(each for each in inventory(catalog) if each.declaration is declaration)
+    item = item_named(this_catalog(), name, load_settings())
+    declaration = item.declaration
     declared = declaration.declared.model_dump(exclude_unset=True)
     if as_json:
         entries = [{"tag": e.tag, "path": e.path, **e.manifest.model_dump()} for e in item.entries]
@@ -54,6 +62,8 @@ def show(name: str, as_json: bool) -> None:
             facts |= part.model_dump(exclude={"chat_template"})
         click.echo(f"\n{entry.tag}")
         print_table((f"  {key}", value) for key, value in facts.items() if value)
+    for found in item.evidence:
+        print_evidence(found)
 
 
 def _summary(item: "Item") -> dict[str, object]:
@@ -66,6 +76,7 @@ def _summary(item: "Item") -> dict[str, object]:
         "engine": item.engine,
         "size": item.entries[0].size if item.entries else None,
         "tag": item.entries[0].tag if item.entries else None,
+        "evidence": [evidence_json(found) for found in item.evidence],
     }
 
 
@@ -73,5 +84,14 @@ def _row(item: "Item") -> tuple[str, ...]:
     name = "  " * item.depth + item.declaration.name
     if not item.entries:
         return name, item.kind, "", "", "", "(not prepared)"
-    entry = item.entries[0]
-    return name, item.kind, item.weights or "", size_text(entry.size), item.engine or "", entry.tag
+    size = size_text(item.entries[0].size)
+    evidence = "; ".join(map(_brief, item.evidence)) or "(not verified)"
+    return name, item.kind, item.weights or "", size, item.engine or "", evidence
+
+
+def _brief(found: "Found") -> str:
+    evidence, figures = found.evidence, found.evidence.figures
+    words = f"{evidence.model} " * bool(evidence.adapter) + verdict(found)
+    if "pass_rate" in figures:
+        return f"{words} ({figures['pass_rate']:.0%} of examples)"
+    return f"{words} (KL {figures['kl']:.4f})" if "kl" in figures else words

@@ -78,7 +78,8 @@ class Child:
         finally:
             os.close(lifeline)
         self.lines: deque[str] = deque(maxlen=500)
-        self._reader = threading.Thread(target=self._read, args=(report,), daemon=True)
+        self.report = report
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     @property
@@ -108,15 +109,15 @@ class Child:
             return OkazuError(f"{what}: it was killed, as happens when memory runs out. {fix}")
         return explain(what, list(self.lines), fix)
 
-    def _read(self, report: Report | None) -> None:
+    def _read(self) -> None:
         assert self._process.stdout
         with self._process.stdout as output:
             for line in output:
                 if line := line.rstrip():
                     self.lines.append(line)
                     _log.debug("%s", line)
-                    if report and (counter := _COUNTER.match(line)):
-                        report(int(counter[1]), int(counter[2]))
+                    if self.report and (counter := _COUNTER.match(line)):
+                        self.report(int(counter[1]), int(counter[2]))
 
 
 def explain(what: str, lines: Sequence[str], fix: str) -> OkazuError:
@@ -133,6 +134,12 @@ def output_of(argv: Sequence[object], env: Mapping[str, str] | None = None) -> s
     child = Child(argv, env)
     child.wait()
     return "\n".join(child.lines)
+
+
+def torch_instructions(python: Path) -> list[str]:
+    """The vector instructions by which this environment's PyTorch picks its kernels."""
+    report = "import torch; print('uses', torch.backends.cpu.get_cpu_capability())"
+    return re.findall(r"^uses (.+)", output_of([python, "-I", "-c", report]), re.MULTILINE)
 
 
 def run_tool(

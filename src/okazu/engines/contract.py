@@ -1,17 +1,29 @@
 """What an engine is given, and what it must provide."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.hardware import Hardware
+from okazu.engines.templates import SWITCH, switching
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError
-from okazu.generation import Event, GenerationRequest
+from okazu.generation import Chat, Event, GenerationRequest
 from okazu.settings import Settings
 from okazu.store.manifest import ModelFacts
+
+# Unless a model has its own defaults, every engine samples as OpenAI does.
+NEUTRAL_SAMPLING: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+SCORED_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,8 @@ class ServedAdapter:
     """A digest. Engines know an adapter by it, so that no cache outlives a change of weights."""
     path: Path
     rank: int
+    chat_template: str | None = None
+    """Its own, where that is not its model's."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +46,29 @@ class ServedModel:
     options: EngineOptions
     adapters: tuple[ServedAdapter, ...] = ()
 
+    def chat_template(self, adapter: int | None = None) -> str | None:
+        own = None if adapter is None else self.adapters[adapter].chat_template
+        return own or self.options.chat_template or self.facts.chat_template
+
+    @cached_property
+    def own_templates(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (each.chat_template for each in self.adapters))))
+
     @property
-    def chat_template(self) -> str | None:
-        return self.options.chat_template or self.facts.chat_template
+    def engine_template(self) -> str | None:
+        """What to give the engine in place of the template in the model's files, if anything."""
+        if not self.own_templates:
+            return self.options.chat_template
+        return switching(self.chat_template() or self.own_templates[0], self.own_templates)
+
+    def templated(self, adapter: int | None, request: GenerationRequest) -> GenerationRequest:
+        """The request, set to use this adapter's branch of `engine_template`."""
+        if not self.own_templates or not isinstance(request.input, Chat):
+            return request
+        own = None if adapter is None else self.adapters[adapter].chat_template
+        branch = self.own_templates.index(own) + 1 if own else 0
+        variables = {**(request.input.template_variables or {}), SWITCH: branch}
+        return replace(request, input=replace(request.input, template_variables=variables))
 
 
 @dataclass(frozen=True)
@@ -59,6 +93,17 @@ class Launch:
     files: Mapping[Path, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Passage:
+    """Tokens to score from `start` on. An encoder-decoder model encodes those before it."""
+
+    tokens: tuple[int, ...]
+    start: int
+
+
+Scores = list[dict[int, float]]
+"""At each step of a passage, the log-probabilities of its token and the SCORED_TOKENS likeliest."""
+
 Generate = Callable[[int | None, GenerationRequest], AsyncIterator[Event]]
 """Takes an index into the model's adapters, or None for the base alone."""
 
@@ -72,6 +117,9 @@ class Engine(Protocol):
     def installed(self, settings: Settings, hardware: Hardware) -> Path | None:
         """The same program, if it is there already."""
 
+    def version(self, settings: Settings, hardware: Hardware) -> str:
+        """The pinned version, or else the path of the program that the user named."""
+
     def vector_instructions(self, program: Path, hardware: Hardware) -> list[str]:
         """The CPU features that this very program uses, by its own report."""
 
@@ -80,6 +128,11 @@ class Engine(Protocol):
 
     def connect(self, wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
         """The way to generate on one running process, within its capacity."""
+
+    async def score(
+        self, wire: Wire, model: ServedModel, adapter: int | None, passage: Passage
+    ) -> Scores:
+        """What an idle engine makes of a passage that it is made to follow."""
 
 
 def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:
@@ -96,7 +149,7 @@ def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) 
 
 
 def template_file(model: ServedModel, socket: Path) -> dict[Path, str]:
-    template = model.options.chat_template
+    template = model.engine_template
     return {socket.with_name("chat_template.jinja"): template} if template else {}
 
 

@@ -38,6 +38,11 @@ class Hardware:
             gpus=_gpus(),
         )
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """Without these instructions, a CPU is far slower in bfloat16 than in float32."""
+        return bool(self.cpu_flags & {"avx512_bf16", "bf16"})
+
     def shared_by(self, models: int) -> Self:
         return replace(self, share=1 / models)
 

@@ -15,9 +15,13 @@ from pydantic_core import to_json
 
 from okazu.engines.child import output_of
 from okazu.engines.contract import (
+    NEUTRAL_SAMPLING,
+    SCORED_TOKENS,
     Capacity,
     Generate,
     Launch,
+    Passage,
+    Scores,
     ServedModel,
     declared_context,
     extra_args,
@@ -25,11 +29,11 @@ from okazu.engines.contract import (
 )
 from okazu.engines.hardware import Hardware
 from okazu.engines.installs.folders import is_complete
-from okazu.engines.installs.llamacpp import build_folder, llama_server
+from okazu.engines.installs.llamacpp import VERSION, build_folder, llama_server
 from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
-from okazu.engines.wire import Wire, chat_fields, request_body, token_logprob
-from okazu.generation import Chat, Event, GenerationRequest, JsonObject, TokenLogprob
+from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
+from okazu.generation import Chat, Event, GenerationRequest
 from okazu.settings import Settings
 
 _NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
@@ -47,14 +51,15 @@ _RESERVED = {
     "That cache leaks one adapter's prompts to another.": ("-cram", "--cache-ram"),
 }
 
-# Unless the model has its own defaults, sample as OpenAI and vLLM do, not as llama.cpp does.
-_SAMPLING = {
-    "temperature": ("--temp", 1.0),
-    "top_p": ("--top-p", 1.0),
-    "top_k": ("--top-k", 0),
-    "min_p": ("--min-p", 0.0),
-    "repetition_penalty": ("--repeat-penalty", 1.0),
+_SAMPLING_FLAGS = {
+    "temperature": "--temp",
+    "top_p": "--top-p",
+    "top_k": "--top-k",
+    "min_p": "--min-p",
+    "repetition_penalty": "--repeat-penalty",
 }
+# Its own order applies the temperature last, so that top_p keeps other tokens than elsewhere.
+_SAMPLERS = ("penalties", "top_k", "temperature", "top_p", "min_p")
 
 
 def install(settings: Settings, hardware: Hardware) -> Path:
@@ -64,6 +69,10 @@ def install(settings: Settings, hardware: Hardware) -> Path:
 def installed(settings: Settings, hardware: Hardware) -> Path | None:
     is_there = settings.llama_server or is_complete(build_folder(settings, hardware))
     return install(settings, hardware) if is_there else None
+
+
+def version(settings: Settings, hardware: Hardware) -> str:
+    return str(settings.llama_server or f"llama.cpp of llama-cpp-python {VERSION}")
 
 
 def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
@@ -101,11 +110,12 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--flash-attn": "off" if exact else None,
         "--chat-template-file": next(iter(files), None),
         "--lora": _csv([adapter.path for adapter in model.adapters]) or None,
+        "--samplers": ";".join(_SAMPLERS),
         "--reasoning-format": "none",
         "--log-verbosity": 2,
     }
-    for name, (flag, neutral) in _SAMPLING.items():
-        flags[flag] = f"{model.facts.sampling.get(name, neutral):g}"
+    for name, value in (NEUTRAL_SAMPLING | model.facts.sampling).items():
+        flags[_SAMPLING_FLAGS[name]] = f"{value:g}"
     args = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
     args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
     args += extra_args(options, _RESERVED)
@@ -116,6 +126,38 @@ def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
     return partial(_stream, wire, model, Slots(capacity.slots))
 
 
+async def score(wire: Wire, model: ServedModel, adapter: int | None, passage: Passage) -> Scores:
+    """It reports on generated tokens only, so each is forced in turn, on the cached prompt."""
+
+    async def report(end: int, forced: int, count: int) -> dict[int, float] | None:
+        body = {"prompt": passage.tokens[:end], "n_predict": 1, "n_probs": count, "id_slot": 0}
+        body |= {"logit_bias": [[forced, 1e9]], "top_k": 1, "temperature": 0}
+        reply = await wire.call("/completion", body | _lora(model, adapter))
+        for step in reply.get("completion_probabilities", ()):
+            listed = [*step["top_logprobs"], step]
+            return {each["id"]: max(each["logprob"] or 0, -9999) for each in listed}
+        return None
+
+    scores: Scores = []
+    whole = passage.tokens[0]
+    for end in range(passage.start, len(passage.tokens)):
+        token = passage.tokens[end]
+        if step := await report(end, token, SCORED_TOKENS):
+            whole = token
+        else:
+            # It is silent on a token that ends within a character. Ask for all, through another.
+            every = await report(end, whole, model.facts.vocab_size) or {}
+            step = {each: every[each] for each in [*every][:SCORED_TOKENS]} | {token: every[token]}
+        scores.append(step)
+    return scores
+
+
+def _lora(model: ServedModel, adapter: int | None) -> dict[str, Any]:
+    # With no list, every adapter applies at once. With one, those left out have scale 0.
+    scale = {"id": adapter or 0, "scale": float(adapter is not None)}
+    return {"lora": [scale]} if model.adapters else {}
+
+
 async def _stream(
     wire: Wire, model: ServedModel, slots: Slots, adapter: int | None, request: GenerationRequest
 ) -> AsyncIterator[Event]:
@@ -123,14 +165,8 @@ async def _stream(
         # The chat route drops the logprobs of any token whose text it holds back.
         rendered = await wire.call("/apply-template", chat_fields(request.input))
         request = replace(request, input=rendered["prompt"])
-    body = _body(request)
-    if model.adapters:
-        # With no list, every adapter applies at once. With one, those left out have scale 0.
-        body["lora"] = [{"id": adapter or 0, "scale": float(adapter is not None)}]
-
-    def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
-        return tuple(token_logprob(entry, request.logprobs or 0) for entry in report["content"])
-
+    body = _body(request) | _lora(model, adapter)
+    logprobs = partial(content_logprobs, request.logprobs or 0)
     with slots.taken(adapter, to_json(body.get("messages") or body["prompt"])) as body["id_slot"]:
         async for event in wire.events(body, logprobs):
             yield event

@@ -1,70 +1,149 @@
 """Which engine runs which weights on which hardware. Every choice and refusal comes from here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from okazu.catalog.declarations import EngineOptions
-from okazu.engines import llamacpp, vllm
+from okazu.engines import llamacpp, transformers, vllm
 from okazu.engines.contract import Engine
 from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError
 from okazu.generation import Chat, GenerationRequest, RequestError
 from okazu.settings import EngineName
 
-Weights = Literal["unquantized", "GGUF", "pre-quantized"]
-Support = Literal["yes", "by name", "no"]
-"""With "by name", the engine runs the weights but is never chosen unasked."""
+Need = Literal[
+    "unquantized weights",
+    "GGUF",
+    "4-bit GPTQ",
+    "8-bit GPTQ",
+    "other GPTQ",
+    "W8A8",
+    "AWQ",
+    "bitsandbytes",
+    "other quantized weights",
+    "an architecture that llama.cpp lacks",
+    "an encoder-decoder model",
+    "a GGUF adapter",
+    "an adapter beyond plain LoRA",
+]
+Support = Literal["yes", "by name", "by name, with BF16", "no"]
+"""With "by name", the engine runs it but is never chosen unasked."""
+Field = Literal["tools", "response_format", "logprobs together with tools"]
 
 
 @dataclass(frozen=True)
 class Row:
     engine: Engine
-    loads: Literal["transformers", "gguf"]
-    on_gpu: Mapping[Weights, Support]
-    on_cpu: Mapping[Weights, Support]
+    loads: Literal["gguf", "plain", "peft"]
+    """The form in which it takes adapters. With "gguf", it takes models so too."""
+    runs: Mapping[Need, tuple[Support, Support]]
+    """With a GPU, and without one."""
     unused_options: tuple[str, ...]
-    logprobs_with_tools: bool
+    refused_fields: tuple[Field, ...] = ()
 
-    def support(self, weights: Weights, hardware: Hardware) -> Support:
-        return (self.on_gpu if hardware.gpus else self.on_cpu).get(weights, "no")
+    def support(self, need: Need, hardware: Hardware) -> Support:
+        support = self.runs.get(need, ("no", "no"))[not hardware.gpus]
+        if support == "by name, with BF16":
+            return "by name" if "avx512_bf16" in hardware.cpu_flags else "no"
+        return support
 
+    def lacks(self, needs: Sequence[Need], hardware: Hardware) -> Need | None:
+        return next((need for need in needs if self.support(need, hardware) == "no"), None)
+
+
+_ANYWHERE: tuple[Support, Support] = ("yes", "yes")
+_GPU_ONLY: tuple[Support, Support] = ("yes", "no")
 
 # In order of preference.
 ENGINES: Mapping[EngineName, Row] = {
     "vllm": Row(
         engine=vllm,
-        loads="transformers",
-        on_gpu={"unquantized": "yes", "pre-quantized": "yes"},
-        on_cpu={"unquantized": "by name"},
+        loads="plain",
+        runs={
+            "unquantized weights": ("yes", "by name"),
+            "4-bit GPTQ": ("yes", "by name, with BF16"),
+            "8-bit GPTQ": _GPU_ONLY,
+            "W8A8": _GPU_ONLY,  # Its CPU kernel drops the weight that the LoRA layer reads.
+            "AWQ": _GPU_ONLY,
+            "bitsandbytes": _GPU_ONLY,
+            "other quantized weights": _GPU_ONLY,
+            "an architecture that llama.cpp lacks": ("yes", "by name"),
+        },
         unused_options=("gpu_layers", "mlock"),
-        logprobs_with_tools=True,
     ),
     "llamacpp": Row(
         engine=llamacpp,
         loads="gguf",
-        on_gpu={"unquantized": "yes", "GGUF": "yes"},
-        on_cpu={"unquantized": "yes", "GGUF": "yes"},
+        runs={"unquantized weights": _ANYWHERE, "GGUF": _ANYWHERE, "a GGUF adapter": _ANYWHERE},
         unused_options=("tensor_parallel",),
-        logprobs_with_tools=False,
+        refused_fields=("logprobs together with tools",),
+    ),
+    "transformers": Row(
+        engine=transformers,
+        loads="peft",
+        runs={
+            "unquantized weights": _ANYWHERE,
+            "4-bit GPTQ": _ANYWHERE,
+            "8-bit GPTQ": _ANYWHERE,
+            "other GPTQ": _ANYWHERE,
+            "W8A8": _ANYWHERE,
+            "AWQ": _ANYWHERE,
+            "bitsandbytes": _ANYWHERE,
+            "an architecture that llama.cpp lacks": _ANYWHERE,
+            "an encoder-decoder model": _ANYWHERE,
+            "an adapter beyond plain LoRA": _ANYWHERE,
+        },
+        unused_options=("slots", "tensor_parallel", "gpu_layers", "mlock", "engine_args"),
+        refused_fields=("tools", "response_format"),
     ),
 }
 
+_QUANTIZED: Mapping[str, Need] = {
+    "gptq-4bit": "4-bit GPTQ",
+    "gptq-8bit": "8-bit GPTQ",
+    "w4a16": "4-bit GPTQ",
+    "w8a16": "8-bit GPTQ",
+    "w8a8": "W8A8",
+    "awq-4bit": "AWQ",
+    "bnb-nf4": "bitsandbytes",
+    "bnb-fp4": "bitsandbytes",
+    "bnb-int8": "bitsandbytes",
+}
 
-def choose_engine(weights: Weights, named: EngineName | None, hardware: Hardware) -> EngineName:
-    able = [name for name, row in ENGINES.items() if row.support(weights, hardware) == "yes"]
-    place = "a GPU" if hardware.gpus else "a CPU"
+
+def quantized_need(weight_type: str) -> Need:
+    """What a quantized transformers checkpoint of this type asks of an engine."""
+    other: Need = "other GPTQ" if weight_type.startswith("gptq") else "other quantized weights"
+    return _QUANTIZED.get(weight_type, other)
+
+
+def able_engines(needs: Sequence[Need], hardware: Hardware) -> list[EngineName]:
+    """Those that would be chosen unasked, the best first."""
+    return [
+        name
+        for name, row in ENGINES.items()
+        if all(row.support(need, hardware) == "yes" for need in needs)
+    ]
+
+
+def choose_engine(
+    needs: Sequence[Need], named: EngineName | None, hardware: Hardware
+) -> EngineName:
+    able, place = able_engines(needs, hardware), "a GPU" if hardware.gpus else "this CPU"
+    lacking = ENGINES[named].lacks(needs, hardware) if named else None
+    if named and not lacking:
+        return named
     if not able:
         raise OkazuError(
-            f"no engine runs {weights} weights on {place}. Use the unquantized model as the "
-            "source, with `quantize: q8_0` or another GGUF type."
+            f"no engine runs {' with '.join(needs)} on {place}. Use the unquantized model as the "
+            "source, alone or with `quantize: bnb-int8`."
         )
-    if named and ENGINES[named].support(weights, hardware) == "no":
+    if named:
         raise OkazuError(
-            f"{named} does not run {weights} weights on {place}. Use the engine {able[0]}, "
-            "or name none."
+            f"{named} does not run {lacking} on {place}. Use the engine {able[0]}, or name none."
         )
-    return named or able[0]
+    return able[0]
 
 
 def unused_options(engine: EngineName, options: EngineOptions) -> list[str]:
@@ -74,11 +153,17 @@ def unused_options(engine: EngineName, options: EngineOptions) -> list[str]:
 
 
 def check_fields(engine: EngineName, request: GenerationRequest) -> None:
-    with_tools = isinstance(request.input, Chat) and request.input.tools
-    if with_tools and request.logprobs is not None and not ENGINES[engine].logprobs_with_tools:
-        able = next(name for name, row in ENGINES.items() if row.logprobs_with_tools)
-        raise RequestError(
-            f"The engine {engine} gives no logprobs together with tools. Leave out one of the two, "
-            f"or serve the model on {able}.",
-            param="logprobs",
-        )
+    with_tools = isinstance(request.input, Chat) and bool(request.input.tools)
+    asked: dict[Field, bool] = {
+        "tools": with_tools,
+        "response_format": request.schema is not None,
+        "logprobs together with tools": with_tools and request.logprobs is not None,
+    }
+    for field in ENGINES[engine].refused_fields:
+        if asked[field]:
+            able = next(name for name, row in ENGINES.items() if field not in row.refused_fields)
+            raise RequestError(
+                f"The engine {engine} does not take {field}. Leave that out, or serve the model on "
+                f"{able}.",
+                param=field.split()[0],
+            )

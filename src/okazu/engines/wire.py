@@ -1,4 +1,4 @@
-"""OpenAI's streaming protocol over a Unix socket, as both engines speak it."""
+"""OpenAI's streaming protocol over a Unix socket, as every engine speaks it."""
 
 import re
 from collections.abc import AsyncIterator, Callable
@@ -107,7 +107,7 @@ class Wire:
 
 
 def request_body(request: GenerationRequest) -> dict[str, Any]:
-    """The fields that both engines spell as OpenAI does.
+    """The fields that every engine spells as OpenAI does.
 
     It always asks for a stream: only then does llama-server notice a disconnect at once.
     """
@@ -141,6 +141,10 @@ def token_logprob(entry: JsonObject, alternatives: int) -> TokenLogprob:
     # -9999 is OpenAI's value for a token too unlikely to measure.
     logprob = max(entry["logprob"], -9999.0)
     return TokenLogprob(entry["token"], logprob, tuple(entry["bytes"] or ()), others)
+
+
+def content_logprobs(alternatives: int, report: JsonObject) -> tuple[TokenLogprob, ...]:
+    return tuple(token_logprob(entry, alternatives) for entry in report["content"] or ())
 
 
 def _present(fields: JsonObject) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import json
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
 
 from okazu.catalog.declarations import AdapterDeclaration, ModelDeclaration, checked_name, name_from
-from okazu.catalog.project import Catalog
+from okazu.catalog.project import Catalog, Declaration
 from okazu.catalog.sources import HubSource, Source, is_gguf, parse_source
 from okazu.catalog.yaml_file import validated
 from okazu.errors import OkazuError, about
@@ -30,10 +31,13 @@ def add(
     base: str | None = None,
     quantize: str | None = None,
     revision: str | None = None,
+    calibration: Path | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Return the new file. It is written last, so a failure leaves the project as it was."""
+    """Return the new file."""
     values: dict[str, object] = {"revision": revision, "quantize": quantize}
+    if calibration:
+        values["calibration"] = spelling(calibration.resolve(), catalog.folder, "models")
     kind, stem = "models", text
     if text.lower() in catalog.models:
         if not quantize or base:
@@ -47,31 +51,30 @@ def add(
             if _is_adapter(source, listing, base):
                 if quantize:
                     raise OkazuError("an adapter is not quantized. Leave out --quantize.")
-                kind, base = "adapters", base or _likely_base(catalog, listing)
-            elif base:
-                raise OkazuError("it is a whole model, which has no base. Leave out --base.")
-        values = {"base": base, "source": _spelling(source, catalog.folder, kind), **values}
+                kind, base = "adapters", base or likely_base(catalog, listing)
+        values = {"base": base, "source": spelling(source, catalog.folder, kind), **values}
         if isinstance(source, HubSource):
             values["revision"] = source.revision
         values["default"] = not catalog.models
-    name = checked_name(name) if name else name_from(f"{stem}-{quantize}" if quantize else stem)
+    values["trust_remote_code"] = trust_remote_code
+    name = name or name_from(f"{stem}-{quantize}" if quantize else stem)
+    return declare(catalog, kind, name, values, settings)
+
+
+def declare(
+    catalog: Catalog, kind: str, name: str, values: Mapping[str, object], settings: Settings
+) -> Path:
+    """Prepare, then write the file in the folder `kind`. A failure leaves the project as it was."""
+    name, values = checked_name(name), {key: value for key, value in values.items() if value}
     if name in catalog.lock_keys():
         raise OkazuError(f"{catalog.get(name).file} already exists. Choose another --name.")
-    values["trust_remote_code"] = trust_remote_code
     file = Path(kind, f"{name}.yaml")
-    _prepare_declared(catalog, name, file, {k: v for k, v in values.items() if v}, settings)
-    return file
-
-
-def _prepare_declared(
-    catalog: Catalog, name: str, file: Path, values: dict[str, object], settings: Settings
-) -> None:
-    declared: ModelDeclaration | AdapterDeclaration
-    if file.parent.name == "models":
+    declared: Declaration
+    if kind == "models":
         declared = validated(values, ModelDeclaration)
     else:
         declared = validated(values, AdapterDeclaration)
-    (catalog.folder / file.parent).mkdir(exist_ok=True)
+    (catalog.folder / kind).mkdir(exist_ok=True)
     catalog = catalog.with_declaration(name, file, declared)
     names = [name]
     if name in catalog.adapters:
@@ -80,28 +83,30 @@ def _prepare_declared(
     prepare(catalog, catalog.select(names), settings)
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     write_atomically(catalog.folder / file, text)
+    return file
 
 
 def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:
     if not is_gguf(source):
         return is_peft(listing.names)
+    # A file on the Hub is not downloaded only to see what it is.
     return GgufFile(source).is_adapter if isinstance(source, Path) else bool(base)
 
 
-def _likely_base(catalog: Catalog, listing: Listing) -> str:
-    roots = [model for model in catalog.models.values() if model.name == model.root]
-    if len(roots) > 1 and is_peft(listing.names):
+def likely_base(catalog: Catalog, listing: Listing | None) -> str:
+    roots = [model for model in catalog.models.values() if not model.declared.base]
+    if len(roots) > 1 and listing and is_peft(listing.names):
         with tempfile.TemporaryDirectory() as folder:
             listing.place(adapter_files(listing.names)[:1], Path(folder))
             config = next(Path(folder).iterdir()).read_bytes().decode("utf-8-sig", "replace")
         roots = [model for model in roots if json.dumps(str(model.source)) in config]
     if len(roots) != 1:
         choices = ", ".join(catalog.models) or "add that model first"
-        raise OkazuError(f"give --base, the model that the adapter was trained on ({choices}).")
+        raise OkazuError(f"give --base, the adapter's base model ({choices}).")
     return roots[0].name
 
 
-def _spelling(source: Source, project: Path, kind: str) -> str:
+def spelling(source: Source, project: Path, kind: str) -> str:
     """A path inside the project is written relative, so that the project can move."""
     if isinstance(source, Path) and source.is_relative_to(project):
         relative = os.path.relpath(source, project / kind)

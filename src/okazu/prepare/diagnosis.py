@@ -53,7 +53,7 @@ class Diagnosis:
 def diagnose(project: Path, settings: Settings) -> Diagnosis:
     hardware, store = Hardware.detect(), Store.open()
     problems, engines, models = unknown_variables(), [], []
-    default = settings.engine or choose_engine("unquantized", None, hardware)
+    default = settings.engine or choose_engine(["unquantized weights"], None, hardware)
     for name, row in ENGINES.items():
         try:
             program = row.engine.installed(settings, hardware)

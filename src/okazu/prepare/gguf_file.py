@@ -49,6 +49,7 @@ class GgufFile:
             architecture=self._value("general.architecture"),
             weight_type=weight_type,
             quantized=weight_type not in _FLOATS,
+            encoder_decoder=self._value("general.architecture") == "t5",
             hidden_size=self._size("embedding_length"),
             layers=self._size("block_count"),
             kv_width=heads * sum(widths),

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.store.entries import Entry, Store
+from okazu.prepare.verify.subjects import subject_of
+from okazu.prepare.workspace import Workspace, open_workspace
+from okazu.settings import Settings
+from okazu.store.entries import Entry
+from okazu.store.evidence import Found, find_evidence
 from okazu.store.lock import Lock
 
 
@@ -14,11 +18,15 @@ class Item:
     entries: tuple[Entry, ...]
     """Its own entry, then the forms made of it. Empty until it is prepared."""
     engine: str | None
+    evidence: tuple[Found, ...]
+    """A model's own, or an adapter's on each model. Only what holds for the present weights."""
 
     @property
     def kind(self) -> str:
         if isinstance(self.declaration, Adapter):
             return "adapter"
+        if self.declaration.merged:
+            return "merge"
         return "variant" if self.declaration.declared.base else "model"
 
     @property
@@ -33,21 +41,28 @@ class Item:
         )
 
 
-def inventory(catalog: Catalog) -> list[Item]:
+def inventory(catalog: Catalog, settings: Settings) -> list[Item]:
     """Every declaration, each followed by those built on it."""
-    store, lock = Store.open(), Lock.of(catalog.folder)
+    lock = Lock.of(catalog.folder)
 
     def below(base: str | None, depth: int) -> list[Item]:
         items = []
         for each in catalog.children_of(base):
-            tags = dict.fromkeys(filter(store.has, _tags(each, lock, catalog)))
+            tags = dict.fromkeys(filter(space.store.has, _tags(each, lock, catalog)))
             engine = lock.models[each.name].engine if each.name in lock.models else None
-            items.append(Item(each, depth, tuple(map(store.get, tags)), engine))
+            entries = tuple(map(space.store.get, tags))
+            items.append(Item(each, depth, entries, engine, _evidence(each, lock, catalog, space)))
             if isinstance(each, Model):
                 items += below(each.name, depth + 1)
         return items
 
-    return below(None, 0)
+    with open_workspace(catalog.folder, settings) as space:
+        return below(None, 0)
+
+
+def item_named(catalog: Catalog, name: str, settings: Settings) -> Item:
+    declaration = catalog.get(name)
+    return next(each for each in inventory(catalog, settings) if each.declaration is declaration)
 
 
 def _tags(declaration: Model | Adapter, lock: Lock, catalog: Catalog) -> list[str]:
@@ -61,3 +76,15 @@ def _tags(declaration: Model | Adapter, lock: Lock, catalog: Catalog) -> list[st
         elif model_name in catalog.models and catalog.models[model_name].root == name:
             tags.append(model.root)
     return tags
+
+
+def _evidence(
+    declaration: Model | Adapter, lock: Lock, catalog: Catalog, space: Workspace
+) -> tuple[Found, ...]:
+    name, adapter = declaration.name, declaration if isinstance(declaration, Adapter) else None
+    subjects = [
+        subject_of(catalog, model, locked, adapter, space)
+        for model in catalog.models.values()
+        if (locked := lock.models.get(model.name)) and name in (model.name, *locked.adapters)
+    ]
+    return tuple(filter(None, (find_evidence(space.store, name, each) for each in subjects)))

@@ -1,17 +1,20 @@
 """The files of a source, and which of them make up a model or an adapter."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from okazu.errors import OkazuError
+from okazu.prepare.checkpoint_files import TOKENIZER_FILES
 from okazu.store.entries import MANIFEST
 from okazu.store.manifest import Origin, Recipe
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
+_BESIDE_ADAPTER = ("chat_template.jinja", *TOKENIZER_FILES)
+_AUTO_GPTQ = re.compile(r"(gptq|awq)_model[^/]*\.(safetensors|bin)")
 _BESIDE_WEIGHTS = re.compile(r".*\.(json|jinja|txt|model|tiktoken)|LICENSE.*|NOTICE.*")
 _NOT_THE_MODEL = re.compile(rf"adapter_.*|trainer_state\.json|{MANIFEST}|.*\.index\.json")
 _SPLIT = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
@@ -47,7 +50,7 @@ def is_gguf_name(name: str) -> bool:
 
 
 def is_peft(names: Collection[str]) -> bool:
-    return _adapter_folder(names) is not None and not _model_weights(names)
+    return not _model_weights(names) and _adapter_folder(names) is not None
 
 
 def model_files(names: Collection[str], *, with_code: bool) -> list[str]:
@@ -82,12 +85,16 @@ def adapter_files(names: Collection[str]) -> list[str]:
         raise OkazuError(
             f"the source has {ADAPTER_CONFIG} but no {_ADAPTER_WEIGHTS[0]}. Copy the weights there."
         )
-    templates = [folder + name for name in _TEMPLATE_FILES if folder + name in names]
-    return [folder + ADAPTER_CONFIG, weights[0], *templates]
+    # A trainer may keep its tokenizer above the adapter's own folder.
+    places = [folder, re.sub(r"[^/]+/$", "", folder), ""]
+    found = ([p + name for name in _BESIDE_ADAPTER if p + name in names] for p in places)
+    return [folder + ADAPTER_CONFIG, weights[0], *next(filter(None, found), [])]
 
 
 def stored_name(name: str) -> str:
     path = PurePosixPath(name)
+    if _AUTO_GPTQ.fullmatch(name):
+        return "pytorch_model.bin" if path.suffix == ".bin" else "model.safetensors"
     return path.stem + ".gguf" if is_gguf_name(name) else path.name
 
 
@@ -97,16 +104,27 @@ def _model_weights(names: Collection[str]) -> list[str]:
         if shards := [name for name in names if pattern.fullmatch(name)]:
             index = f"{stem}.{suffix}.index.json"
             return [*shards, index] if index in names else shards
-    return []
+    return sorted(filter(_AUTO_GPTQ.fullmatch, names))[-1:]
 
 
 def _adapter_folder(names: Collection[str]) -> str | None:
-    """The top of the source, or else the last checkpoint in a trainer's output folder."""
-    if ADAPTER_CONFIG in names:
-        return ""
-    pattern = re.compile(rf"(checkpoint-(\d+)/){ADAPTER_CONFIG}")
+    """The top of the source, a named adapter's folder, or else a trainer's last checkpoint."""
+    pattern = re.compile(rf"((?:checkpoint-(\d+)/)?(?:[^/]+/)?){ADAPTER_CONFIG}")
     found = [match for name in names if (match := pattern.fullmatch(name))]
-    return max(found, key=lambda match: int(match[2]))[1] if found else None
+    if not found:
+        return None
+
+    def rank(match: re.Match[str]) -> tuple[float, int]:
+        return int(match[2]) if match[2] else math.inf, -match[1].count("/")
+
+    best = max(map(rank, found))
+    folders = sorted(match[1] for match in found if rank(match) == best)
+    if len(folders) > 1:
+        raise OkazuError(
+            f"the source holds several adapters ({', '.join(folders[:30])}). "
+            "Add one of these folders to the end of source."
+        )
+    return folders[0]
 
 
 def _only_gguf(names: Collection[str], otherwise: str) -> list[str]:

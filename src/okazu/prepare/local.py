@@ -2,10 +2,11 @@
 
 import shutil
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from okazu.errors import OkazuError
-from okazu.prepare.listing import Chooser, gguf_parts, is_gguf_name, stored_name
+from okazu.prepare.listing import ADAPTER_CONFIG, Chooser, gguf_parts, is_gguf_name, stored_name
 from okazu.progress import size_text, step
 from okazu.store.digests import digest_of, remembered_digest
 from okazu.store.entries import Store
@@ -24,7 +25,9 @@ class LocalListing:
         self._store = store
         self._folder = path if path.is_dir() else path.parent
         self.origin = Origin(source=str(path))
-        found = [*self._folder.glob("[!.]*"), *self._folder.glob("checkpoint-*/[!.]*")]
+        configs = [path.glob(f"{within}/{ADAPTER_CONFIG}") for within in ("*", "checkpoint-*/*")]
+        folders = {self._folder, *path.glob("checkpoint-*"), *(c.parent for c in chain(*configs))}
+        found = [each for folder in sorted(folders) for each in folder.glob("[!.]*")]
         self.names = [each.relative_to(self._folder).as_posix() for each in found if each.is_file()]
         if is_gguf_name(path.name) and path.is_file():
             self.names = gguf_parts(path.name, self.names)

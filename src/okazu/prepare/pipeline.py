@@ -1,45 +1,38 @@
 """Bring the store and the lock in line with the declarations. Nothing is done twice."""
 
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.catalog.sources import is_gguf
 from okazu.engines.llamacpp import offloads_to_gpu
-from okazu.engines.table import ENGINES, Weights, choose_engine, unused_options
+from okazu.engines.table import ENGINES, unused_options
 from okazu.errors import OkazuError, about
-from okazu.prepare import gguf_forms
-from okazu.prepare.importing import import_adapter, import_model
+from okazu.prepare import forms
+from okazu.prepare.making import adapter_of, variant_of, weights_of
+from okazu.prepare.placement import likely_engine, place
 from okazu.prepare.workspace import Workspace, open_workspace
 from okazu.progress import warn
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry
 from okazu.store.lock import Lock, LockedAdapter, LockedModel, update_lock
-from okazu.store.manifest import ModelFacts
 
 
 def prepare(catalog: Catalog, models: Sequence[Model], settings: Settings) -> Lock:
     """Prepare these models with all their adapters, and install their engines."""
     with open_workspace(catalog.folder, settings) as space:
-        # Find every source first, so that a typo is reported before any long work starts.
         for model in models:
-            needed: list[Model | Adapter] = [
-                catalog.models[model.root],
-                *catalog.adapters_of(model),
-            ]
-            for each in needed:
-                with about(each.file):
-                    space.listing(each.source)
-        likely = {_engine(model, None, space) for model in models}
-        installed = _in_background(lambda: [_install(engine, space) for engine in likely])
+            _find_sources(catalog, model, space)
+        likely = {likely_engine(model, space) for model in models}
+        installs = {engine: _installing(engine, space) for engine in likely}
         locked = {model.name: _prepare_model(catalog, model, space) for model in models}
-        installed.result()
         for model in models:
-            program = _install(locked[model.name].engine, space)
-            wants_gpu = model.options.gpu_layers and locked[model.name].engine == "llamacpp"
-            if wants_gpu and not offloads_to_gpu(program):
+            engine = locked[model.name].engine
+            if engine in installs:
+                installs[engine].join()
+            program = _install(engine, space)
+            if model.options.gpu_layers and engine == "llamacpp" and not offloads_to_gpu(program):
                 warn(
                     f"{model.file}: gpu_layers has no effect, because llama-server finds no GPU. "
                     "Its CUDA build needs nvcc; or set OKAZU_LLAMA_SERVER to a build of your own."
@@ -49,23 +42,37 @@ def prepare(catalog: Catalog, models: Sequence[Model], settings: Settings) -> Lo
     return prepared
 
 
+def _find_sources(catalog: Catalog, model: Model, space: Workspace) -> None:
+    """So that a typo is reported before any long work starts."""
+    owners = [catalog.models[model.root], catalog.models[model.origin]]
+    needed: list[Model | Adapter] = [*owners, *catalog.adapters_of(model)]
+    for each in needed + [owner.merged for owner in owners if owner.merged]:
+        with about(each.file):
+            if isinstance(each, Adapter) and each.declared.train:
+                space.digest(Path(str(each.source)))
+            else:
+                space.listing(each.source)
+    if model.calibration:
+        with about(model.file):
+            space.digest(model.calibration)
+
+
 def _prepare_model(catalog: Catalog, model: Model, space: Workspace) -> LockedModel:
-    base = catalog.models[model.root]
-    with about(base.file):
-        root = import_model(base, space)
-    engine = _engine(model, root.model, space)
+    root, weights = (weights_of(catalog, name, space) for name in (model.root, model.name))
+    entries = {each.name: adapter_of(catalog, each, space) for each in catalog.adapters_of(model)}
+    facts = {name: entry.adapter for name, entry in entries.items()}
+    engine, names = place(catalog, model, weights.model, facts, space)
     for option in unused_options(engine, model.options):
         warn(f"{model.file}: {option} has no effect on the engine {engine}.")
     adapters = {
-        adapter.name: _prepare_adapter(adapter, model, base, root, engine, space)
-        for adapter in catalog.adapters_of(model)
+        name: _lock_adapter(catalog.adapters[name], entries[name], model, root, engine, space)
+        for name in names
     }
-    entry = served = root
-    with about(model.file):
-        if ENGINES[engine].loads == "gguf":
-            served = gguf_forms.model_form(base.name, root, model.options.dtype, space)
-        if model.quantize:
-            entry = served = gguf_forms.quantized(model.name, served, model.quantize, space)
+    entry = served = variant_of(model, weights, space)
+    if ENGINES[engine].loads == "gguf":
+        with about(model.file):
+            dtype = "auto" if model.quantize else model.options.dtype
+            served = forms.model_form(model.origin, entry, dtype, space)
     return LockedModel(
         tag=entry.tag,
         served=served.tag,
@@ -77,54 +84,33 @@ def _prepare_model(catalog: Catalog, model: Model, space: Workspace) -> LockedMo
     )
 
 
-def _prepare_adapter(
-    adapter: Adapter, model: Model, base: Model, root: Entry, engine: EngineName, space: Workspace
+def _lock_adapter(
+    adapter: Adapter, entry: Entry, model: Model, root: Entry, engine: EngineName, space: Workspace
 ) -> LockedAdapter:
     with about(adapter.file):
-        entry = served = import_adapter(adapter, base, root, space)
-        own, shared = entry.adapter.chat_template, model.options.chat_template
-        if own and own.strip() != (shared or root.model.chat_template or "").strip():
-            raise OkazuError(
-                f"it was saved with another chat template than {model.name} uses, and an engine "
-                f"takes only one. Set chat_template in {model.file} to the adapter's, or delete "
-                "the template from the adapter's folder."
-            )
-        if ENGINES[engine].loads == "gguf":
-            served = gguf_forms.adapter_form(adapter.name, entry, root, space)
-        elif entry.adapter.format == "gguf":
-            raise OkazuError(
-                f"{engine} cannot load a GGUF adapter. Use the PEFT folder as its source, or the "
-                "engine llamacpp."
-            )
-    return LockedAdapter(tag=entry.tag, served=served.tag)
-
-
-def _engine(model: Model, facts: ModelFacts | None, space: Workspace) -> EngineName:
-    """Before the import there are no facts, and the declaration alone decides."""
-    weights: Weights = "unquantized"
-    if facts and facts.quantized and facts.format != "gguf":
-        weights = "pre-quantized"
-    elif model.quantize or is_gguf(model.source) or (facts and facts.format == "gguf"):
-        weights = "GGUF"
-    with about(model.file):
-        return choose_engine(
-            weights, space.settings.engine or model.declared.engine, space.hardware
+        served = forms.adapter_form(
+            adapter.name, entry, root, ENGINES[engine].loads, model.options.trust_remote_code, space
         )
+    # Trainers save a copy of the base's template, which gives way to a declared one as that does.
+    saved = (entry.adapter.chat_template or "").strip()
+    usual = [
+        (t or "").strip() for t in (None, root.model.chat_template, model.options.chat_template)
+    ]
+    own = adapter.chat_template or (None if saved in usual else entry.adapter.chat_template)
+    return LockedAdapter(tag=entry.tag, served=served.tag, chat_template=own)
 
 
 def _install(engine: EngineName, space: Workspace) -> Path:
     return ENGINES[engine].engine.install(space.settings, space.hardware)
 
 
-def _in_background(work: Callable[[], object]) -> Future[object]:
-    """A daemon thread, so that a failed import does not wait for an engine's build to end."""
-    future: Future[object] = Future()
+def _installing(engine: EngineName, space: Workspace) -> threading.Thread:
+    """A daemon thread, so that neither a failed import nor a wrong guess waits for a build."""
 
     def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
+        with suppress(OkazuError, OSError):  # If the engine is needed, a second try reports it.
+            _install(engine, space)
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread

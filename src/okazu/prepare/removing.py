@@ -6,7 +6,7 @@ from pathlib import Path
 
 import bentoml
 
-from okazu.catalog.project import Catalog
+from okazu.catalog.project import Catalog, Model
 from okazu.errors import OkazuError
 from okazu.store.entries import Entry, Store
 from okazu.store.lock import Lock, update_lock
@@ -24,6 +24,8 @@ def plan_removal(catalog: Catalog, name: str) -> Removal:
     if children := catalog.children_of(target.name):
         names = ", ".join(child.name for child in children)
         raise OkazuError(f"{target.name} is the base of {names}. Remove those first.")
+    if merges := [m.name for m in catalog.merges_of(target.name) if m.merged is target]:
+        raise OkazuError(f"{target.name} is merged into {', '.join(merges)}. Remove those first.")
     lock = Lock.of(catalog.folder)
     own = set()
     kept = {str(model.tag) for bento in bentoml.list() for model in bento.info.all_models}
@@ -36,10 +38,13 @@ def plan_removal(catalog: Catalog, name: str) -> Removal:
             own |= {adapter.tag, adapter.served}
     # Other projects share the store, so a name alone does not make an entry this one's. Older
     # versions are known by their source, and what was derived from them by its parent.
-    named = store.versions(target.name) + store.versions(f"{target.name}.gguf")
+    suffixes = ("", ".gguf", ".plain", ".proof", ".lora")
+    named = [entry for suffix in suffixes for entry in store.versions(target.name + suffix)]
+    merged = target.merged if isinstance(target, Model) else None
+    sources = {str(each.source) for each in (target, merged) if each}
     for entry in sorted(named, key=lambda entry: entry.path.stat().st_mtime):
         origin = entry.manifest.origin
-        if (origin and origin.source == str(target.source)) or entry.manifest.parent in own:
+        if (origin and origin.source in sources) or entry.manifest.parent in own:
             own.add(entry.tag)
     return Removal(target.name, target.file, [e for e in named if e.tag in own - kept])
 

@@ -5,47 +5,74 @@ import json
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from okazu.engines.child import OFFLINE, Child
-from okazu.engines.installs.environments import tools_python
+from okazu.engines.child import Child
+from okazu.engines.hardware import Hardware
+from okazu.engines.installs.environments import tools_python, training_python, transformers_python
+from okazu.engines.transformers import ENV
 from okazu.errors import OkazuError
 from okazu.progress import step
 from okazu.settings import Settings
+
+Tools = Literal["tools", "transformers", "training"]
+"""The environment that a job needs."""
 
 _MAIN = Path(__file__).with_name("jobs") / "main.py"
 
 
 class Workshop:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._child: Child | None = None
-        self._near, self._far = socket.socketpair()
+    def __init__(self, settings: Settings, hardware: Hardware) -> None:
+        self._settings, self._hardware = settings, hardware
+        self._running: tuple[Tools, Child, socket.socket] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._child:
-            self._child.stop()
-        self._near.close()
-        self._far.close()
+        self.close()
 
-    def run(self, description: str, job: str, *, fix: str, **arguments: object) -> Any:
+    def close(self) -> None:
+        """Give back its memory. A later job starts it again."""
+        if self._running:
+            _, child, channel = self._running
+            self._running = None
+            child.stop()
+            channel.close()
+
+    def run(
+        self, description: str, job: str, *, fix: str, tools: Tools = "tools", **arguments: object
+    ) -> Any:
         """Call `module.function` of the jobs package, and return what it returns."""
-        if not self._child:
-            command = [tools_python(self._settings), "-P", _MAIN, self._far.fileno()]
-            self._child = Child(command, OFFLINE, pass_fds=[self._far.fileno()])
-            self._far.close()
-        self._child.lines.clear()
+        child, channel = self._started(tools)
+        child.lines.clear()
         line = ""
-        with step(description), suppress(ConnectionError), self._near.makefile() as replies:
-            self._near.sendall(json.dumps([job, arguments], default=str).encode() + b"\n")
+        with (
+            step(description, shown=bool(description)) as child.report,
+            suppress(ConnectionError),
+            channel.makefile() as replies,
+        ):
+            channel.sendall(json.dumps([job, arguments], default=str).encode() + b"\n")
             line = replies.readline()
         if not line:
-            self._child.wait()
-            raise self._child.failure(f"{description} failed", fix)
+            child.wait()
+            raise child.failure(f"{description or job} failed", fix)
         reply = json.loads(line)
         if "refusal" in reply:
             raise OkazuError(reply["refusal"])
         return reply["result"]
+
+    def _started(self, tools: Tools) -> tuple[Child, socket.socket]:
+        if not self._running or self._running[0] != tools:
+            self.close()
+            if tools == "tools":
+                python = tools_python(self._settings)
+            else:
+                find = training_python if tools == "training" else transformers_python
+                python = find(self._settings, self._hardware)
+            env = ENV | {"OMP_NUM_THREADS": str(len(self._hardware.cores))}
+            near, far = socket.socketpair()
+            with far:
+                child = Child([python, "-P", _MAIN, far.fileno()], env, pass_fds=[far.fileno()])
+            self._running = tools, child, near
+        return self._running[1:]

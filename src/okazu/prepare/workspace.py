@@ -11,10 +11,16 @@ from okazu.engines.installs.llamacpp import llama_source
 from okazu.prepare.hub import HubListing
 from okazu.prepare.listing import Listing
 from okazu.prepare.local import LocalListing
+from okazu.prepare.records.files import existing_file
 from okazu.prepare.workshop import Workshop
+from okazu.progress import warn
 from okazu.settings import Settings
+from okazu.store.digests import remembered_digest
 from okazu.store.entries import Entry, Store
 from okazu.store.lock import Lock
+
+# Sixteen-bit weights double in float32, and the work on them needs room too.
+_WIDENED = 3
 
 
 @dataclass
@@ -26,6 +32,21 @@ class Workspace:
     commits: dict[str, str]
     _listings: dict[Source, Listing] = field(default_factory=dict)
     _configs: set[Path] = field(default_factory=set)
+    _warned: set[str] = field(default_factory=set)
+
+    def warn(self, message: str) -> None:
+        """Once, however many variants it holds for."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message.strip())
+
+    def digest(self, file: Path) -> str:
+        return remembered_digest(existing_file(file), self.store.workspace / "digests")
+
+    def exact_dtype(self, model: Entry) -> str:
+        """float32 where the model fits in memory so, and else its own type."""
+        room = sum(gpu.memory for gpu in self.hardware.gpus) or self.hardware.memory
+        return "float32" if _WIDENED * model.size < room else "auto"
 
     def listing(self, source: Source) -> Listing:
         if source not in self._listings:
@@ -56,6 +77,7 @@ class Workspace:
 
 @contextmanager
 def open_workspace(project: Path, settings: Settings) -> Iterator[Workspace]:
-    with Workshop(settings) as workshop:
+    hardware = Hardware.detect()
+    with Workshop(settings, hardware) as workshop:
         commits = dict(Lock.of(project).commits)
-        yield Workspace(settings, Hardware.detect(), Store.open(), workshop, commits)
+        yield Workspace(settings, hardware, Store.open(), workshop, commits)

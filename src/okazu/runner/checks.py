@@ -9,7 +9,9 @@ from okazu.generation import Chat, GenerationRequest, RequestError, context_exce
 MOST_CHARACTERS_PER_TOKEN = 32
 
 
-def check_request(request: GenerationRequest, model: ServedModel, context: int) -> None:
+def check_request(
+    request: GenerationRequest, model: ServedModel, adapter: int | None, context: int
+) -> None:
     tokens = list(request.sampling.logit_bias or ())
     if isinstance(request.input, tuple):
         tokens += request.input
@@ -19,8 +21,8 @@ def check_request(request: GenerationRequest, model: ServedModel, context: int) 
             )
     else:
         if isinstance(request.input, Chat):
-            _check_chat(request.input, model)
-            length = sum(len(message.content) for message in request.input.messages)
+            _check_chat(request.input, model, adapter)
+            length = _characters(request.input)
         else:
             length = len(request.input)
         if length > context * MOST_CHARACTERS_PER_TOKEN:
@@ -34,14 +36,27 @@ def check_request(request: GenerationRequest, model: ServedModel, context: int) 
         )
 
 
-def _check_chat(chat: Chat, model: ServedModel) -> None:
-    if not model.chat_template:
+def _characters(chat: Chat) -> int:
+    calls = [call.arguments for message in chat.messages for call in message.tool_calls]
+    tools = [f"{tool.description}{tool.parameters}" for tool in chat.tools]
+    return sum(map(len, [*(message.content for message in chat.messages), *calls, *tools]))
+
+
+def _check_chat(chat: Chat, model: ServedModel, adapter: int | None) -> None:
+    template = model.chat_template(adapter)
+    if not template:
         raise RequestError(
             f"{model.name} has no chat template. Use /v1/completions, or set chat_template in its "
             "declaration.",
             param="messages",
         )
-    if chat.tools and not re.search(r"\{[{%][^}]*\btools\b", model.chat_template):
+    if chat.tools and template != model.chat_template():
+        raise RequestError(
+            "This adapter has a chat template of its own, but the engine reads tool calls by its "
+            f"model's. Leave out tools, or give {model.name} the same chat_template.",
+            param="tools",
+        )
+    if chat.tools and not re.search(r"\{[{%][^}]*\btools\b", template):
         raise RequestError(
             f"The chat template of {model.name} has no place for tools. Leave them out, or serve a "
             "model that was trained to call them.",

@@ -52,15 +52,15 @@ class Runner:
         supervisor = self.supervisors[route.model]
         for request in requests:
             check_fields(supervisor.engine_name, request)
-            check_request(request, supervisor.model, supervisor.context)
+            check_request(request, supervisor.model, route.adapter, supervisor.context)
         return Sequences(supervisor, route.adapter, requests)
 
 
 def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
-    entries = {key: store.get(adapter.served) for key, adapter in locked.adapters.items()}
+    found = [(key, store.get(each.served), each) for key, each in locked.adapters.items()]
     adapters = tuple(
-        ServedAdapter(key, entry.version, entry.weights, entry.adapter.rank)
-        for key, entry in entries.items()
+        ServedAdapter(key, entry.version, entry.weights, entry.adapter.rank, each.chat_template)
+        for key, entry, each in found
     )
     entry = store.get(locked.served)
     return ServedModel(name, entry.weights, entry.size, entry.model, locked.options, adapters)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from okazu.engines.child import Child
-from okazu.engines.contract import Generate, ServedModel
+from okazu.engines.contract import Generate, Passage, Scores, ServedModel
 from okazu.engines.hardware import Hardware
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, Wire
@@ -93,17 +93,26 @@ class Supervisor:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def stream(self, adapter: int | None, request: GenerationRequest) -> AsyncIterator[Event]:
-        generate = self._generate
-        assert generate
+        generate, wire = self._generate, self._wire
+        assert generate and wire
         try:
-            async for event in generate(adapter, request):
+            async for event in generate(adapter, self.model.templated(adapter, request)):
                 yield event
-        except EngineLost:
+        except RequestError as error:
+            # vLLM's server outlives its core by some seconds, and answers 500 meanwhile.
+            failed = error.code == "engine_error" and not await wire.healthy()
+            if not failed and not isinstance(error, EngineLost):
+                raise
             # Close at once, or the slot that this frees would feed the queue to a dead engine.
             if generate is self._generate:
                 self.admission.close()
                 self._suspect.set()
-            raise
+            raise EngineLost from error
+
+    async def score(self, adapter: int | None, passage: Passage) -> Scores:
+        """It bypasses the queue, and so is for an engine that serves nobody else."""
+        assert self._wire
+        return await self._engine.score(self._wire, self.model, adapter, passage)
 
     async def _death(self) -> Child:
         child, wire = self._child, self._wire

@@ -14,6 +14,7 @@ from okazu.errors import OkazuError, file_errors_explained
 from okazu.prepare.pipeline import prepare
 from okazu.progress import warn
 from okazu.runner.runner import Runner
+from okazu.service.handover import hand_over
 from okazu.service.lifeline import accept_failure_reports
 from okazu.settings import Settings, load_settings, unknown_variables
 from okazu.store.entries import Store
@@ -40,6 +41,7 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
             raise
         raise click.ClickException(str(error)) from None
     os.environ["OKAZU_MODELS"] = ",".join(served)
+    hand_over(served)
     accept_failure_reports()
 
 

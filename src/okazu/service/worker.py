@@ -12,10 +12,10 @@ from starlette.applications import Starlette
 
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.runner.runner import Runner
+from okazu.service.handover import handed_over
 from okazu.service.lifeline import orphaned, report_failure
 from okazu.settings import load_settings
 from okazu.store.entries import Store
-from okazu.store.lock import Lock
 
 _log = logging.getLogger("bentoml.okazu")
 
@@ -24,7 +24,7 @@ _log = logging.getLogger("bentoml.okazu")
 async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
     """The engines start in the background, so that /livez answers while they load."""
     settings = load_settings()
-    runner = Runner.of(Lock.of(project).select(settings.models), Store.open(), settings)
+    runner = Runner.of(handed_over(project, settings), Store.open(), settings)
     app.state.runner = runner
     running = asyncio.create_task(_run(runner))
     watching = asyncio.create_task(_exit_when_orphaned(running))

@@ -110,12 +110,18 @@ class Store:
         recipe: Recipe,
         make: Callable[[Path], Description],
         parent: Entry | None = None,
+        ahead: Callable[[str], object] | None = None,
     ) -> Entry:
-        """The entry for this recipe. If it is missing, `make` fills an empty folder with it."""
+        """The entry for this recipe. If it is missing, `make` fills an empty folder with it.
+
+        Before that, `ahead` is given the version, for long work that need not hold up the store.
+        """
         version = digest_of([kind, recipe, parent and parent.version])[:20]
         tag = f"{name}:{version}"
         if self.has(tag):
             return self.get(tag)
+        if ahead and not any(self.folder.glob(f"*/{version}/{MANIFEST}")):
+            ahead(version)
         with self._staging() as draft:
             if not self.has(tag):
                 # The same content under another name, as after a rename, costs no second copy.
@@ -201,5 +207,6 @@ def _manifest(
             os.fsync(file.fileno())
         files[path.name] = FileDigest(sha256=file_digest(path), size=path.stat().st_size)
     weights = [file.sha256 for name, file in files.items() if name.endswith(WEIGHT_SUFFIXES)]
-    root = parent.manifest.root if parent else digest_of(weights)
+    # A merged model has a parent, but other weights: its parent's adapters do not fit it.
+    root = parent.manifest.root if parent and kind != "model" else digest_of(weights)
     return Manifest(**dict(description), root=root, kind=kind, recipe=recipe, files=files)

@@ -21,6 +21,8 @@ class LockedAdapter(Record):
     tag: str
     served: str
     """The tag that the engine loads: this same one, or that of the form made for it."""
+    chat_template: str | None = None
+    """Its own, where that is not its model's."""
 
 
 class LockedModel(Record):

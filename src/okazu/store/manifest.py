@@ -6,7 +6,7 @@ from pydantic import Field
 
 from okazu.store.documents import Document, Record
 
-Kind = Literal["model", "variant", "adapter", "form"]
+Kind = Literal["model", "variant", "adapter", "form", "evidence"]
 """A form is a model or an adapter, converted for one engine."""
 
 Recipe = dict[str, str]
@@ -17,8 +17,12 @@ class ModelFacts(Record):
     format: Literal["transformers", "gguf"]
     architecture: str
     weight_type: str
-    """A floating-point type, a GGUF type, or the method of a quantized checkpoint."""
+    """A floating-point type, a GGUF type, or a quantized checkpoint's, such as gptq-4bit."""
     quantized: bool = False
+    group_size: int | None = None
+    calibration: str | None = None
+    """How much text, and from where, for a variant that okazu calibrated."""
+    encoder_decoder: bool = False
     hidden_size: int
     layers: int
     kv_width: int
@@ -30,9 +34,22 @@ class ModelFacts(Record):
     """The defaults in the model's generation config."""
 
 
+class TrainingFacts(Record):
+    records: int
+    held_out: int
+    steps: int
+    held_out_loss: float | None = None
+    base_held_out_loss: float | None = None
+
+
 class AdapterFacts(Record):
     format: Literal["peft", "gguf"]
     rank: int
+    beyond_plain: str | None = None
+    """Why only PEFT itself can apply it."""
+    merge_only: str | None = None
+    """Why it cannot share a base with other adapters."""
+    training: TrainingFacts | None = None
     trained_on: str | None = None
     chat_template: str | None = None
 

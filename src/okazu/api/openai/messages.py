@@ -1,12 +1,12 @@
 """The messages and tools of a chat request."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from okazu.api.bodies import Fields
-from okazu.api.schemas import Bounded
+from okazu.api.schemas import Schema
 from okazu.generation import Message, Tool, ToolCall
 
 
@@ -16,7 +16,7 @@ class _Name(Fields):
 
 class _Function(_Name):
     description: str = ""
-    parameters: Bounded = Field({"type": "object", "properties": {}})
+    parameters: Schema = Field({"type": "object", "properties": {}})
     strict: bool = False
 
 
@@ -78,6 +78,12 @@ class ChatMessage(Fields):
         ):
             raise ValueError("only text is supported. Leave out images, audio and files")
         return "\n".join(part["text"] for part in content)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("content is missing. Add it")
+        return self
 
     def translated(self) -> Message:
         calls = (ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls)

@@ -99,7 +99,6 @@ class GenerationFields(Fields):
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
             logit_bias=self.logit_bias or None,
-            seed=self.seed,
             stop=tuple(filter(None, self.stop)) or None,
             ignore_eos=self.ignore_eos,
         )
@@ -110,9 +109,9 @@ class GenerationFields(Fields):
         return {"type": "object"} if self.response_format.type == "json_object" else None
 
     def _copies(self, request: GenerationRequest) -> list[GenerationRequest]:
-        if self.seed is None:
+        if self.seed in (None, -1):  # To llama.cpp's users, -1 means a random one.
             return [request] * self.n
-        seeds = ((self.seed + index) % 2**63 for index in range(self.n))
+        seeds = (((self.seed or 0) + index) % 2**63 for index in range(self.n))
         return [replace(request, sampling=replace(request.sampling, seed=seed)) for seed in seeds]
 
 
@@ -125,6 +124,13 @@ class ChatRequest(GenerationFields):
     top_logprobs: _Alternatives = 0
     chat_template_kwargs: Bounded | None = None
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _named_tool(cls, value: object) -> object:
+        if isinstance(value, dict) and not isinstance(value.get("function"), dict):
+            raise ValueError('name a tool as {"type": "function", "function": {"name": "..."}}')
+        return value
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:

@@ -1,4 +1,4 @@
-"""Jobs that run in the tools environment, where torch is and okazu is not.
+"""Jobs that run in other environments, where torch is and okazu is not.
 
 They import each other relatively, and nothing else of okazu.
 """

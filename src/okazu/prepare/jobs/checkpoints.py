@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
 from . import Refusal
+from .quantized import quantization_config, quantized_type
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -45,6 +45,12 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
                 f"its {file.name} runs code from another repository. Read that code, then set "
                 "`trust_remote_code: true`."
             )
+    files = ("config.json", "quantize_config.json", "quant_config.json")
+    saved, *beside = (read_json(path / name) for name in files)
+    quantization = quantization_config(saved, *beside)
+    if quantization and not saved.get("quantization_config"):
+        saved["quantization_config"] = quantization
+        (path / "config.json").write_text(json.dumps(saved, indent=2))
     try:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except ValueError as error:
@@ -53,21 +59,17 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         raise Refusal(
             "it needs its own Python code. Read that code, then set `trust_remote_code: true`."
         ) from None
-    if whole.is_encoder_decoder:
-        raise Refusal(
-            f"it is an encoder-decoder model ({whole.model_type}), which no engine runs. "
-            "Use a decoder-only model."
-        )
     config = whole.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    method = (getattr(whole, "quantization_config", None) or {}).get("quant_method")
+    floats = str(whole.dtype or "float32").removeprefix("torch.")
     generation = read_json(path / "generation_config.json")
     return {
         "format": "transformers",
         "architecture": (whole.architectures or [whole.model_type])[0],
-        "weight_type": method or str(whole.dtype or torch.float32).removeprefix("torch."),
-        "quantized": bool(method),
+        "weight_type": quantized_type(quantization) if quantization else floats,
+        "quantized": bool(quantization),
+        "encoder_decoder": bool(whole.is_encoder_decoder),
         "hidden_size": config.hidden_size,
         "layers": config.num_hidden_layers,
         "kv_width": 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads),
@@ -86,7 +88,7 @@ def check_weights(folder: str) -> None:
                 raise Refusal(f"{shard} is missing from the source. Download or copy it.")
     for file in path.glob("*.safetensors"):
         try:
-            safe_open(file, "pt")
+            safe_open(file, "numpy")
         except SafetensorError as error:
             raise damaged(file, error) from None
 

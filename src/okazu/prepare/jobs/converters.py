@@ -19,8 +19,10 @@ def convert(llama: str, script: str, arguments: list[str]) -> None:
 
 
 def write_config(llama: str, gguf: str, target: str) -> None:
-    """Write the config.json that a GGUF model's header amounts to."""
+    """Write the config.json that a GGUF model's header amounts to, beside a link to it."""
     _use(llama)
     config = AutoConfig.from_pretrained(Path(gguf).parent, gguf_file=Path(gguf).name)
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     config.save_pretrained(target)
+    Path(target, "model.gguf").unlink(missing_ok=True)
+    Path(target, "model.gguf").symlink_to(gguf)

@@ -6,8 +6,10 @@ Any failure but a refusal ends the process, and its output then tells the cause.
 import importlib
 import importlib.util
 import json
+import os
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
 PACKAGE = "okazu_jobs"
@@ -20,6 +22,7 @@ def main() -> None:
     assert spec and spec.loader
     jobs = sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(jobs)
+    os.chdir(tempfile.gettempdir())  # Some libraries write logs wherever they stand.
     channel = socket.socket(fileno=int(sys.argv[1]))
     for line in channel.makefile():
         job, arguments = json.loads(line)

@@ -1,0 +1,31 @@
+"""What every part of a declaration shares."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from okazu.errors import did_you_mean
+
+
+def lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        """Keys count in any case, and an empty value as none."""
+        if not isinstance(values, dict):
+            return values
+        values = {key_spelling(key): value for key, value in values.items()}
+        if unknown := next((key for key in values if key not in cls.model_fields), None):
+            raise ValueError(f"unknown key {unknown}. {did_you_mean(unknown, cls.model_fields)}")
+        unset = ("", "~", "null", "Null", "NULL")
+        return {key: value for key, value in values.items() if value not in unset}
+
+
+def key_spelling(text: str) -> str:
+    return text.strip().lower().replace("-", "_").replace(" ", "_")

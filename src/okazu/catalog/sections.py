@@ -1,0 +1,51 @@
+"""The `verify` and `train` sections of a declaration."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from okazu.catalog.fields import Strict, lowered
+
+
+def _share(value: object) -> object:
+    is_percent = isinstance(value, str) and value.rstrip().endswith("%")
+    return float(str(value).rstrip("% ")) / 100 if is_percent else value
+
+
+def _names(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+_Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
+_Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class ModelChecks(Strict):
+    """What is left out comes from the weights' format."""
+
+    text: str | None = None
+    max_kl: _Limit | None = None
+    min_agreement: _Share | None = None
+
+
+class AdapterChecks(Strict):
+    examples: str | None = None
+    match: Annotated[Literal["exact", "contains"], BeforeValidator(lowered)] = "exact"
+    min_pass_rate: _Share = 0.5
+    max_kl: _Limit | None = None
+    check_base: bool = True
+
+
+class Training(Strict):
+    data: str
+    epochs: float = Field(3, gt=0, le=1000)
+    rank: int = Field(16, ge=1, le=512)
+    alpha: float | None = Field(None, gt=0, allow_inf_nan=False)
+    learning_rate: float = Field(5e-4, gt=0, lt=1)
+    batch_size: int = Field(4, ge=1, le=4096)
+    max_length: int = Field(4096, ge=8)
+    target_modules: Annotated[tuple[str, ...], BeforeValidator(_names)] = ("all-linear",)
+    held_out: Annotated[_Share, Field(le=0.5)] = 0.1
+    qlora: bool = False
+    chat: bool = True
+    seed: int = Field(0, ge=0, lt=2**32)

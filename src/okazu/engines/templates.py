@@ -1,0 +1,17 @@
+"""An engine takes one chat template. Adapters with their own become branches of that one."""
+
+from collections.abc import Sequence
+
+SWITCH = "okazu_template"
+"""The template variable that picks a branch: 0 for the model's, and 1 for the first of the rest."""
+
+
+def switching(usual: str, others: Sequence[str]) -> str:
+    tests = [f"{SWITCH} is defined and {SWITCH} == {index + 1}" for index in range(len(others))]
+    openers = [f"if {tests[0]}", *(f"elif {test}" for test in tests[1:]), "else"]
+    # Jinja drops the line end after a tag, and the last one of a whole template.
+    branches = (
+        "{% " + opener + " %}\n" + template.removesuffix("\n")
+        for opener, template in zip(openers, [*others, usual], strict=True)
+    )
+    return "".join(branches) + "{% endif %}"

@@ -1,0 +1,91 @@
+"""transformers with PEFT, for what the other engines cannot run. It does not batch."""
+
+import json
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
+
+from okazu.engines.child import OFFLINE, torch_instructions
+from okazu.engines.contract import (
+    NEUTRAL_SAMPLING,
+    SCORED_TOKENS,
+    Capacity,
+    Generate,
+    Launch,
+    Passage,
+    Scores,
+    ServedModel,
+    declared_context,
+)
+from okazu.engines.hardware import Hardware
+from okazu.engines.installs.environments import TRANSFORMERS, transformers_python
+from okazu.engines.installs.folders import is_complete
+from okazu.engines.wire import Wire, content_logprobs, request_body
+from okazu.generation import Event, GenerationRequest
+from okazu.settings import Settings
+
+_SERVER = Path(__file__).with_name("transformers_server.py")
+
+# GPTQModel would start more workers than there are cores, and compile its kernels at each start.
+ENV = OFFLINE | {"GPTQMODEL_CPU_WORKERS": "1", "TORCH_COMPILE_DISABLE": "1"}
+
+
+def install(settings: Settings, hardware: Hardware) -> Path:
+    return transformers_python(settings, hardware)
+
+
+def installed(settings: Settings, hardware: Hardware) -> Path | None:
+    folder = TRANSFORMERS.on(hardware).folder(settings)
+    is_there = settings.transformers_python or is_complete(folder)
+    return install(settings, hardware) if is_there else None
+
+
+def version(settings: Settings, hardware: Hardware) -> str:
+    return str(settings.transformers_python or TRANSFORMERS.version("transformers"))
+
+
+def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
+    return [] if hardware.gpus else torch_instructions(program)
+
+
+def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
+    options = model.options
+    context = declared_context(model) or model.facts.context_length
+    dtype = options.dtype
+    if dtype == "auto" and not hardware.gpus and not hardware.has_bfloat16:
+        dtype = "float32"
+    plan = {
+        "weights": model.weights,
+        "adapters": [adapter.path for adapter in model.adapters],
+        "encoder_decoder": model.facts.encoder_decoder,
+        "chat_template": model.engine_template,
+        "trust_remote_code": options.trust_remote_code,
+        "dtype": dtype,
+        "device": "auto" if hardware.gpus else "cpu",
+        "threads": options.threads or len(hardware.cores),
+        "context": context,
+        "socket": socket,
+    }
+    file = socket.with_name("plan.json")
+    files = {file: json.dumps(plan, default=str)}
+    return Launch(["-P", str(_SERVER), str(file)], Capacity(1, adapters=1), context, ENV, files)
+
+
+def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
+    return partial(_stream, wire, model)
+
+
+async def score(wire: Wire, model: ServedModel, adapter: int | None, passage: Passage) -> Scores:
+    body = {"tokens": passage.tokens, "start": passage.start, "top": SCORED_TOKENS}
+    steps = await wire.call("/score", body | {"adapter": adapter})
+    return [{int(token): logprob for token, logprob in step.items()} for step in steps]
+
+
+def _stream(
+    wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
+) -> AsyncIterator[Event]:
+    body = NEUTRAL_SAMPLING | model.facts.sampling | request_body(request) | {"adapter": adapter}
+    body["top_k"] = int(body["top_k"] or 0)
+    if request.logprobs is not None:
+        body["logprobs"] = request.logprobs
+    return wire.events(body, partial(content_logprobs, request.logprobs or 0))

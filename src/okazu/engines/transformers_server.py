@@ -1,0 +1,206 @@
+"""Serve a model with transformers and PEFT, a sequence at a time: `transformers_server.py PLAN`.
+
+It runs as a script in an environment of its own, and speaks as much of OpenAI's streaming protocol
+as `wire.py` reads.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from aiohttp import web
+from jinja2 import TemplateError
+from peft import PeftModel
+from tokenizers.decoders import DecodeStream
+
+Json = dict[str, Any]
+
+
+class Loaded:
+    def __init__(self, plan: Json) -> None:
+        self.plan = plan
+        place = {"pretrained_model_name_or_path": plan["weights"]}
+        place["trust_remote_code"] = plan["trust_remote_code"]
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(**place)
+        kind = "AutoModelForSeq2SeqLM" if plan["encoder_decoder"] else "AutoModelForCausalLM"
+        options = {"dtype": plan["dtype"], "device_map": plan["device"]}
+        model = getattr(transformers, kind).from_pretrained(**place, **options)
+        # A model's own beams or forced tokens would act behind the request's back.
+        own = model.generation_config
+        ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        self.ends = {*ends, self.tokenizer.eos_token_id} - {None}
+        model.generation_config = transformers.GenerationConfig(
+            decoder_start_token_id=own.decoder_start_token_id, pad_token_id=0
+        )
+        for index, path in enumerate(plan["adapters"]):
+            if index:
+                model.load_adapter(path, f"a{index}")
+            else:
+                model = PeftModel.from_pretrained(model, path, "a0")
+        self.model = model.eval()
+
+    def using(self, adapter: int | None) -> AbstractContextManager[object]:
+        if adapter is not None:
+            self.model.set_adapter(f"a{adapter}", inference_mode=True)
+        elif self.plan["adapters"]:
+            return self.model.disable_adapter()  # type: ignore[no-any-return]
+        return nullcontext()
+
+    def prompt(self, body: Json) -> list[int]:
+        if "messages" not in body:
+            given = body["prompt"]
+            return list(self.tokenizer.encode(given) if isinstance(given, str) else given)
+        render = self.tokenizer.get_chat_template(self.plan["chat_template"])
+        variables = {"add_generation_prompt": True} | body.get("chat_template_kwargs", {})
+        variables |= {"chat_template": render, "tokenize": True, "return_dict": False}
+        return list(self.tokenizer.apply_chat_template(body["messages"], **variables))
+
+    def tensor(self, tokens: list[int]) -> Any:
+        return torch.tensor([tokens], device=self.model.device)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def score(self, body: Json) -> list[Json]:
+        tokens, start = body["tokens"], body["start"]
+        with self.using(body["adapter"]):
+            if self.plan["encoder_decoder"]:
+                inputs, labels = self.tensor(tokens[:start]), self.tensor(tokens[start:])
+                logits = self.model(input_ids=inputs, labels=labels).logits[0]
+            else:
+                logits = self.model(input_ids=self.tensor(tokens)).logits[0, start - 1 : -1]
+        rows = zip(logits.float().log_softmax(-1), tokens[start:], strict=True)
+        return [
+            {i: float(row[i]) for i in [*row.topk(body["top"]).indices.tolist(), token]}
+            for row, token in rows
+        ]
+
+
+class Answer:
+    """One sequence. `generate` calls `adjust` before it draws each token, and `take` after."""
+
+    def __init__(self, loaded: Loaded, body: Json, prompt: list[int]) -> None:
+        self._loaded, self._body, self._prompt = loaded, body, prompt
+        self._before = [] if loaded.plan["encoder_decoder"] else prompt
+        self._decoder = DecodeStream(self._before, skip_special_tokens=True)
+        self._held, self._reason = "", "length"
+        self._tokens: list[int] = []
+        self._raw: Any = None
+        self.cancelled = threading.Event()
+
+    def run(self, send: Callable[[Json], object]) -> None:
+        body, loaded, self._send = self._body, self._loaded, send
+        room = loaded.plan["context"] - len(self._before)
+        drawing = {name: body[name] for name in ("temperature", "top_p", "top_k", "min_p")}
+        if "seed" in body:
+            torch.manual_seed(body["seed"])
+        else:
+            torch.seed()
+        inputs = loaded.tensor(self._prompt)
+        with loaded.using(body["adapter"]):
+            loaded.model.generate(
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=min(body.get("max_tokens", room), room),
+                logits_processor=transformers.LogitsProcessorList([self.adjust]),
+                stopping_criteria=transformers.StoppingCriteriaList([self.take]),
+                **drawing | {"do_sample": True} if body["temperature"] > 1e-5 else {},
+            )
+        usage = {"prompt_tokens": len(self._prompt), "completion_tokens": len(self._tokens)}
+        send({"choices": [{"text": self._held, "finish_reason": self._reason}], "usage": usage})
+
+    def adjust(self, so_far: Any, scores: Any) -> Any:
+        body = self._body
+        if "logprobs" in body:
+            self._raw = scores[0].log_softmax(-1)
+        for token, bias in body.get("logit_bias", {}).items():
+            scores[0, int(token)] += bias
+        if (penalty := float(body["repetition_penalty"])) != 1:
+            scores = transformers.RepetitionPenaltyLogitsProcessor(penalty)(so_far, scores)
+        if self._tokens and (body.get("frequency_penalty") or body.get("presence_penalty")):
+            seen, counts = self._loaded.tensor(self._tokens).unique(return_counts=True)
+            scores[0, seen] -= counts * body.get("frequency_penalty", 0)
+            scores[0, seen] -= body.get("presence_penalty", 0)
+        return scores
+
+    def take(self, so_far: Any, *_: object, **__: object) -> Any:
+        token, stops = int(so_far[0, -1]), self._body.get("stop", ())
+        self._tokens.append(token)
+        if token in self._loaded.ends and not self._body.get("ignore_eos"):
+            self._reason = "stop"
+        else:
+            self._held += self._decoder.step(self._loaded.tokenizer.backend_tokenizer, token) or ""
+        if found := [self._held.index(stop) for stop in stops if stop in self._held]:
+            self._held, self._reason = self._held[: min(found)], "stop"
+        # What may yet turn out to start a stop string waits for the next token.
+        safe = max(0, len(self._held) - max(map(len, stops), default=1) + 1)
+        text, self._held = self._held[:safe], self._held[safe:]
+        self._send({"choices": [{"text": text, "logprobs": self._logprobs(token)}]})
+        return torch.tensor([self._reason == "stop" or self.cancelled.is_set()]).to(so_far.device)
+
+    def _logprobs(self, token: int) -> Json | None:
+        def entry(index: int) -> Json:
+            text, logprob = self._loaded.tokenizer.decode([index]), float(self._raw[index])
+            return {"token": text, "logprob": max(logprob, -9999), "bytes": list(text.encode())}
+
+        if self._raw is None:
+            return None
+        likeliest = self._raw.topk(self._body["logprobs"]).indices.tolist()
+        return {"content": [entry(token) | {"top_logprobs": list(map(entry, likeliest))}]}
+
+
+def application(loaded: Loaded) -> web.Application:
+    worker = ThreadPoolExecutor(1)
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    async def score(request: web.Request) -> web.Response:
+        job = worker.submit(loaded.score, await request.json())
+        return web.json_response(await asyncio.wrap_future(job))
+
+    async def complete(request: web.Request) -> web.StreamResponse:
+        body, context = await request.json(), loaded.plan["context"]
+        try:
+            prompt = await asyncio.wrap_future(worker.submit(loaded.prompt, body))
+        except (TemplateError, TypeError, ValueError) as error:
+            return web.json_response({"error": f"chat template: {error}"}, status=400)
+        if len(prompt) >= context:
+            cause = f"{len(prompt)} tokens exceeds the available context of {context}"
+            return web.json_response({"error": f"a prompt of {cause}"}, status=400)
+        loop, answer = asyncio.get_running_loop(), Answer(loaded, body, prompt)
+        chunks: asyncio.Queue[Json | None] = asyncio.Queue()
+        job = loop.run_in_executor(
+            worker, answer.run, lambda chunk: loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+        )
+        job.add_done_callback(lambda _: chunks.put_nowait(None))
+        reply = web.StreamResponse()
+        try:
+            with suppress(ConnectionError):
+                await reply.prepare(request)
+                while chunk := await chunks.get():
+                    await reply.write(f"data: {json.dumps(chunk)}\n\n".encode())
+                if failure := job.exception():
+                    await reply.write(f"data: {json.dumps({'error': repr(failure)})}\n\n".encode())
+        finally:
+            answer.cancelled.set()
+        return reply
+
+    app = web.Application(client_max_size=2**26)
+    routes = [web.post(f"/v1/{path}", complete) for path in ("completions", "chat/completions")]
+    app.add_routes([web.get("/health", health), web.post("/score", score), *routes])
+    return app
+
+
+if __name__ == "__main__":
+    plan = json.loads(Path(sys.argv[1]).read_bytes())
+    os.chdir(Path(plan["socket"]).parent)  # GPTQModel writes logs wherever it stands.
+    torch.set_num_threads(plan["threads"])
+    web.run_app(application(Loaded(plan)), path=plan["socket"], handler_cancellation=True)

@@ -1,0 +1,47 @@
+"""Write an entry as a plain folder, for tools that know nothing of the store."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from okazu.catalog.project import Catalog
+from okazu.errors import OkazuError, did_you_mean
+from okazu.prepare.making import adapter_of, variant_of, weights_of
+from okazu.prepare.workspace import Workspace, open_workspace
+from okazu.progress import size_text, step
+from okazu.settings import Settings
+from okazu.store.entries import Entry
+
+
+def export(catalog: Catalog, name: str, folder: Path, settings: Settings) -> Entry:
+    """`name` is a declaration's, which is made if need be, or else any entry's name or tag."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise OkazuError(f"{folder} is there already, and not empty. Name a new folder.")
+    with open_workspace(catalog.folder, settings) as space:
+        entry = _entry(catalog, name.lower(), space)
+    folder.mkdir(parents=True, exist_ok=True)
+    # No file appears under its own name until all are whole.
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as draft,
+        step(f"Copying {size_text(entry.size)}") as report,
+    ):
+        for index, file in enumerate(entry.manifest.files):
+            report(index, len(entry.manifest.files))
+            shutil.copyfile(entry.path / file, Path(draft, file))
+        for file in entry.manifest.files:
+            Path(draft, file).rename(folder / file)
+    return entry
+
+
+def _entry(catalog: Catalog, name: str, space: Workspace) -> Entry:
+    if name in catalog.adapters:
+        return adapter_of(catalog, catalog.adapters[name], space)
+    if name in catalog.models:
+        return variant_of(catalog.models[name], weights_of(catalog, name, space), space)
+    stem, _, version = name.partition(":")
+    for entry in space.store.versions(stem) if re.fullmatch(r"\w[-.\w]*", stem) else ():
+        if version in ("", "latest", entry.version):
+            return space.store.get(entry.tag)
+    known = did_you_mean(name, [each.name for each in catalog.everything()])
+    raise OkazuError(f"Nothing named {name} is declared, or in the store. {known}")

@@ -1,0 +1,78 @@
+"""The forms of models and adapters that engines load. llama.cpp's own tools make the GGUF ones."""
+
+import tempfile
+from pathlib import Path
+
+from okazu.engines.installs.llamacpp import VERSION, llama_source
+from okazu.errors import OkazuError
+from okazu.prepare.workspace import Workspace
+from okazu.store.entries import Entry
+from okazu.store.manifest import Description
+
+LLAMA_TOOL = f"llama.cpp of llama-cpp-python {VERSION}"
+FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_PLAIN = {"plain": "1"}
+
+
+def model_form(name: str, model: Entry, dtype: str, space: Workspace) -> Entry:
+    """The model as unquantized GGUF, in its own floating-point type unless `dtype` is set."""
+    if model.model.format == "gguf":
+        if dtype != "auto" and FLOATS[dtype] != model.model.weight_type:
+            raise OkazuError(f"the GGUF file's type is {model.model.weight_type}. Remove dtype.")
+        return model
+    weight_type = FLOATS.get(model.model.weight_type if dtype == "auto" else dtype, "f32")
+
+    def make(draft: Path) -> Description:
+        space.store.require_space(model.size)
+        space.workshop.run(
+            f"Converting {name} to GGUF",
+            "converters.convert",
+            fix="llama.cpp may not know its tokenizer. Use the engine transformers.",
+            llama=llama_source(space.settings),
+            script="convert_hf_to_gguf.py",
+            arguments=[model.path, "--outtype", weight_type, "--outfile", draft / "model.gguf"],
+        )
+        changes = {"format": "gguf", "weight_type": weight_type}
+        return Description(model=model.model.model_copy(update=changes))
+
+    recipe = {"tool": LLAMA_TOOL, "convert": weight_type}
+    return space.store.ensure(f"{name}.gguf", "form", recipe, make, parent=model)
+
+
+def adapter_form(
+    name: str, adapter: Entry, root: Entry, loads: str, trusted: bool, space: Workspace
+) -> Entry:
+    """`loads` is the form that the engine takes."""
+    if loads in ("peft", adapter.adapter.format):
+        return adapter
+
+    def write_plain(folder: Path) -> Description:
+        space.workshop.run(
+            "",
+            "lora.plain",
+            fix="Use the engine transformers.",
+            source=adapter.path,
+            target=folder,
+            base=space.config_folder(root),
+            trusted=trusted,
+        )
+        return Description(adapter=adapter.adapter)
+
+    def write_gguf(draft: Path) -> Description:
+        base, output = space.config_folder(root), draft / "adapter.gguf"
+        with tempfile.TemporaryDirectory(dir=draft) as plain:
+            write_plain(Path(plain))
+            space.workshop.run(
+                f"Converting {name} to GGUF",
+                "converters.convert",
+                fix="llama.cpp cannot take this adapter. Use the engine transformers.",
+                llama=llama_source(space.settings),
+                script="convert_lora_to_gguf.py",
+                arguments=[plain, "--base", base, "--outtype", "f32", "--outfile", output],
+            )
+        return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
+
+    if loads == "plain":
+        return space.store.ensure(f"{name}.plain", "form", _PLAIN, write_plain, parent=adapter)
+    recipe = _PLAIN | {"tool": LLAMA_TOOL, "convert": "f32"}
+    return space.store.ensure(f"{name}.gguf", "form", recipe, write_gguf, parent=adapter)

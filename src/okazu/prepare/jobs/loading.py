@@ -1,0 +1,41 @@
+"""Load a stored model, its tokenizer and its adapters with transformers and PEFT."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+
+def _place(weights: str, trusted: bool) -> dict[str, Any]:
+    path = Path(weights)
+    where = {"pretrained_model_name_or_path": weights, "trust_remote_code": trusted}
+    if path.is_file():
+        where |= {"pretrained_model_name_or_path": str(path.parent), "gguf_file": path.name}
+    return where
+
+
+def _class_of(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def load_tokenizer(weights: str, trusted: bool) -> Any:
+    return AutoTokenizer.from_pretrained(**_place(weights, trusted))
+
+
+def load_model(weights: str, trusted: bool, dtype: str = "auto", **options: Any) -> Any:
+    place = _place(weights, trusted)
+    options.setdefault("device_map", "auto" if torch.cuda.is_available() else "cpu")
+    kind = _class_of(AutoConfig.from_pretrained(**place))
+    return kind.from_pretrained(**place, dtype=dtype, **options)
+
+
+def skeleton(folder: str, trusted: bool) -> Any:
+    """The model's modules, with shapes and no weights."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    with torch.device("meta"):
+        return _class_of(config).from_config(config, trust_remote_code=trusted)
+
+
+def show_progress(done: int, total: int) -> None:
+    print(f"\n[{done}/{total}]", flush=True)

@@ -1,0 +1,59 @@
+"""Merge an imported adapter into its base, and check that the result answers as the two did."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from . import Refusal
+from .loading import load_model, load_tokenizer
+from .lora_tensors import base_name_of, read_tensors
+
+_PROBE = "The quick brown fox jumps over the lazy dog, and then it asks: what is 17 times 3?"
+_MOST_KL = 0.02
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def merge(base: str, adapter: str, target: str, trusted: bool, dtype: str, saved_as: str) -> None:
+    """`target` holds the tokenizer's files already."""
+    model = load_model(base, trusted, dtype, device_map="cpu")
+    model.config.save_pretrained(target)
+    tokenizer = load_tokenizer(target, trusted)
+    _resize(model, read_tensors(Path(adapter)), len(tokenizer))
+    tokens = torch.tensor([tokenizer.encode(_PROBE)])
+    adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu").eval()
+    if adapted.active_peft_config.alora_invocation_tokens:
+        raise Refusal("it acts only after its invocation tokens, so it cannot be merged.")
+    before = adapted(input_ids=tokens, labels=tokens).logits.float().log_softmax(-1)
+    was_tied = getattr(model.config, "tie_word_embeddings", False)
+    if was_tied:
+        # Or a change to the head would reach the embeddings too, and the other way round.
+        head = model.get_output_embeddings()
+        for layer in (each for each in head.modules() if isinstance(each, torch.nn.Linear)):
+            layer.weight = torch.nn.Parameter(layer.weight.clone())
+        model.config.tie_word_embeddings = False
+    merged = adapted.merge_and_unload(safe_merge=True)
+    after = merged(input_ids=tokens, labels=tokens).logits.float().log_softmax(-1)
+    if (before.exp() * (before - after)).sum(-1).mean() > _MOST_KL:
+        raise Refusal("PEFT's merge of it answers otherwise than the adapter does. Serve it as is.")
+    head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
+    if was_tied and head.weight.equal(embeddings.weight):
+        head.weight, merged.config.tie_word_embeddings = embeddings.weight, True
+    elif was_tied:
+        merged._tied_weights_keys = merged.all_tied_weights_keys = {}
+    ends = merged.generation_config.eos_token_id
+    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+    merged.generation_config.eos_token_id = [e for e in dict.fromkeys(ends) if e is not None]
+    merged.to(getattr(torch, saved_as)).save_pretrained(target)
+
+
+def _resize(model: Any, tensors: dict[str, Any], tokens: int) -> None:
+    """To the size of the embeddings that the adapter was saved with."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = {f"{name}.weight" for name, module in model.named_modules() if module in ends}
+    saved = [len(tensor) for key, tensor in tensors.items() if base_name_of(key) in names]
+    size = saved[0] if saved else max(tokens, len(ends[0].weight))
+    if size != len(ends[0].weight):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(size)

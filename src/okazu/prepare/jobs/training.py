@@ -1,0 +1,127 @@
+"""Train a LoRA with TRL, on the answers only. It goes on from its last checkpoint."""
+
+import os
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from jinja2 import TemplateError
+from peft import LoraConfig
+from transformers import TrainerCallback, set_seed
+from trl import SFTConfig, SFTTrainer
+
+from . import Refusal
+from .bnb import bnb_config
+from .loading import load_model, load_tokenizer, show_progress
+from .prompts import Chat, prompt_text, text_tokens
+
+_CHECKPOINT_SECONDS, _IGNORED, _WHOLE = 30, -100, "whole"
+
+
+class _Watcher(TrainerCallback):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._saved = 0.0
+        self.first_step = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        self.first_step = state.global_step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        show_progress(state.global_step, state.max_steps)
+        control.should_save = time.monotonic() - self._saved > _CHECKPOINT_SECONDS
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        Path(args.output_dir, f"checkpoint-{state.global_step}", _WHOLE).touch()
+        self._saved = time.monotonic()
+
+
+def train(
+    base: str,
+    trusted: bool,
+    dtype: str,
+    template: str | None,
+    records: list[tuple[str, Chat]],
+    options: dict[str, Any],
+    folder: str,
+    trained_on: str,
+) -> dict[str, Any]:
+    """Each record comes with its place in the user's file. The result goes to `folder`/adapter."""
+    tokenizer = load_tokenizer(base, trusted)
+    rows = [_rows(*record, tokenizer, template, options["max_length"]) for record in records]
+    random.Random(options["seed"]).shuffle(rows)
+    held_out = int(len(rows) * options["held_out"])
+    set_seed(options["seed"])
+    quantized = {"quantization_config": bnb_config("bnb-nf4", dtype)} if options["qlora"] else {}
+    targets, on_gpu = options["target_modules"], torch.cuda.is_available()
+    watcher = _Watcher()
+    trainer = SFTTrainer(
+        model=load_model(base, trusted, dtype, **quantized),
+        processing_class=tokenizer,
+        train_dataset=Dataset.from_list([row for each in rows[held_out:] for row in each]),
+        peft_config=LoraConfig(
+            task_type="CAUSAL_LM",
+            r=options["rank"],
+            lora_alpha=options["alpha"] or 2 * options["rank"],
+            target_modules="all-linear" if targets == ["all-linear"] else targets,
+        ),
+        callbacks=[watcher],
+        args=SFTConfig(
+            output_dir=folder,
+            num_train_epochs=options["epochs"],
+            learning_rate=options["learning_rate"],
+            warmup_steps=0.05,
+            per_device_train_batch_size=options["batch_size"],
+            per_device_eval_batch_size=options["batch_size"],
+            seed=options["seed"],
+            max_length=None,
+            use_cpu=not on_gpu,
+            bf16=on_gpu and torch.cuda.is_bf16_supported(),
+            gradient_checkpointing=on_gpu,
+            save_strategy="no",
+            save_total_limit=2,
+            report_to="none",
+            disable_tqdm=True,
+        ),
+    )
+    whole = sorted(Path(folder).glob(f"checkpoint-*/{_WHOLE}"), key=os.path.getmtime)
+    trainer.train(resume_from_checkpoint=str(whole[-1].parent) if whole else None)
+    trainer.model.active_peft_config.base_model_name_or_path = trained_on
+    trainer.model.save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
+    facts = {"records": len(rows), "held_out": held_out, "steps": trainer.state.global_step}
+    if held_out:
+        kept = Dataset.from_list([row for each in rows[:held_out] for row in each])
+        facts["held_out_loss"] = trainer.evaluate(kept)["eval_loss"]
+        with trainer.model.disable_adapter():
+            facts["base_held_out_loss"] = trainer.evaluate(kept)["eval_loss"]
+    return {"facts": facts, "first_step": watcher.first_step}
+
+
+def _rows(
+    place: str, chat: Chat, tokenizer: Any, template: str | None, most: int
+) -> list[dict[str, list[int]]]:
+    """One for each answer, after the very prompt that an engine would be given for it."""
+    rows = []
+    for end in (index for index, message in enumerate(chat) if message["role"] == "assistant"):
+        try:
+            prompt = prompt_text(chat[:end], tokenizer, template)
+            if template:
+                whole = tokenizer.apply_chat_template(
+                    chat[: end + 1], chat_template=template, tokenize=False
+                )
+                answer = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+            else:
+                answer = chat[end]["content"] + tokenizer.eos_token
+        except (TemplateError, TypeError) as error:
+            raise Refusal(f"{place}: the chat template refuses it ({error}). Mend it.") from None
+        asked = text_tokens(prompt, tokenizer, template)
+        answered = tokenizer.encode(answer, add_special_tokens=False)
+        if len(asked + answered) > most:
+            raise Refusal(
+                f"{place}: it has {len(asked + answered)} tokens, but max_length or the model's "
+                f"context allows {most}. Shorten it, or raise max_length."
+            )
+        rows.append({"input_ids": asked + answered, "labels": [_IGNORED] * len(asked) + answered})
+    return rows

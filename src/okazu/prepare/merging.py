@@ -1,0 +1,48 @@
+"""A model with an adapter merged in. It is a new base, which can be quantized in turn."""
+
+from pathlib import Path
+
+from okazu.catalog.project import Model
+from okazu.engines.installs.environments import TOOLS
+from okazu.errors import OkazuError
+from okazu.prepare.checkpoint_files import TOKENIZER_FILES, add_side_files
+from okazu.prepare.workspace import Workspace
+from okazu.store.entries import Entry
+from okazu.store.manifest import Description, ModelFacts
+
+
+def merge(model: Model, base: Entry, adapter: Entry, space: Workspace) -> Entry:
+    if base.model.quantized or base.model.format == "gguf" or adapter.adapter.format == "gguf":
+        raise OkazuError(
+            "a merge takes a PEFT adapter and an unquantized transformers model. Declare those as "
+            "the sources, and quantize the result."
+        )
+    trusted = model.options.trust_remote_code
+    template = model.merged and model.merged.chat_template
+
+    def make(draft: Path) -> Description:
+        space.store.require_space(base.size)
+        if template:
+            (draft / "chat_template.jinja").write_text(template, "utf-8")
+        add_side_files(adapter, draft)
+        has_tokenizer = any((draft / name).exists() for name in ("tokenizer.json", "vocab.json"))
+        add_side_files(base, draft, but=TOKENIZER_FILES if has_tokenizer else ())
+        fix = "Check the free memory, and that PEFT itself can merge this adapter."
+        space.workshop.run(
+            f"Merging {model.name}",
+            "merging.merge",
+            fix=fix,
+            base=base.path,
+            adapter=adapter.path,
+            target=draft,
+            trusted=trusted,
+            dtype=space.exact_dtype(base),
+            saved_as=base.model.weight_type,
+        )
+        facts = space.workshop.run(
+            "", "checkpoints.describe", fix=fix, folder=draft, trust_remote_code=trusted
+        )
+        return Description(model=ModelFacts(**facts))
+
+    recipe = {"tool": TOOLS.version("peft"), "merge": adapter.version, "template": template or ""}
+    return space.store.ensure(model.name, "model", recipe, make, parent=base)

@@ -1,0 +1,32 @@
+"""NF4 and int8, by bitsandbytes."""
+
+from pathlib import Path
+
+from okazu.catalog.project import Model
+from okazu.engines.installs.environments import TRAINING
+from okazu.prepare.checkpoint_files import add_side_files
+from okazu.prepare.workspace import Workspace
+from okazu.store.entries import Entry
+from okazu.store.manifest import Description
+
+
+def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -> Entry:
+    def make(draft: Path) -> Description:
+        space.store.require_space(weights.size // 2)
+        space.workshop.run(
+            f"Quantizing {model.name} to {weight_type}",
+            "bnb.quantize",
+            tools="training",
+            fix="Check the free memory, or use a GGUF type.",
+            source=weights.path,
+            target=draft,
+            trusted=model.options.trust_remote_code,
+            weight_type=weight_type,
+            dtype=weights.model.weight_type,
+        )
+        add_side_files(weights, draft)
+        changes = {"weight_type": weight_type, "quantized": True}
+        return Description(model=weights.model.model_copy(update=changes))
+
+    recipe = {"tool": TRAINING.version("bitsandbytes"), "quantize": weight_type}
+    return space.store.ensure(model.name, "variant", recipe, make, parent=weights)

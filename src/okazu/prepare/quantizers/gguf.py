@@ -1,0 +1,29 @@
+"""GGUF types, by llama-quantize."""
+
+from pathlib import Path
+
+from okazu.catalog.project import Model
+from okazu.engines.child import run_tool
+from okazu.engines.installs.llamacpp import llama_quantize
+from okazu.prepare.forms import FLOATS, LLAMA_TOOL, model_form
+from okazu.prepare.workspace import Workspace
+from okazu.store.entries import Entry
+from okazu.store.manifest import Description
+
+
+def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -> Entry:
+    form = model_form(model.origin, weights, model.options.dtype, space)
+
+    def make(draft: Path) -> Description:
+        program = llama_quantize(space.settings, space.hardware)
+        threads = len(space.hardware.cores)
+        run_tool(
+            f"Quantizing {model.name} to {weight_type}",
+            [program, form.weights, draft / "model.gguf", weight_type, threads],
+            fix="Check the free disk space, or try another type, such as q8_0.",
+        )
+        changes = {"weight_type": weight_type, "quantized": weight_type not in FLOATS.values()}
+        return Description(model=form.model.model_copy(update=changes))
+
+    recipe = {"tool": LLAMA_TOOL, "quantize": weight_type}
+    return space.store.ensure(model.name, "variant", recipe, make, parent=form)

@@ -1,0 +1,51 @@
+"""GPTQ in 4 and 8 bits, and W8A8, by LLM Compressor."""
+
+from pathlib import Path
+
+from okazu.catalog.project import Model
+from okazu.engines.installs.environments import TRAINING
+from okazu.prepare.checkpoint_files import add_side_files
+from okazu.prepare.records.reading import as_json, read_texts
+from okazu.prepare.workspace import Workspace
+from okazu.progress import note, warn
+from okazu.store.entries import Entry
+from okazu.store.manifest import Description
+
+# GPTQ estimates a square matrix over a layer's inputs. This gives the customary 128 rows of 512
+# tokens at a hidden size of 4,096.
+_TOKENS_PER_DIMENSION = 16
+
+
+def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -> Entry:
+    file, enough = model.calibration, _TOKENS_PER_DIMENSION * weights.model.hidden_size
+
+    def make(draft: Path) -> Description:
+        space.store.require_space(weights.size // 2)
+        texts = read_texts(file) if file else ()
+        origin = file.name if file else "text that the model wrote itself"
+        note(f"Calibrating on {origin}." + " Set calibration to use your own." * (not file))
+        found = space.workshop.run(
+            f"Quantizing {model.name} to {weight_type}",
+            "gptq.quantize",
+            tools="training",
+            fix="Check the free memory, or use bitsandbytes or a GGUF type.",
+            source=weights.path,
+            target=draft,
+            trusted=model.options.trust_remote_code,
+            weight_type=weight_type,
+            calibration=[t if isinstance(t, str) else as_json(t.messages) for t in texts],
+            enough=enough,
+        )
+        tokens = found.pop("calibration_tokens")
+        if tokens < enough:
+            warn(
+                f"{model.file}: {origin} has {tokens} tokens, which is thin for calibration. Give "
+                f"{enough} or more, or check the result with `okazu verify {model.name}`."
+            )
+        add_side_files(weights, draft)
+        found |= {"weight_type": weight_type, "calibration": f"{tokens} tokens of {origin}"}
+        return Description(model=weights.model.model_copy(update=found | {"quantized": True}))
+
+    recipe = {"tool": TRAINING.version("llmcompressor"), "quantize": weight_type}
+    recipe["calibration"] = space.digest(file) if file else "sampled 1"
+    return space.store.ensure(model.name, "variant", recipe, make, parent=weights)

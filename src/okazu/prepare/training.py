@@ -1,0 +1,82 @@
+"""Train a declared adapter. Its checkpoints wait beside the store until its entry is made."""
+
+import json
+import shutil
+from pathlib import Path
+
+from okazu.catalog.project import Adapter, Model
+from okazu.catalog.sections import Training
+from okazu.catalog.sources import HubSource
+from okazu.engines.installs.environments import TRAINING
+from okazu.errors import OkazuError
+from okazu.prepare.importing import normalise
+from okazu.prepare.records.reading import as_json, read_records
+from okazu.prepare.workspace import Workspace
+from okazu.progress import note, warn
+from okazu.store.digests import digest_of
+from okazu.store.documents import write_atomically
+from okazu.store.entries import Entry
+from okazu.store.locking import exclusive
+from okazu.store.manifest import Description, Origin, TrainingFacts
+
+_RESULT = "result.json"
+
+
+def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Workspace) -> Entry:
+    if root.model.format == "gguf" or root.model.quantized or root.model.encoder_decoder:
+        raise OkazuError(
+            f"okazu trains on unquantized decoder-only models, which {base.name} is not. Set base "
+            "to one; `qlora: true` quantizes it for the training."
+        )
+    data, area = Path(str(adapter.source)), space.store.workspace / "training"
+    template = adapter.chat_template or base.options.chat_template or root.model.chat_template
+    template = template if how.chat else None
+    options = how.model_dump(exclude={"data"})
+    options["max_length"] = min(how.max_length, root.model.context_length)
+    from_hub = isinstance(base.source, HubSource) and not base.merged
+    folder = area
+
+    def run(version: str) -> None:
+        nonlocal folder
+        folder = area / version
+        with exclusive(area / f"{version}.lock", f"training {adapter.name}"):
+            if (folder / _RESULT).exists() or space.store.has(f"{adapter.name}:{version}"):
+                return
+            records = [(each.place, as_json(each.messages)) for each in read_records(data)]
+            on_cpu = not space.hardware.gpus
+            result = space.workshop.run(
+                f"Training {adapter.name} on {len(records)} records",
+                "training.train",
+                tools="training",
+                fix="If memory ran out, lower batch_size or set qlora. Then run it again.",
+                base=root.path,
+                trusted=base.options.trust_remote_code,
+                dtype="float32" if on_cpu else root.model.weight_type,
+                template=template,
+                records=records,
+                options=options,
+                folder=folder,
+                trained_on=base.source if from_hub else root.path,
+            )
+            if result["first_step"]:
+                note(f"The training went on from its checkpoint at step {result['first_step']}.")
+            if template and template != root.model.chat_template:
+                (folder / "adapter/chat_template.jinja").write_text(template, "utf-8")
+            write_atomically(folder / _RESULT, json.dumps(result["facts"]))
+
+    def make(draft: Path) -> Description:
+        training = TrainingFacts.model_validate_json((folder / _RESULT).read_bytes())
+        facts = normalise(adapter.name, folder / "adapter", draft, base, root, space)
+        if (training.held_out_loss or 0) > (training.base_held_out_loss or 0):
+            warn(
+                f"{adapter.file}: it does worse than {base.name} on the held-out records. Lower "
+                "learning_rate or epochs, or give more records."
+            )
+        facts = facts.model_copy(update={"training": training})
+        return Description(origin=Origin(source=str(data)), adapter=facts)
+
+    recipe = {"tool": TRAINING.version("trl"), "data": space.digest(data)}
+    recipe |= {"options": json.dumps(options), "template": digest_of(template)}
+    entry = space.store.ensure(adapter.name, "adapter", recipe, make, parent=root, ahead=run)
+    shutil.rmtree(area / entry.version, ignore_errors=True)
+    return entry

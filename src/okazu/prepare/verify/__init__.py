@@ -1,0 +1,1 @@
+"""Prove a variant or an adapter: ask its engine, ask transformers and PEFT, and compare."""

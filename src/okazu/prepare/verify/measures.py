@@ -1,0 +1,61 @@
+"""Figures from log-probabilities, worked out one way for every format and engine."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from okazu.engines.contract import Scores
+
+SCALES = (0, 0.25, 0.5, 1, 2, 4, 8)
+"""The multiples of an adapter's strength that PEFT is asked about."""
+
+_LEAST_REST = 1e-6
+# Another scale than 1 must explain what was served this much better, or noise could choose it.
+_CLEARLY = 0.8
+
+
+def perplexity(scores: Scores, tokens: Sequence[int]) -> float:
+    mean = fmean(step.get(token, -math.inf) for step, token in zip(scores, tokens, strict=True))
+    return math.exp(min(-mean, 100))
+
+
+def kl(reference: Scores, served: Scores) -> float:
+    """The mean divergence over the tokens that both report, with all others as one more.
+
+    Joining tokens can only lower a divergence, so it is a lower bound on the full one.
+    """
+    return fmean(_step_kl(*steps) for steps in zip(reference, served, strict=True))
+
+
+def _step_kl(reference: Mapping[int, float], served: Mapping[int, float]) -> float:
+    pairs = [(reference[token], served[token]) for token in reference.keys() & served.keys()]
+    rests = [max(1 - sum(math.exp(pair[side]) for pair in pairs), _LEAST_REST) for side in (0, 1)]
+    pairs.append((math.log(rests[0]), math.log(rests[1])))
+    return max(0.0, sum(math.exp(p) * (p - q) for p, q in pairs))
+
+
+def agreement(reference: Scores, served: Scores) -> float:
+    """The share of steps at which both find the same token likeliest."""
+    return fmean(_top(one) == _top(other) for one, other in zip(reference, served, strict=True))
+
+
+def _top(step: Mapping[int, float]) -> int:
+    return max(sorted(step), key=step.__getitem__)
+
+
+def served_scale(adapted: Scores, base: Scores, reference: Mapping[float, Scores]) -> float:
+    """The scale at which PEFT moves the logits most as the adapter does on the engine.
+
+    Each side's own base is taken off first, which takes most of a quantizer's error with it.
+    """
+    errors = dict.fromkeys(reference, 0.0)
+    for index, (after, before) in enumerate(zip(adapted, base, strict=True)):
+        unmoved = reference[0][index]
+        tokens = after.keys() & before.keys() & unmoved.keys()
+        for scale, scores in reference.items() if tokens else ():
+            moved = scores[index]
+            gaps = [after[t] - before[t] - (moved[t] - unmoved[t]) for t in tokens]
+            mean = fmean(gaps)  # A shift of every logit changes nothing.
+            errors[scale] += sum((gap - mean) ** 2 for gap in gaps)
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] < _CLEARLY * errors[1] else 1

@@ -1,0 +1,50 @@
+"""What identifies the evidence of a prepared model, or of an adapter on it."""
+
+from pathlib import Path
+
+from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.engines.table import ENGINES
+from okazu.prepare.workspace import Workspace
+from okazu.store.digests import digest_of
+from okazu.store.evidence import Subject
+from okazu.store.lock import LockedModel
+
+DEFAULT_TEXT = Path(__file__).with_name("text.txt")
+# Raise it when the method or a default threshold changes.
+_METHOD = 1
+
+
+def checked_file(catalog: Catalog, declared: Model | Adapter) -> Path | None:
+    """A model's text, or an adapter's examples."""
+    if isinstance(declared, Adapter):
+        examples = declared.declared.verify.examples
+        return catalog.path(declared.file, examples) if examples else None
+    for model in (declared, catalog.models[declared.root]):
+        if model.declared.verify.text:
+            return catalog.path(model.file, model.declared.verify.text)
+    return DEFAULT_TEXT
+
+
+def engine_version(locked: LockedModel, space: Workspace) -> str:
+    return ENGINES[locked.engine].engine.version(space.settings, space.hardware)
+
+
+def subject_of(
+    catalog: Catalog, model: Model, locked: LockedModel, adapter: Adapter | None, space: Workspace
+) -> Subject:
+    declared, used = adapter or model, locked.adapters[adapter.name] if adapter else None
+    file = checked_file(catalog, declared)
+    limits = declared.declared.verify.model_dump(
+        exclude={"text", "examples"}, exclude_defaults=True
+    )
+    template = (used and used.chat_template) or locked.options.chat_template
+    checks = [_METHOD, limits, file and file.is_file() and space.digest(file), template]
+    options = locked.options.model_dump(include={"dtype", "engine_args"})
+    forms = [_version(locked.served), used and _version(used.served)]
+    serving = [locked.engine, engine_version(locked, space), options, forms]
+    versions = _version(locked.tag), _version(used.tag) if used else ""
+    return Subject(*versions, digest_of(checks), digest_of(serving))
+
+
+def _version(tag: str) -> str:
+    return tag.partition(":")[2]

@@ -1,0 +1,61 @@
+import shutil
+
+import pytest
+
+from okazu.catalog.project import Catalog
+from okazu.catalog.sources import HubSource
+from tests.harness.processes import okazu, serving, with_torch
+from tests.harness.projects import declare
+from tests.harness.reference import assert_as_peft, peft_answers
+
+ON_A_CPU = dict.fromkeys(("phi", "qwen", "mistral", "falcon", "starcoder"), "llamacpp")
+ON_A_CPU["opt"] = "transformers"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, entries):
+    folder = tmp_path_factory.mktemp("architectures")
+    with_torch("torch_tiny.py", entries["smollm2"], folder, *ON_A_CPU)
+    return folder
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_each_architecture_imports_and_answers_as_under_transformers(tmp_path, models, name):
+    [expected] = peft_answers(models / name, [(None, "Hello there")])
+    with serving(declare(tmp_path, models_m=f"source: {models / name}"), **NO_GPU) as server:
+        assert f"ready on {ON_A_CPU[name]}" in server.log
+        assert_as_peft(server, "m", "Hello there", expected, within=0.05)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("source", "prompt", "answer"),
+    [
+        ("gpt2", "One, two, three, four,", " five, six"),
+        ("google/flan-t5-small", "Translate English to German: The house is old.", "Das Haus ist"),
+    ],
+)
+def test_a_real_model_with_no_chat_template_completes_and_verifies(
+    tmp_path, source, prompt, answer
+):
+    project = declare(tmp_path, models_m=f"source: {source}")
+    with serving(project) as server:
+        reply = server.client.completions.create(model="m", prompt=prompt, temperature=0)
+        assert reply.choices[0].text.startswith(answer)
+    okazu(project, "verify")
+
+
+def test_a_ready_declaration_is_inert_until_it_is_moved_up(tmp_path):
+    okazu(tmp_path, "init")
+    before = set(Catalog.load(tmp_path).models)
+    for file in (tmp_path / "models/ready").iterdir():
+        shutil.copy(file, tmp_path / "models")
+        assert "Not run" in file.read_text()
+    models = Catalog.load(tmp_path).models
+    assert {models[name].source for name in models.keys() - before} == {
+        HubSource("microsoft/phi-2"),
+        HubSource("meta-llama/Llama-3.2-3B-Instruct"),
+        HubSource("mistralai/Mistral-7B-Instruct-v0.3"),
+    }

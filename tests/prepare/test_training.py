@@ -1,0 +1,70 @@
+import json
+import os
+import subprocess
+
+import psutil
+import pytest
+
+from tests.harness.processes import OKAZU, okazu, refusal, serving, until
+from tests.harness.projects import ROOT, append, declare
+
+CRON_LINES = (ROOT / "adapters/cron.jsonl").read_text().splitlines(keepends=True)
+
+
+@pytest.fixture
+def small(tmp_path, tiny):
+    rows = "".join(f"Item {index},ok\n" for index in range(40))
+    (tmp_path / "data.csv").write_text(f"prompt,completion\n{rows}")
+    return declare(tmp_path, models_tiny=f"source: {tiny / 'model'}")
+
+
+def facts(project, name):
+    return json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]["adapter"]
+
+
+def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(small):
+    command = ["train", "data.csv", "--epochs", "12", "--learning-rate", "0.01"]
+    area = os.path.join(os.environ["BENTOML_HOME"], "okazu/training")  # noqa: PTH118
+    process = psutil.Popen([OKAZU, *command], cwd=small, stderr=subprocess.DEVNULL)
+    until(lambda: process.poll() is not None or any("whole" in f for *_, f in os.walk(area)), 900)
+    process.kill()
+    assert process.wait() != 0 and not (small / "adapters/data.yaml").exists()
+
+    done = okazu(small, *command)
+    assert "went on from its checkpoint at step" in done.stderr
+    assert "108 steps on 36 records" in done.stdout
+    training = facts(small, "data")["training"]
+    assert training["held_out_loss"] < training["base_held_out_loss"] / 10
+    assert okazu(small, "train", "data").stderr == ""
+    with serving(small) as server:
+        assert server.answer("data", "Item 77") == "ok" != server.answer("tiny", "Item 77")
+
+
+def test_a_bad_record_is_reported_by_file_and_line_before_anything_starts(small):
+    append(small / "data.csv", "No answer,")
+    done = okazu(small, "train", "data.csv", status=1)
+    assert done.stderr.startswith(f"Error: {small / 'data.csv'}:42: it has no answer")
+
+
+@pytest.mark.full
+def test_a_record_past_the_context_is_reported_and_never_cut(small):
+    append(small / "data.csv", "word " * 300 + ",ok")
+    assert "data.csv:42: it has 3" in refusal(small, "train", "data.csv")
+
+
+@pytest.mark.full
+def test_qlora_learns_too(small):
+    okazu(small, "train", "data.csv", "--qlora", "--learning-rate", "0.01")
+    training = facts(small, "data")["training"]
+    assert training["held_out_loss"] < training["base_held_out_loss"] / 2
+
+
+@pytest.mark.full
+def test_200_examples_make_an_adapter_that_beats_the_base_on_others(project):
+    (project / "train.jsonl").write_text("".join(CRON_LINES[:200]))
+    okazu(project, "train", "train.jsonl", "--name", "mine")
+    append(project / "adapters/mine.yaml", "verify: {examples: cron-held-out.jsonl}")
+    [proof] = json.loads(okazu(project, "verify", "smollm2:mine", "--json").stdout)
+    assert proof["figures"]["pass_rate"] >= 0.5
+    assert all(s["answers"]["base"] != s["answers"]["expected"] for s in proof["samples"])
+    assert {check["passed"] for check in proof["checks"]} == {True}
