@@ -29,7 +29,7 @@ def test_each_adapter_does_a_job_that_the_base_fails_at(server):
 @pytest.mark.parametrize("model", FOLDERS)
 def test_greedy_answers_equal_pefts(server, expected, model):
     for prompt in PROMPTS:
-        assert_as_peft(server, model, prompt, expected[model, prompt])
+        assert_as_peft(server, model, expected[model, prompt])
 
 
 def test_nothing_leaks_between_adapters_on_one_shared_prompt(server, expected):
@@ -38,7 +38,7 @@ def test_nothing_leaks_between_adapters_on_one_shared_prompt(server, expected):
     random.Random(0).shuffle(models)
 
     def check(model):
-        assert_as_peft(server, model, SHARED_PROMPT, expected[model, SHARED_PROMPT])
+        assert_as_peft(server, model, expected[model, SHARED_PROMPT])
 
     with ThreadPoolExecutor(9) as pool:
         list(pool.map(check, models))

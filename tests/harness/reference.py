@@ -11,10 +11,10 @@ def peft_answers(base, cases):
     return json.loads(with_torch("torch_reference.py", base, stdin=json.dumps(asked)))
 
 
-def assert_as_peft(server, model, prompt, expected, within=0.01):
+def assert_as_peft(server, model, expected, within=0.01):
     count = len(expected["logprobs"])
     assert count >= 4, "this prompt is near a tie too early to show anything"
-    reply = server.ask(model, prompt, max_tokens=count, logprobs=True)
+    reply = server.ask(model, expected["prompt"], max_tokens=count, logprobs=True)
     assert reply.choices[0].message.content == expected["text"]
     assert reply.usage.prompt_tokens == expected["prompt_tokens"]
     # Equal text can hide a slightly wrong scale, or a little of another adapter's cache.

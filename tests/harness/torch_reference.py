@@ -1,7 +1,8 @@
 """Greedy answers by transformers with PEFT, in float32: `torch_reference.py BASE < CASES.json`.
 
 A case has `adapter` (a folder, or null), `prompt` and `tokens`. An answer stops short of the first
-step whose top two tokens are near a tie, where rounding alone could decide.
+step whose top two tokens are near a tie, where rounding alone could decide. If that leaves too
+little, the prompt is made longer.
 """
 
 import json
@@ -43,10 +44,19 @@ def answer(adapter, prompt, tokens):
         top = logits[0].log_softmax(-1).topk(2)
         if top.values[0] - top.values[1] < NEAR_TIE:
             break
+        if "\ufffd" in tokenizer.decode(top.indices[:1]):
+            break  # llama-server gives no logprob for part of a character.
         ids.append(int(top.indices[0]))
         logprobs.append(float(top.values[0]))
+    if len(ids) < 4 and len(prompt) < 100:
+        return answer(adapter, f"{prompt} Please.", tokens)
     text = tokenizer.decode(ids, skip_special_tokens=True)
-    return {"text": text, "logprobs": logprobs, "prompt_tokens": inputs["input_ids"].shape[1]}
+    return {
+        "prompt": prompt,
+        "text": text,
+        "logprobs": logprobs,
+        "prompt_tokens": inputs["input_ids"].shape[1],
+    }
 
 
 print(json.dumps([answer(**case) for case in json.load(sys.stdin)]))

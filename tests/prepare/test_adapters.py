@@ -32,7 +32,7 @@ def assert_all_as_peft(server, base, folders):
     assert all(answer["logprobs"] != answers[0]["logprobs"] for answer in answers[1:])
     # The base comes first and last: no adapter may leave anything behind.
     for name, expected in [*zip(cases, answers, strict=True), ("tiny", answers[0])]:
-        assert_as_peft(server, name, PROMPT, expected)
+        assert_as_peft(server, name, expected)
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=full)])
@@ -90,7 +90,7 @@ def test_an_adapter_that_changes_its_base_is_refused_and_its_merge_answers_as_un
     assert "It is merged into merged" in okazu(project, "prepare").stderr
     with serving(project, "merged") as server:
         [expected] = peft_answers(tiny / base, [(tiny / name, PROMPT)])
-        assert_as_peft(server, "merged", PROMPT, expected)
+        assert_as_peft(server, "merged", expected)
 
 
 @full
@@ -100,7 +100,7 @@ def test_a_merge_lets_llamacpp_serve_what_it_could_not(tmp_path, tiny, name, bas
     okazu(project, "merge", name, "--name", "merged")
     with serving(project, "merged", "--engine", "llamacpp") as server:
         [expected] = peft_answers(tiny / base, [(tiny / name, PROMPT)])
-        assert_as_peft(server, "merged", PROMPT, expected)
+        assert_as_peft(server, "merged", expected)
 
 
 def test_an_adapter_for_another_base_is_refused_and_names_that_base(tmp_path, tiny):

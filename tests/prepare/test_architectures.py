@@ -26,7 +26,7 @@ def test_each_architecture_imports_and_answers_as_under_transformers(tmp_path, m
     [expected] = peft_answers(models / name, [(None, "Hello there")])
     with serving(declare(tmp_path, models_m=f"source: {models / name}"), **NO_GPU) as server:
         assert f"ready on {ON_A_CPU[name]}" in server.log
-        assert_as_peft(server, "m", "Hello there", expected, within=0.05)
+        assert_as_peft(server, "m", expected, within=0.05)
 
 
 @pytest.mark.full

@@ -23,6 +23,7 @@ _CAUSE = re.compile(
     r"^\S*(Error|Exception)\b|^[\w.]+\.(?-i:[A-Z])\w+: |\berror\b|^[\d.]+ E |\u00d7|╰",
     re.IGNORECASE,
 )
+_ASIDE = re.compile(r"    |WARNING |W\d{4} ")
 
 # The service's own settings and secrets are no engine's business, and an engine's own variables
 # would change it behind the declaration's back.
@@ -123,7 +124,7 @@ class Child:
 def explain(what: str, lines: Sequence[str], fix: str) -> OkazuError:
     plain = [_PREFIX.sub("", line) for line in lines]
     # The first errors name the cause. The last ones tend to say only that a worker has gone.
-    causes = [line for line in plain if _CAUSE.search(line) and not line.startswith("    ")]
+    causes = [line for line in plain if _CAUSE.search(line) and not _ASIDE.match(line)]
     shown = "\n".join(f"  {line[:500]}" for line in [*dict.fromkeys(causes)][:4] or plain[-4:])
     known = (advice for pattern, advice in _FIXES if re.search(pattern, shown))
     return OkazuError(f"{what}:\n{shown}\n{next(known, fix)}")

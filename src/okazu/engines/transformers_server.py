@@ -5,13 +5,14 @@ as `wire.py` reads.
 """
 
 import asyncio
+import copy
 import json
 import os
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,16 @@ from peft import PeftModel
 from tokenizers.decoders import DecodeStream
 
 Json = dict[str, Any]
+
+
+def _twin(model: Any) -> Any:
+    """Another tree over the same layers, and so the same weights.
+
+    With a tree to itself, an adapter acts as it does alone. In one tree, some kinds clash.
+    """
+    layers = {id(each): each for each in model.modules() if not any(True for _ in each.children())}
+    tensors = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    return copy.deepcopy(model, layers | tensors)
 
 
 class Loaded:
@@ -41,19 +52,15 @@ class Loaded:
         model.generation_config = transformers.GenerationConfig(
             decoder_start_token_id=own.decoder_start_token_id, pad_token_id=0
         )
-        for index, path in enumerate(plan["adapters"]):
-            if index:
-                model.load_adapter(path, f"a{index}")
-            else:
-                model = PeftModel.from_pretrained(model, path, "a0")
-        self.model = model.eval()
+        self.base = model.eval()
+        with torch.no_grad():  # Some quantized layers unpack themselves on their first use.
+            model(input_ids=self.tensor([0, 0]), labels=self.tensor([0, 0]))
+        self._adapted = [
+            PeftModel.from_pretrained(_twin(model), path).eval() for path in plan["adapters"]
+        ]
 
-    def using(self, adapter: int | None) -> AbstractContextManager[object]:
-        if adapter is not None:
-            self.model.set_adapter(f"a{adapter}", inference_mode=True)
-        elif self.plan["adapters"]:
-            return self.model.disable_adapter()  # type: ignore[no-any-return]
-        return nullcontext()
+    def model(self, adapter: int | None) -> Any:
+        return self.base if adapter is None else self._adapted[adapter]
 
     def prompt(self, body: Json) -> list[int]:
         if "messages" not in body:
@@ -65,17 +72,17 @@ class Loaded:
         return list(self.tokenizer.apply_chat_template(body["messages"], **variables))
 
     def tensor(self, tokens: list[int]) -> Any:
-        return torch.tensor([tokens], device=self.model.device)
+        return torch.tensor([tokens], device=self.base.device)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def score(self, body: Json) -> list[Json]:
         tokens, start = body["tokens"], body["start"]
-        with self.using(body["adapter"]):
-            if self.plan["encoder_decoder"]:
-                inputs, labels = self.tensor(tokens[:start]), self.tensor(tokens[start:])
-                logits = self.model(input_ids=inputs, labels=labels).logits[0]
-            else:
-                logits = self.model(input_ids=self.tensor(tokens)).logits[0, start - 1 : -1]
+        model = self.model(body["adapter"])
+        if self.plan["encoder_decoder"]:
+            inputs, labels = self.tensor(tokens[:start]), self.tensor(tokens[start:])
+            logits = model(input_ids=inputs, labels=labels).logits[0]
+        else:
+            logits = model(input_ids=self.tensor(tokens)).logits[0, start - 1 : -1]
         rows = zip(logits.float().log_softmax(-1), tokens[start:], strict=True)
         return [
             {i: float(row[i]) for i in [*row.topk(body["top"]).indices.tolist(), token]}
@@ -104,15 +111,14 @@ class Answer:
         else:
             torch.seed()
         inputs = loaded.tensor(self._prompt)
-        with loaded.using(body["adapter"]):
-            loaded.model.generate(
-                input_ids=inputs,
-                attention_mask=torch.ones_like(inputs),
-                max_new_tokens=min(body.get("max_tokens", room), room),
-                logits_processor=transformers.LogitsProcessorList([self.adjust]),
-                stopping_criteria=transformers.StoppingCriteriaList([self.take]),
-                **drawing | {"do_sample": True} if body["temperature"] > 1e-5 else {},
-            )
+        loaded.model(body["adapter"]).generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=min(body.get("max_tokens", room), room),
+            logits_processor=transformers.LogitsProcessorList([self.adjust]),
+            stopping_criteria=transformers.StoppingCriteriaList([self.take]),
+            **drawing | {"do_sample": True} if body["temperature"] > 1e-5 else {},
+        )
         usage = {"prompt_tokens": len(self._prompt), "completion_tokens": len(self._tokens)}
         send({"choices": [{"text": self._held, "finish_reason": self._reason}], "usage": usage})
 

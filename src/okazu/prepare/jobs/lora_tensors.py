@@ -18,7 +18,7 @@ _RESPELLINGS = (
     (r"^(module\.|base_model\.model\.)*", PREFIX),
     # An adapter's name, as in a state dict that was saved directly.
     (r"(\.lora_\w+|\.trainable_tokens_delta)\.(?!weight$|bias$)[^.]+", r"\1"),
-    (r"\.modules_to_save\.[^.]+(?=\.)", ""),
+    (r"\.modules_to_save(\.[^.]+(?=\.))?", ""),
     (r"(\.lora_magnitude_vector)\.weight$", r"\1"),
 )
 

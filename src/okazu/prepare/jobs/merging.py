@@ -27,12 +27,8 @@ def merge(base: str, adapter: str, target: str, trusted: bool, dtype: str, saved
         raise Refusal("it acts only after its invocation tokens, so it cannot be merged.")
     before = adapted(input_ids=tokens, labels=tokens).logits.float().log_softmax(-1)
     was_tied = getattr(model.config, "tie_word_embeddings", False)
-    if was_tied:
-        # Or a change to the head would reach the embeddings too, and the other way round.
-        head = model.get_output_embeddings()
-        for layer in (each for each in head.modules() if isinstance(each, torch.nn.Linear)):
-            layer.weight = torch.nn.Parameter(layer.weight.clone())
-        model.config.tie_word_embeddings = False
+    _unshare(adapted)
+    model.config.tie_word_embeddings = False
     merged = adapted.merge_and_unload(safe_merge=True)
     after = merged(input_ids=tokens, labels=tokens).logits.float().log_softmax(-1)
     if (before.exp() * (before - after)).sum(-1).mean() > _MOST_KL:
@@ -46,6 +42,16 @@ def merge(base: str, adapter: str, target: str, trusted: bool, dtype: str, saved
     ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
     merged.generation_config.eos_token_id = [e for e in dict.fromkeys(ends) if e is not None]
     merged.to(getattr(torch, saved_as)).save_pretrained(target)
+
+
+def _unshare(model: Any) -> None:
+    """Or a change to a tied head or a replicated layer would reach its twin too."""
+    seen = set()
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.data_ptr() in seen:
+                setattr(module, name, torch.nn.Parameter(weight.clone()))
+            seen.add(weight.data_ptr())
 
 
 def _resize(model: Any, tensors: dict[str, Any], tokens: int) -> None:
