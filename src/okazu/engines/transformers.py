@@ -26,8 +26,8 @@ from okazu.settings import Settings
 
 _SERVER = Path(__file__).with_name("transformers_server.py")
 
-# GPTQModel would start more workers than there are cores, and compile its kernels at each start.
-ENV = OFFLINE | {"GPTQMODEL_CPU_WORKERS": "1", "TORCH_COMPILE_DISABLE": "1"}
+# Left alone, GPTQModel fails to import on two cores, and compiles kernels at each start.
+ENV = OFFLINE | {"GPTQMODEL_CPU_WORKERS": "2", "TORCH_COMPILE_DISABLE": "1"}
 
 
 def install(settings: Settings, hardware: Hardware) -> Path:
