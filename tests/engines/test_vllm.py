@@ -60,6 +60,18 @@ def test_vllms_own_parser_accepts_the_gpu_commands():
     assert (adapters["max_lora_rank"], len(adapters["lora_modules"])) == (64, 2)
 
 
+@pytest.mark.full
+def test_vllm_lacks_lora_for_the_architectures_that_okazu_keeps_from_it():
+    python = vllm.install(load_settings(), Hardware.detect())
+    names = ["LlamaForCausalLM", *vllm.WITHOUT_LORA]
+    script = (
+        "import sys; from vllm.model_executor.models import ModelRegistry as r, supports_lora\n"
+        "print([n for n in sys.argv[1:] if supports_lora(r.models[n].load_model_cls())])"
+    )
+    output = run(None, python, "-P", "-c", script, *names, **OFFLINE, VLLM_NO_USAGE_STATS=1).stdout
+    assert output.splitlines()[-1] == "['LlamaForCausalLM']"
+
+
 def test_the_scheduler_is_told_how_many_adapters_a_gpu_batch_holds():
     assert vllm.launch(model(ranks=[8] * 20), GPUS, SOCKET).capacity.adapters == 8
     launch = vllm.launch(model(ranks=[8] * 20, engine_args="--max-loras=12"), GPUS, SOCKET)

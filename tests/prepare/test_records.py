@@ -40,6 +40,8 @@ def read(folder, name, content):
         ("a.jsonl", lines({"conversations": c} for c in chats("from", "value", "human", "gpt"))),
         ("a.jsonl", lines({"prompt": chat[:1], "completion": chat[1:]} for chat in chats())),
         ("a.jsonl", lines({"Instruction": p, "input": "", "Output": a} for p, a in PAIRS)),
+        ("a.jsonl", lines({"prompt": c[:1], "answer": c[1]["content"]} for c in chats())),
+        ("a.jsonl", lines({"prompt": c[0]["content"], "completion": c[1:]} for c in chats())),
         ("a.jsonl", JSONL.replace('"42"', "42")),
         ("a.csv", CSV),
         ("a.csv", CSV.replace("\n", "\r\n").encode("cp1252")),
@@ -47,7 +49,7 @@ def read(folder, name, content):
         ("a.csv", 'sep=;\nprompt;completion\nCafé, at 9?;0 9 * * *\n"Say ""hi"";\nthen stop";42'),
         ("a.tsv", 'input\toutput\nCafé, at 9?\t0 9 * * *\n\n"Say ""hi"";\nthen stop"\t42'),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_records_as_people_save_them_mean_the_same(tmp_path, name, content):
     found = [[(m.role, m.content) for m in r.messages] for r in read(tmp_path, name, content)]
@@ -55,7 +57,12 @@ def test_records_as_people_save_them_mean_the_same(tmp_path, name, content):
 
 
 def test_an_instruction_takes_its_input_and_system_prompt_and_an_answer_may_be_json(tmp_path):
-    row = {"system": "Be brief.", "instruction": "Add.", "input": "1, 2", "output": {"sum": 3}}
+    row = {
+        "system_prompt": "Be brief.",
+        "instruction": "Add.",
+        "input": "1, 2",
+        "output": {"sum": 3},
+    }
     [record] = read(tmp_path, "a.jsonl", json.dumps(row))
     assert [m.content for m in record.messages] == ["Be brief.", "Add.\n\n1, 2", '{"sum": 3}']
 
@@ -73,6 +80,7 @@ def test_an_instruction_takes_its_input_and_system_prompt_and_an_answer_may_be_j
         ("a.jsonl", lines([ROWS[0] | {"tools": [{}]}]), "tools is not supported"),
         ("a.jsonl", '{"prompt": "\\ud83d", "completion": "a"}', "half of a character"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
+        ("a.jsonl", lines([[m | {"weight": 0} for m in chats()[0]]]), "has weight 0"),
         ("a.jsonl", "\n", "holds no records"),
         ("a.csv", CSV + "one, two,three", ":5: it has 3 cells, but the header has 2"),
         ("a.csv", CSV + "one,", ":5: it has no answer"),
@@ -81,7 +89,7 @@ def test_an_instruction_takes_its_input_and_system_prompt_and_an_answer_may_be_j
         ("a.csv", "prompt,output,Output\na,b,c", "two columns are named output"),
         ("a.parquet", b"PAR1\0\0\x15\x04", "is not a text file"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_record_is_named_by_file_and_line(tmp_path, name, content, message):
     with pytest.raises(OkazuError, match=f"^{tmp_path / name}") as caught:

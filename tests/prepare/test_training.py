@@ -1,10 +1,13 @@
 import json
 import os
 import subprocess
+from types import SimpleNamespace
 
+import jinja2
 import psutil
 import pytest
 
+from okazu.prepare.jobs.prompts import answer_text, prompt_text
 from tests.harness.processes import OKAZU, okazu, refusal, serving, until
 from tests.harness.projects import ROOT, append, declare
 
@@ -38,6 +41,30 @@ def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(smal
     assert okazu(small, "train", "data").stderr == ""
     with serving(small) as server:
         assert server.answer("data", "Item 77") == "ok" != server.answer("tiny", "Item 77")
+    assert "the only copy" in refusal(small, "remove", "data")
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        ("{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"
+         "{{ '<assistant>' if add_generation_prompt }}", "A</>"),
+        # As Mistral's does, it puts the system prompt into the last turn, if that is the user's.
+        ("{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
+         "{{ m.content }}]{% else %} {{ m.content }}</s>{% endif %}{% endfor %}", " A</s>"),
+    ],
+)  # fmt: skip
+def test_only_the_answer_is_trained_on(template, answer):
+    def render(chat, chat_template, tokenize, add_generation_prompt=False):
+        variables = {"messages": chat, "add_generation_prompt": add_generation_prompt}
+        return jinja2.Template(chat_template).render(variables)
+
+    tokenizer = SimpleNamespace(apply_chat_template=render)
+    turns = {"system": "S", "user": "Q", "assistant": "A"}
+    chat = [{"role": role, "content": content} for role, content in turns.items()]
+    assert (
+        answer_text(chat, prompt_text(chat[:2], tokenizer, template), tokenizer, template) == answer
+    )
 
 
 def test_a_bad_record_is_reported_by_file_and_line_before_anything_starts(small):

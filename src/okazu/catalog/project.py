@@ -170,7 +170,10 @@ class Catalog:
         if base:
             if declared.trust_remote_code and not base.options.trust_remote_code:
                 raise OkazuError(f"trust_remote_code belongs at the top. Set it for {base.root}.")
-            values = base.options.model_dump(include=set(_INHERITED)) | values
+            inherited = base.options.model_dump(include=set(_INHERITED))
+            if declared.merge:
+                del inherited["chat_template"]  # The merge writes the right one into its files.
+            values = inherited | values
         start = (name, file, declared, EngineOptions(**values))
         calibration = self.path(file, declared.calibration) if declared.calibration else None
         recipe = (declared.quantize, calibration)

@@ -34,6 +34,8 @@ class AdapterChecks(Strict):
     min_pass_rate: _Share = 0.5
     max_kl: _Limit | None = None
     check_base: bool = True
+    chat: bool | None = None
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
 
 
 class Training(Strict):

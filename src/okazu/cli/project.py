@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from okazu.cli.options import engine_option, existing_catalog, this_catalog
+from okazu.errors import OkazuError
 from okazu.progress import size_text
 from okazu.settings import load_settings
 
@@ -78,7 +79,8 @@ def prepare(names: tuple[str, ...]) -> None:
 def remove(name: str, yes: bool) -> None:
     """Delete a declaration and its store entries.
 
-    Its source stays, and so does any entry that a Bento uses.
+    Its source stays, and so does any entry that a Bento uses. Another project that shares an entry
+    makes it again at its next `prepare`.
     """
     from okazu.prepare import removing
 
@@ -86,6 +88,11 @@ def remove(name: str, yes: bool) -> None:
     removal = removing.plan_removal(catalog, name)
     size = size_text(sum(entry.size for entry in removal.entries))
     what = f"{removal.file} and {len(removal.entries)} store entries ({size})"
+    if not yes and any(e.manifest.adapter and e.adapter.training for e in removal.entries):
+        raise OkazuError(
+            f"The store has the only copy of {removal.name}'s trained weights. Keep them with "
+            f"`okazu export {removal.name} DIR`, then give --yes."
+        )
     if not yes and sys.stdin.isatty():
         click.confirm(f"Delete {what}?", abort=True)
     removing.remove(catalog, removal)

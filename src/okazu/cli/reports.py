@@ -59,7 +59,7 @@ def show(name: str, as_json: bool) -> None:
         manifest = entry.manifest
         facts = {"size": size_text(entry.size), "parent": manifest.parent, "path": entry.path}
         for part in filter(None, (manifest.origin, manifest.model, manifest.adapter)):
-            facts |= part.model_dump(exclude={"chat_template"})
+            facts |= part.model_dump(exclude={"chat_template", "tool_template"})
         click.echo(f"\n{entry.tag}")
         print_table((f"  {key}", value) for key, value in facts.items() if value)
     for found in item.evidence:

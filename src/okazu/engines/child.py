@@ -17,7 +17,8 @@ from okazu.progress import Report, step
 
 _log = logging.getLogger("bentoml.okazu")
 _TETHER = Path(__file__).with_name("tether.py")
-_COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\]")  # as ninja and llama-quantize print it
+# As ninja, llama-quantize and LLM Compressor print it.
+_COUNTER = re.compile(r"[\[(] *(\d+)/ *(\d+)[\])]")
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(ERROR [\d:\- ]+\[\S+\] )?")
 _CAUSE = re.compile(
     r"^\S*(Error|Exception)\b|^[\w.]+\.(?-i:[A-Z])\w+: |\berror\b|^[\d.]+ E |\u00d7|╰",

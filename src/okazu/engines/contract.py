@@ -50,11 +50,15 @@ class ServedModel:
         own = None if adapter is None else self.adapters[adapter].chat_template
         return own or self.options.chat_template or self.facts.chat_template
 
+    @property
+    def tool_template(self) -> str | None:
+        return (None if self.engine_template else self.facts.tool_template) or self.chat_template()
+
     @cached_property
     def own_templates(self) -> list[str]:
         return list(dict.fromkeys(filter(None, (each.chat_template for each in self.adapters))))
 
-    @property
+    @cached_property
     def engine_template(self) -> str | None:
         """What to give the engine in place of the template in the model's files, if anything."""
         if not self.own_templates:

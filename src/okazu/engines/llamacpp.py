@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import re
 import tempfile
@@ -135,7 +136,8 @@ async def score(wire: Wire, model: ServedModel, adapter: int | None, passage: Pa
         reply = await wire.call("/completion", body | _lora(model, adapter))
         for step in reply.get("completion_probabilities", ()):
             listed = [*step["top_logprobs"], step]
-            return {each["id"]: max(each["logprob"] or 0, -9999) for each in listed}
+            # JSON has no NaN, so it writes null.
+            return {e["id"]: math.nan if e["logprob"] is None else e["logprob"] for e in listed}
         return None
 
     scores: Scores = []

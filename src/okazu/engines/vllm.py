@@ -33,6 +33,13 @@ _BASE = "base"
 _GPU_SLOTS, _GPU_MEMORY, _BATCH_ADAPTERS = 256, 0.9, 8
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
+# The better-known classes that lack vLLM's SupportsLoRA. With another, vLLM fails at start.
+WITHOUT_LORA = (
+    "BloomForCausalLM", "DbrxForCausalLM", "FalconForCausalLM", "FalconMambaForCausalLM",
+    "Gemma3nForCausalLM", "GPT2LMHeadModel", "GPTJForCausalLM", "Mamba2ForCausalLM",
+    "MambaForCausalLM", "StableLmForCausalLM", "Zamba2ForCausalLM",
+)  # fmt: skip
+
 _RESERVED = {
     "Set context_length instead.": ("--max-model-len",),
     "Set slots instead.": ("--max-num-seqs",),
@@ -131,7 +138,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--disable-log-stats",
         *(word for path in files for word in ("--chat-template", str(path))),
         *(["--trust-remote-code"] if options.trust_remote_code else []),
-        *_tool_args(model.chat_template() or ""),
+        *_tool_args(model.tool_template or ""),
         *_adapter_args(model, batch_adapters),
         *extra,
     ]

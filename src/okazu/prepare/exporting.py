@@ -12,6 +12,7 @@ from okazu.prepare.workspace import Workspace, open_workspace
 from okazu.progress import size_text, step
 from okazu.settings import Settings
 from okazu.store.entries import Entry
+from okazu.store.lock import Lock
 
 
 def export(catalog: Catalog, name: str, folder: Path, settings: Settings) -> Entry:
@@ -31,6 +32,9 @@ def export(catalog: Catalog, name: str, folder: Path, settings: Settings) -> Ent
             shutil.copyfile(entry.path / file, Path(draft, file))
         for file in entry.manifest.files:
             Path(draft, file).rename(folder / file)
+    adapter, model = catalog.adapters.get(name.lower()), catalog.models.get(name.lower())
+    if template := (adapter and adapter.chat_template) or (model and model.options.chat_template):
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
     return entry
 
 
@@ -40,7 +44,10 @@ def _entry(catalog: Catalog, name: str, space: Workspace) -> Entry:
     if name in catalog.models:
         return variant_of(catalog.models[name], weights_of(catalog, name, space), space)
     stem, _, version = name.partition(":")
-    for entry in space.store.versions(stem) if re.fullmatch(r"\w[-.\w]*", stem) else ():
+    entries = space.store.versions(stem) if re.fullmatch(r"\w[-.\w]*", stem) else []
+    # The store is shared, and keeps old versions. A bare name means this project's own.
+    locked = Lock.of(catalog.folder).tags()
+    for entry in sorted(entries, key=lambda entry: entry.tag not in locked):
         if version in ("", "latest", entry.version):
             return space.store.get(entry.tag)
     known = did_you_mean(name, [each.name for each in catalog.everything()])

@@ -56,6 +56,7 @@ class GgufFile:
             context_length=self._size("context_length") or 2048,
             vocab_size=len(tokens.data),
             chat_template=self._value("tokenizer.chat_template"),
+            tool_template=self._value("tokenizer.chat_template.tool_use"),
             sampling={name: value for name, value in sampling.items() if value is not None},
         )
 

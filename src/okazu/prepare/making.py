@@ -8,6 +8,7 @@ from okazu.errors import OkazuError, about
 from okazu.prepare.importing import import_adapter, import_model
 from okazu.prepare.merging import merge
 from okazu.prepare.quantizers import bnb, gguf, gptq
+from okazu.prepare.templates import own_template
 from okazu.prepare.training import train
 from okazu.prepare.workspace import Workspace
 from okazu.store.entries import Entry
@@ -25,8 +26,10 @@ def weights_of(catalog: Catalog, name: str, space: Workspace) -> Entry:
     base = weights_of(catalog, model.declared.base, space) if model.declared.base else None
     if base and model.merged:
         adapter = adapter_of(catalog, model.merged, space)
+        parent = catalog.models[model.merged.root]
+        template = own_template(model.merged, adapter, parent, base) or parent.options.chat_template
         with about(model.file):
-            return merge(model, base, adapter, space)
+            return merge(model, base, adapter, template, space)
     with about(model.file):
         return import_model(model, space, base and weights_of(catalog, model.root, space))
 

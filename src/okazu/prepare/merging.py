@@ -6,19 +6,20 @@ from okazu.catalog.project import Model
 from okazu.engines.installs.environments import TOOLS
 from okazu.errors import OkazuError
 from okazu.prepare.checkpoint_files import TOKENIZER_FILES, add_side_files
-from okazu.prepare.workspace import Workspace
+from okazu.prepare.workspace import Workspace, exact_dtype
 from okazu.store.entries import Entry
 from okazu.store.manifest import Description, ModelFacts
 
 
-def merge(model: Model, base: Entry, adapter: Entry, space: Workspace) -> Entry:
+def merge(
+    model: Model, base: Entry, adapter: Entry, template: str | None, space: Workspace
+) -> Entry:
     if base.model.quantized or base.model.format == "gguf" or adapter.adapter.format == "gguf":
         raise OkazuError(
             "a merge takes a PEFT adapter and an unquantized transformers model. Declare those as "
             "the sources, and quantize the result."
         )
     trusted = model.options.trust_remote_code
-    template = model.merged and model.merged.chat_template
 
     def make(draft: Path) -> Description:
         space.store.require_space(base.size)
@@ -36,7 +37,7 @@ def merge(model: Model, base: Entry, adapter: Entry, space: Workspace) -> Entry:
             adapter=adapter.path,
             target=draft,
             trusted=trusted,
-            dtype=space.exact_dtype(base),
+            dtype=exact_dtype(base, space.hardware.memory),
             saved_as=base.model.weight_type,
         )
         facts = space.workshop.run(

@@ -12,6 +12,7 @@ from okazu.errors import OkazuError, about
 from okazu.prepare import forms
 from okazu.prepare.making import adapter_of, variant_of, weights_of
 from okazu.prepare.placement import likely_engine, place
+from okazu.prepare.templates import own_template
 from okazu.prepare.workspace import Workspace, open_workspace
 from okazu.progress import warn
 from okazu.settings import EngineName, Settings
@@ -91,12 +92,7 @@ def _lock_adapter(
         served = forms.adapter_form(
             adapter.name, entry, root, ENGINES[engine].loads, model.options.trust_remote_code, space
         )
-    # Trainers save a copy of the base's template, which gives way to a declared one as that does.
-    saved = (entry.adapter.chat_template or "").strip()
-    usual = [
-        (t or "").strip() for t in (None, root.model.chat_template, model.options.chat_template)
-    ]
-    own = adapter.chat_template or (None if saved in usual else entry.adapter.chat_template)
+    own = own_template(adapter, entry, model, root)
     return LockedAdapter(tag=entry.tag, served=served.tag, chat_template=own)
 
 

@@ -8,6 +8,7 @@ from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sources import is_gguf
 from okazu.engines.installs.llamacpp import llama_source
 from okazu.engines.table import ENGINES, Need, able_engines, choose_engine, quantized_need
+from okazu.engines.vllm import WITHOUT_LORA
 from okazu.errors import OkazuError, about
 from okazu.prepare.workspace import Workspace
 from okazu.settings import EngineName
@@ -34,6 +35,8 @@ def place(
     needs = [_weights_need(model, facts)]
     if facts.encoder_decoder:
         needs.append("an encoder-decoder model")
+    if adapters and facts.architecture in WITHOUT_LORA:
+        needs.append("adapters on an architecture that vLLM cannot adapt")
     with about(model.file):
         engine = choose_engine(needs, named, hardware)
         if engine == "llamacpp" and not _converts(facts, space):

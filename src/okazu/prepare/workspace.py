@@ -43,11 +43,6 @@ class Workspace:
     def digest(self, file: Path) -> str:
         return remembered_digest(existing_file(file), self.store.workspace / "digests")
 
-    def exact_dtype(self, model: Entry) -> str:
-        """float32 where the model fits in memory so, and else its own type."""
-        room = sum(gpu.memory for gpu in self.hardware.gpus) or self.hardware.memory
-        return "float32" if _WIDENED * model.size < room else "auto"
-
     def listing(self, source: Source) -> Listing:
         if source not in self._listings:
             if isinstance(source, HubSource):
@@ -73,6 +68,11 @@ class Workspace:
             )
             self._configs.add(folder)
         return folder
+
+
+def exact_dtype(model: Entry, memory: int) -> str:
+    """float32 where the model fits in this memory so, and else its own type."""
+    return "float32" if _WIDENED * model.size < memory else "auto"
 
 
 @contextmanager

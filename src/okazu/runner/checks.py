@@ -56,7 +56,7 @@ def _check_chat(chat: Chat, model: ServedModel, adapter: int | None) -> None:
             f"model's. Leave out tools, or give {model.name} the same chat_template.",
             param="tools",
         )
-    if chat.tools and not re.search(r"\{[{%][^}]*\btools\b", template):
+    if chat.tools and not re.search(r"\{[{%][^}]*\btools\b", model.tool_template or ""):
         raise RequestError(
             f"The chat template of {model.name} has no place for tools. Leave them out, or serve a "
             "model that was trained to call them.",

@@ -30,6 +30,8 @@ class ModelFacts(Record):
     context_length: int
     vocab_size: int
     chat_template: str | None = None
+    tool_template: str | None = None
+    """The one that engines use in its place for a request with tools."""
     sampling: dict[str, float] = Field(default_factory=dict)
     """The defaults in the model's generation config."""
 

@@ -3,7 +3,6 @@ import random
 
 import pytest
 
-from okazu.prepare.provenance import model_name
 from okazu.prepare.verify import measures
 from okazu.prepare.verify.questions import matches
 
@@ -57,25 +56,10 @@ def test_an_adapters_scale_is_found_under_a_quantizers_larger_error(scale):
         (" 0 9 * * *\n", "0 9 * * *", "exact", True),
         ('{"b":1,"a":null}', '{"a": null, "b": 1}', "exact", True),
         ('{"a": true}', '{"a": 1}', "exact", False),
+        ("<think>\n\n</think>\n\nParis", "Paris", "exact", True),
         ("It is Paris.", "paris", "exact", False),
         ("It is Paris.", "paris", "contains", True),
     ],
 )
 def test_an_answer_matches_by_its_words_or_its_json(answer, expected, how, passes):
     assert matches(answer, expected, how) == passes
-
-
-@pytest.mark.parametrize(
-    ("recorded", "same"),
-    [
-        ("unsloth/llama-3.1-8b-instruct-unsloth-bnb-4bit", True),
-        ("someone/Meta-Llama-3.1-8B-Instruct-GPTQ-INT4", True),
-        ("/cache/hub/models--meta-llama--Llama-3.1-8B-Instruct/snapshots/0e9e39f/", True),
-        ("D:\\models\\Llama-3.1-8B-Instruct", True),
-        ("meta-llama/Llama-3.1-8B", False),
-        ("meta-llama/Meta-Llama-3-8B-Instruct", False),
-        ("someone/Llama-3.1-8B-Instruct-abliterated", False),
-    ],
-)
-def test_a_re_upload_or_a_path_keeps_a_models_name_and_a_sibling_does_not(recorded, same):
-    assert (model_name(recorded) == model_name("meta-llama/Llama-3.1-8B-Instruct")) == same

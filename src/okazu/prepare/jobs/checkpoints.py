@@ -21,14 +21,14 @@ def read_json(path: Path) -> dict[str, Any]:
         raise Refusal(f"{path.name} is not a JSON object ({error}). Mend or restore it.") from None
 
 
-def chat_template(folder: Path) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
+def chat_template(folder: Path, name: str = "default") -> str | None:
+    if name == "default" and (file := folder / "chat_template.jinja").exists():
         return file.read_text("utf-8-sig")
     template = read_json(folder / "tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
         named = {each["name"]: each["template"] for each in template}
-        template = named.get("tool_use") or named.get("default")
-    return template or None
+        return named.get(name) or None
+    return template or None if name == "default" else None
 
 
 def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
@@ -76,6 +76,7 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         "context_length": _context_length(config),
         "vocab_size": config.vocab_size,
         "chat_template": chat_template(path),
+        "tool_template": chat_template(path, "tool_use"),
         "sampling": {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
     }
 

@@ -10,7 +10,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 
 from . import Refusal
-from .loading import load_model, load_tokenizer, show_progress
+from .loading import load_model, load_tokenizer
 
 _ROW, _MOST_ROWS, _SAMPLED_TOGETHER = 256, 1024, 64
 _GROUP_SIZES = (128, 64, 32)
@@ -29,8 +29,10 @@ def quantize(
     tokenizer = load_tokenizer(source, trusted)
     # LLM Compressor moves one layer at a time to the GPU.
     model = load_model(source, trusted, device_map="cpu")
-    head = model.get_output_embeddings()
-    layers = [m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head]
+    linear = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    # Neither the head nor a vision tower.
+    decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    layers = [module for module in linear.values() if module in decoder]
     if not layers or model.config.is_encoder_decoder:
         raise Refusal(f"{weight_type} cannot quantize a {model.config.model_type}. Use bnb-int8.")
     # Eight-bit activations go with one scale for each row of weights.
@@ -47,7 +49,7 @@ def quantize(
     }
     if weight_type == "w8a8":
         scheme["input_activations"] = whole | {"strategy": "token", "dynamic": True}
-    ignored = [name for name, module in model.named_modules() if module is head]
+    ignored = [name for name, module in linear.items() if module not in decoder]
     oneshot(
         model=model,
         processor=tokenizer,
@@ -84,7 +86,6 @@ def _sampled(source: str, trusted: bool, tokenizer: Any, count: int, length: int
     model, rows = load_model(source, trusted), []
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     for done in range(0, count, _SAMPLED_TOGETHER):
-        show_progress(done, count)
         starts = torch.full((min(_SAMPLED_TOGETHER, count - done), 1), start, device=model.device)
         rows += model.generate(
             starts,

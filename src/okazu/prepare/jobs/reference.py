@@ -66,7 +66,7 @@ def measure(
                 logits = model(input_ids=inputs[:, :start], labels=inputs[:, start:]).logits[0]
             else:
                 logits = model(input_ids=inputs).logits[0, start - 1 : -1]
-        return logits.float().log_softmax(-1).cpu()
+        return logits.float().log_softmax(-1).nan_to_num(-9999, neginf=-9999).cpu()
 
     scores: list[list[Any]] = [[] for _ in asks]
     # Variants are mostly asked about the same tokens, which then take one pass.

@@ -16,7 +16,7 @@ from trl import SFTConfig, SFTTrainer
 from . import Refusal
 from .bnb import bnb_config
 from .loading import load_model, load_tokenizer, show_progress
-from .prompts import Chat, prompt_text, text_tokens
+from .prompts import Chat, answer_text, prompt_text, text_tokens
 
 _CHECKPOINT_SECONDS, _IGNORED, _WHOLE = 30, -100, "whole"
 
@@ -107,13 +107,7 @@ def _rows(
     for end in (index for index, message in enumerate(chat) if message["role"] == "assistant"):
         try:
             prompt = prompt_text(chat[:end], tokenizer, template)
-            if template:
-                whole = tokenizer.apply_chat_template(
-                    chat[: end + 1], chat_template=template, tokenize=False
-                )
-                answer = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
-            else:
-                answer = chat[end]["content"] + tokenizer.eos_token
+            answer = answer_text(chat[: end + 1], prompt, tokenizer, template)
         except (TemplateError, TypeError) as error:
             raise Refusal(f"{place}: the chat template refuses it ({error}). Mend it.") from None
         asked = text_tokens(prompt, tokenizer, template)

@@ -42,6 +42,8 @@ def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -
                 f"{model.file}: {origin} has {tokens} tokens, which is thin for calibration. Give "
                 f"{enough} or more, or check the result with `okazu verify {model.name}`."
             )
+        if weight_type == "gptq-4bit" and not found["group_size"]:
+            warn(f"{model.file}: no group size divides its layers, so it loses more. Verify it.")
         add_side_files(weights, draft)
         found |= {"weight_type": weight_type, "calibration": f"{tokens} tokens of {origin}"}
         return Description(model=weights.model.model_copy(update=found | {"quantized": True}))

@@ -8,6 +8,7 @@ from okazu.errors import OkazuError, did_you_mean
 from okazu.generation import Message
 
 _CHATS = ("messages", "conversations", "conversation")
+_SYSTEMS = ("system", "system_prompt", "system_message")
 _ASKS = ("instruction", "prompt", "question", "query", "user")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("completion", "output", "response", "answer", "target", "expected", "assistant")
@@ -32,7 +33,8 @@ def is_header(cells: Collection[str]) -> bool:
 
 def messages_of(record: object) -> tuple[Message, ...]:
     fields = _fields({"messages": record} if isinstance(record, list) else record)
-    messages = [Message("system", _text(fields["system"]))] if "system" in fields else []
+    system = _one_of(fields, _SYSTEMS)
+    messages = [Message("system", _text(fields[system]))] if system else []
     if chat := _one_of(fields, _CHATS):
         messages += _chat(fields[chat])
     else:
@@ -48,7 +50,7 @@ def _fields(record: object) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise OkazuError('it is no record. Write {"prompt": "...", "completion": "..."}.')
     fields = {
-        key.strip().lower(): value
+        key.strip().lower().replace(" ", "_"): value
         for key, value in record.items()
         if value not in (None, []) and str(value).strip()
     }
@@ -73,14 +75,17 @@ def _exchange(fields: Mapping[str, Any]) -> list[Message]:
             f"it has no {lacks}, only {has}. "
             "Give it messages, or prompt and completion, or instruction and output."
         )
-    if _is_chat(asks[0]) and _is_chat(fields[answer]):
-        return _chat(asks[0] + fields[answer])
-    prompt = "\n\n".join(map(_text, asks))
-    return [Message("user", prompt), Message("assistant", _text(fields[answer]))]
+    prompt, reply = "\n\n".join(map(_text, asks)), fields[answer]
+    if _is_chat(asks[0]) and len(asks) > 1:
+        raise OkazuError("it has both messages as its prompt and an input. Join the two.")
+    asked = _chat(asks[0]) if _is_chat(asks[0]) else [Message("user", prompt)]
+    return asked + (_chat(reply) if _is_chat(reply) else [Message("assistant", _text(reply))])
 
 
 def _is_chat(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(v, dict) and "role" in v for v in value)
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and {"role", "content"} <= each.keys() for each in value
+    )
 
 
 def _chat(value: object) -> list[Message]:
@@ -94,6 +99,8 @@ def _chat(value: object) -> list[Message]:
     for number, fields in enumerate(map(_fields, value), 1):
         role = str(fields.get("role") or fields.get("from")).strip().lower()
         content = fields.get("content", fields.get("value"))
+        if fields.get("weight") == 0:
+            raise OkazuError(f"message {number} has weight 0, but every answer counts. Remove it.")
         if role not in _ROLES:
             known = did_you_mean(role, ("system", "user", "assistant"))
             raise OkazuError(f"message {number} has the role {role[:50]}. {known}")

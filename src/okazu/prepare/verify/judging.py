@@ -55,7 +55,7 @@ def judge_model(
     else:
         finding = "not measured: declare the unquantized model, and set base to it"
         found.check("divergence", None, finding)
-    _check_prompts(found, seen)
+    _check_engine(found, seen)
     found.samples = _samples(seen, answers)
     return found
 
@@ -88,7 +88,7 @@ def judge_adapter(
         answers["PEFT"] = measured.answers
     else:
         found.check("divergence", None, "not measured: PEFT cannot load a GGUF adapter")
-    _check_prompts(found, seen)
+    _check_engine(found, seen)
     verdict, finding = recorded
     passed = None if verdict == "unknown" or not declared.check_base else verdict == "same"
     found.check("base", passed, finding, "Set base to that model, or verify.check_base to false.")
@@ -98,7 +98,9 @@ def judge_adapter(
     return found
 
 
-def _check_prompts(found: Findings, seen: Observation) -> None:
+def _check_engine(found: Findings, seen: Observation) -> None:
+    if any(max(step.values()) == measures.IMPOSSIBLE for step in _joined(seen.scores)):
+        found.check("numbers", False, "it gives NaN", "Try another dtype, or quantize it again.")
     counts = zip((answer.prompt_tokens for answer in seen.answers), seen.prompts, strict=False)
     odd = [(served, len(tokens)) for served, tokens in counts if served != len(tokens)]
     finding = "as many tokens as under transformers"

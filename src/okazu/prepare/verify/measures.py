@@ -9,13 +9,16 @@ from okazu.engines.contract import Scores
 SCALES = (0, 0.25, 0.5, 1, 2, 4, 8)
 """The multiples of an adapter's strength that PEFT is asked about."""
 
+IMPOSSIBLE = -9999.0
+"""Stands for a log-probability that is no finite number."""
+
 _LEAST_REST = 1e-6
 # Another scale than 1 must explain what was served this much better, or noise could choose it.
 _CLEARLY = 0.8
 
 
 def perplexity(scores: Scores, tokens: Sequence[int]) -> float:
-    mean = fmean(step.get(token, -math.inf) for step, token in zip(scores, tokens, strict=True))
+    mean = fmean(step.get(token, IMPOSSIBLE) for step, token in zip(scores, tokens, strict=True))
     return math.exp(min(-mean, 100))
 
 

@@ -1,6 +1,7 @@
 """Start a prepared model's engine as the service would, and record what it does."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from okazu.engines.contract import Passage, Scores
 from okazu.errors import OkazuError, about
 from okazu.generation import Chat, Delta, GenerationRequest, Sampling
 from okazu.prepare.records.reading import as_json
+from okazu.prepare.verify.measures import IMPOSSIBLE
 from okazu.prepare.verify.questions import COMPARED, SHOWN, Question
 from okazu.prepare.verify.reference import Reference
 from okazu.progress import step
@@ -34,6 +36,8 @@ class Asking:
 
     questions: Sequence[Question]
     as_chat: bool = True
+    max_tokens: int | None = None
+    """By default, room for the expected answer."""
 
 
 @dataclass
@@ -99,7 +103,7 @@ class Observer:
         seen.scores = await self._scores(adapter, seen.passages)
         seen.base_scores = await self._scores(None, seen.passages)
         shown = [Question(each.messages) for each in asking.questions[:SHOWN]]
-        seen.base_answers = await self._answers(None, replace(asking, questions=shown))
+        seen.base_answers = await self._answers(None, Asking(shown, asking.as_chat))
         return seen
 
     async def _asked(self, adapter: int | None, asking: Asking) -> tuple[Observation, list[Any]]:
@@ -117,8 +121,9 @@ class Observer:
 
         async def ask(question: Question) -> Answer:
             # No token is shorter than a byte, so this leaves room for any right answer.
-            length = max(ANSWER_TOKENS, len((question.expected or "").encode()) + 8)
-            sampling = replace(_GREEDY, max_tokens=min(length, self._supervisor.context // 2))
+            length = max(ANSWER_TOKENS, len((question.expected or "").encode()) + 16)
+            length = min(asking.max_tokens or length, self._supervisor.context // 2)
+            sampling = replace(_GREEDY, max_tokens=length)
             text = "\n\n".join(message.content for message in question.messages)
             request = GenerationRequest(Chat(question.messages) if as_chat else text, sampling)
             with about(question.place):
@@ -150,7 +155,8 @@ class Observer:
         with step(f"Scoring {self._name(adapter)}") as report:
             for passage in passages:
                 report(len(scores), len(passages))
-                scores.append(await self._supervisor.score(adapter, passage))
+                steps = await self._supervisor.score(adapter, passage)
+                scores.append([{token: _number(v) for token, v in s.items()} for s in steps])
         return scores
 
     def _template(self, adapter: int | None, asking: Asking) -> str | None:
@@ -159,3 +165,7 @@ class Observer:
     def _name(self, adapter: int | None) -> str:
         suffix = "" if adapter is None else f":{self._model.adapters[adapter].name}"
         return self._model.name + suffix
+
+
+def _number(logprob: float) -> float:
+    return max(logprob, IMPOSSIBLE) if math.isfinite(logprob) else IMPOSSIBLE

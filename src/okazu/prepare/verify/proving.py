@@ -23,6 +23,8 @@ from okazu.settings import Settings
 from okazu.store.evidence import Evidence, Found, save_evidence
 from okazu.store.lock import Lock, LockedModel
 
+_LONG_ANSWER = 512
+
 
 @dataclass
 class _Target:
@@ -68,9 +70,15 @@ def _targets(catalog: Catalog, names: Sequence[str]) -> list[_Target]:
             if model is last:
                 target.text = _text(catalog, model)
             for adapter in adapters:
-                as_chat = not adapter.declared.train or adapter.declared.train.chat
-                target.adapters[adapter.name] = Asking(adapter_questions(catalog, adapter), as_chat)
+                target.adapters[adapter.name] = _asking(catalog, adapter)
     return sorted(targets.values(), key=lambda target: target.model.root)
+
+
+def _asking(catalog: Catalog, adapter: Adapter) -> Asking:
+    checks, train = adapter.declared.verify, adapter.declared.train
+    as_chat = (not train or train.chat) if checks.chat is None else checks.chat
+    length = checks.max_tokens or (_LONG_ANSWER if checks.match == "contains" else None)
+    return Asking(adapter_questions(catalog, adapter), as_chat, length)
 
 
 def _text(catalog: Catalog, model: Model) -> str:

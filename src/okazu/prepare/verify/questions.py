@@ -1,6 +1,7 @@
 """The prompts that a model or an adapter is asked, and whether an answer is the expected one."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from okazu.prepare.verify.subjects import checked_file
 
 MOST_EXAMPLES, COMPARED, SHOWN = 200, 6, 3
 
+_THOUGHT = re.compile(r"\A.*?</think>", re.DOTALL)
 _GENERAL = (
     "What is the capital of France?",
     "Write one sentence about the sea.",
@@ -47,6 +49,7 @@ def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
 
 
 def matches(answer: str, expected: str, how: str) -> bool:
+    answer, expected = (_THOUGHT.sub("", text) for text in (answer, expected))
     if how == "contains":
         return expected.strip().casefold() in answer.casefold()
     try:

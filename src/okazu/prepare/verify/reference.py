@@ -6,7 +6,7 @@ from typing import Any
 
 from okazu.engines.contract import Passage, Scores
 from okazu.prepare.workshop import Tools
-from okazu.prepare.workspace import Workspace
+from okazu.prepare.workspace import Workspace, exact_dtype
 from okazu.store.entries import Entry
 
 _FIX = "Check the free memory: the unquantized model must fit in it."
@@ -43,10 +43,13 @@ class Reference:
             {"tokens": passage.tokens, "start": passage.start, "ids": list(map(list, scores))}
             for passage, scores in served
         ]
+        hardware = self._space.hardware
         found = self._run(
             f"Measuring {name} under {'PEFT' if adapter else 'transformers'}",
             "measure",
-            dtype=self._space.exact_dtype(self._root),
+            dtype=exact_dtype(
+                self._root, sum(gpu.memory for gpu in hardware.gpus) or hardware.memory
+            ),
             adapter=adapter and adapter.path,
             scales=scales,
             asks=asks,
