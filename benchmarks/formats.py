@@ -1,6 +1,7 @@
 """The table of every format: `.venv/bin/python benchmarks/formats.py [CHART.svg]`.
 
-It quantizes SmolLM2-135M each way, and prints what `okazu verify` measures.
+It quantizes SmolLM2-135M each way, and prints what `okazu verify` measures. It takes about 35
+minutes on two cores.
 """
 
 import json

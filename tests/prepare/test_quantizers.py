@@ -21,6 +21,8 @@ def assert_serves_both_adapters(project, name, *options, engine):
         assert server.answer("cron", CRON_PROMPT) == CRON
         assert json.loads(server.answer("support", TICKET_PROMPT)) == TICKET
         assert CRON not in server.answer(name, CRON_PROMPT, max_tokens=12)
+    for file in project.glob("adapters/*-held-out.jsonl"):  # All 100 take minutes on some engines.
+        file.write_text("".join(file.read_text().splitlines(keepends=True)[:6]))
     okazu(project, "verify", name, *options)
 
 

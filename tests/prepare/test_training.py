@@ -50,8 +50,9 @@ def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(smal
         ("{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"
          "{{ '<assistant>' if add_generation_prompt }}", "A</>"),
         # As Mistral's does, it puts the system prompt into the last turn, if that is the user's.
-        ("{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}"
-         "{{ m.content }}]{% else %} {{ m.content }}</s>{% endif %}{% endfor %}", " A</s>"),
+        ("{% for m in messages[1:] %}{% if m.role == 'user' %}"
+         "[{{ messages[0].content if loop.last }}{{ m.content }}]"
+         "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}", " A</s>"),
     ],
 )  # fmt: skip
 def test_only_the_answer_is_trained_on(template, answer):

@@ -53,8 +53,11 @@ class Loaded:
             decoder_start_token_id=own.decoder_start_token_id, pad_token_id=0
         )
         self.base = model.eval()
-        with torch.no_grad():  # Some quantized layers unpack themselves on their first use.
-            model(input_ids=self.tensor([0, 0]), labels=self.tensor([0, 0]))
+        # compressed-tensors unpacks on first use, which must come before the twins. NF4 must wait:
+        # on a CPU its first use repacks it, and loading an adapter then turns it to noise.
+        if not getattr(model, "is_loaded_in_4bit", False):
+            with torch.no_grad():
+                model(input_ids=self.tensor([0, 0]), labels=self.tensor([0, 0]))
         self._adapted = [
             PeftModel.from_pretrained(_twin(model), path).eval() for path in plan["adapters"]
         ]

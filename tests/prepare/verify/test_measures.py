@@ -44,7 +44,7 @@ def test_kl_over_the_likeliest_tokens_is_a_lower_bound_of_the_full_one(seed):
 @pytest.mark.parametrize("scale", measures.SCALES)
 def test_an_adapters_scale_is_found_under_a_quantizers_larger_error(scale):
     draw = random.Random(0)
-    base, effect, error = logits(draw, 2), logits(draw, 0.2), logits(draw, 1)
+    base, effect, error = logits(draw, 2), logits(draw, 0.5), logits(draw, 1)
     reference = {s: scores(added((1, base), (s, effect))) for s in measures.SCALES}
     served = [scores(added((1, base), (1, error), (s, effect))) for s in (scale, 0)]
     assert measures.served_scale(*served, reference) == scale

@@ -49,16 +49,24 @@ def _top(step: Mapping[int, float]) -> int:
 def served_scale(adapted: Scores, base: Scores, reference: Mapping[float, Scores]) -> float:
     """The scale at which PEFT moves the logits most as the adapter does on the engine.
 
-    Each side's own base is taken off first, which takes most of a quantizer's error with it.
+    Each side's own base is taken off first, which takes most of a quantizer's error with it. A
+    strong adapter can undo some of that error, and then seems weaker, so the logits as they stand
+    must agree.
     """
-    errors = dict.fromkeys(reference, 0.0)
-    for index, (after, before) in enumerate(zip(adapted, base, strict=True)):
-        unmoved = reference[0][index]
-        tokens = after.keys() & before.keys() & unmoved.keys()
-        for scale, scores in reference.items() if tokens else ():
-            moved = scores[index]
-            gaps = [after[t] - before[t] - (moved[t] - unmoved[t]) for t in tokens]
-            mean = fmean(gaps)  # A shift of every logit changes nothing.
-            errors[scale] += sum((gap - mean) ** 2 for gap in gaps)
-    best = min(errors, key=errors.__getitem__)
-    return best if errors[best] < _CLEARLY * errors[1] else 1
+    moved = {
+        s: _distance(_less(adapted, base), _less(r, reference[0])) for s, r in reference.items()
+    }
+    best = min(moved, key=moved.__getitem__)
+    agreed = _distance(adapted, reference[best]) < _distance(adapted, reference[1])
+    return best if agreed and moved[best] < _CLEARLY * moved[1] else 1
+
+
+def _less(scores: Scores, other: Scores) -> Scores:
+    pairs = zip(scores, other, strict=True)
+    return [{t: one[t] - two[t] for t in one.keys() & two.keys()} for one, two in pairs]
+
+
+def _distance(scores: Scores, other: Scores) -> float:
+    """The sum of squared gaps. A shift of every logit at one step changes nothing."""
+    gaps = [list(step.values()) for step in _less(scores, other) if step]
+    return sum(sum(gap**2 for gap in step) - sum(step) ** 2 / len(step) for step in gaps)
