@@ -22,7 +22,7 @@ def first_cells(page, pattern):
         ("commands.md", r"OKAZU_(\w+)", [*map(str.upper, Settings.model_fields), "URL"]),
         (
             "declarations.md",
-            r"(?!support|cron)(\w+)",
+            r"(\w+)",
             ModelDeclaration.model_fields | AdapterDeclaration.model_fields,
         ),
         ("training.md", r"(\w+)` \|", Training.model_fields),

@@ -30,6 +30,7 @@ def engine_for(need):
     return choose_engine([need], None, Hardware.detect())
 
 
+@full
 def test_gptq_warns_of_thin_calibration_and_records_its_lineage(tmp_path, tiny):
     project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}")
     (project / "few.txt").write_text("Only a few words.")

@@ -25,6 +25,7 @@ def facts(project, name):
     return json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]["adapter"]
 
 
+@pytest.mark.full
 def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(small):
     command = ["train", "data.csv", "--epochs", "12", "--learning-rate", "0.01"]
     area = os.path.join(os.environ["BENTOML_HOME"], "okazu/training")  # noqa: PTH118
