@@ -18,7 +18,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in refused]
 
 
-@pytest.fixture(scope="package", params=["llamacpp", "vllm", "transformers"])
+@pytest.fixture(
+    scope="package",
+    params=["llamacpp", "vllm", pytest.param("transformers", marks=pytest.mark.full)],
+)
 def server(request, tmp_path_factory, entries):
     """The example project in float32. Without tools, its template writes what SmolLM2's does."""
     project = example_project(tmp_path_factory.mktemp("api"))

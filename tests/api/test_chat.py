@@ -88,7 +88,7 @@ def test_logprobs_cover_the_answer_with_the_likeliest_first(server):
 
 @pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
 def test_a_penalty_turns_an_answer_away_from_repeating_itself(server, penalty):
-    prompt, fields = "Count from 1 to 10, with commas.", {"max_tokens": 24}
+    prompt, fields = STORY, {"max_tokens": 40}
     usual = server.answer("smollm2", prompt, **fields)
     assert server.answer("smollm2", prompt, extra_body={penalty: 2}, **fields) != usual
 

@@ -1,9 +1,6 @@
 import pytest
 
 from okazu.engines.hardware import Gpu, cgroup_limits, visible_gpus
-from okazu.engines.table import choose_engine
-from okazu.errors import OkazuError
-from tests.engines.sizes import CPU, GPUS
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/box",
@@ -37,21 +34,3 @@ def test_the_tightest_cgroup_limit_counts(tmp_path, files, limits):
 )
 def test_cuda_visible_devices_is_followed(visible, names):
     assert [gpu.name for gpu in visible_gpus([Gpu("a", 1), Gpu("b", 1)], visible)] == list(names)
-
-
-@pytest.mark.parametrize(
-    ("weights", "named", "hardware", "engine"),
-    [
-        ("unquantized", None, GPUS, "vllm"),
-        ("unquantized", None, CPU, "llamacpp"),
-        ("unquantized", "vllm", CPU, "vllm"),
-        ("GGUF", None, GPUS, "llamacpp"),
-    ],
-)
-def test_the_engine_follows_the_weights_and_the_hardware(weights, named, hardware, engine):
-    assert choose_engine(weights, named, hardware) == engine
-
-
-def test_an_engine_that_cannot_run_the_weights_names_one_that_can():
-    with pytest.raises(OkazuError, match="Use the engine llamacpp"):
-        choose_engine("GGUF", "vllm", GPUS)

@@ -35,3 +35,9 @@ def test_vllm_runs_gptq_on_a_cpu_only_by_name_and_with_bf16():
 def test_weights_that_no_engine_runs_here_are_refused():
     with pytest.raises(OkazuError, match="no engine runs other quantized weights on this CPU"):
         choose_engine([quantized_need("fp8")], None, CPU)
+
+
+def test_an_engine_that_cannot_run_the_weights_names_one_that_can():
+    assert choose_engine(["unquantized weights"], "vllm", CPU) == "vllm"
+    with pytest.raises(OkazuError, match="Use the engine llamacpp"):
+        choose_engine(["GGUF"], "vllm", GPUS)

@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import pytest
+
 from tests.harness.hub import COMMIT, TOKEN, hub
 from tests.harness.processes import free_port, okazu, refusal, serving
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT, append, declare
@@ -30,6 +32,7 @@ def test_a_missing_source_is_named_with_the_fix(tmp_path):
     assert "models/none does not exist" in refusal(project, "prepare")
 
 
+@pytest.mark.full
 def test_a_gguf_file_is_served_with_a_gguf_adapter_and_a_peft_one(tmp_path, entries):
     project = declare(tmp_path)
     okazu(project, "add", entries["smollm2-q8"], "--name", "file")

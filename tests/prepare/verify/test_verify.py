@@ -58,8 +58,8 @@ class TestTheExamplesOnQ4:
         assert set(checks(alone).values()) == set(checks(adapted).values()) == {True}
         assert 0.05 < alone["figures"]["kl"] < 0.6
         assert alone["figures"]["perplexity"] > alone["figures"]["base_perplexity"]
-        answers = adapted["samples"][0]["answers"]
-        assert answers["served"] == answers["PEFT"] != answers["base"]
+        answers = [sample["answers"] for sample in adapted["samples"]]
+        assert any(a["served"] == a["PEFT"] == a["expected"] != a["base"] for a in answers)
 
     def test_the_perplexity_is_llama_perplexitys(self, proven, entries):
         project, proofs = proven
