@@ -25,7 +25,7 @@ MODELS = {
     "qwen": ("qwen2", GATED),
     "mistral": ("mistral", GATED),
     "opt": ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 64, "init_std": 0.3}),
-    "falcon": ("falcon", {}),
+    "falcon": ("falcon", {"num_kv_heads": 1}),
     "starcoder": ("gpt_bigcode", {"n_inner": 256}),
 }
 

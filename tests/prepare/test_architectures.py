@@ -8,8 +8,9 @@ from tests.harness.processes import okazu, serving, with_torch
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
 
-ON_A_CPU = dict.fromkeys(("phi", "qwen", "mistral", "falcon", "starcoder"), "llamacpp")
-ON_A_CPU["opt"] = "transformers"
+ON_A_CPU = dict.fromkeys(("phi", "mistral", "falcon", "starcoder"), "llamacpp")
+# llama.cpp knows no OPT, and not the tokenizer that this Qwen borrows.
+ON_A_CPU |= dict.fromkeys(("opt", "qwen"), "transformers")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 

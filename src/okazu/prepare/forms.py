@@ -6,12 +6,17 @@ from pathlib import Path
 from okazu.engines.installs.llamacpp import VERSION, llama_source
 from okazu.errors import OkazuError
 from okazu.prepare.workspace import Workspace
+from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
 from okazu.store.manifest import Description
 
 LLAMA_TOOL = f"llama.cpp of llama-cpp-python {VERSION}"
 FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _PLAIN = {"plain": "1"}
+
+
+class Unconvertible(OkazuError):
+    """Another engine may still run the model."""
 
 
 def model_form(name: str, model: Entry, dtype: str, space: Workspace) -> Entry:
@@ -22,16 +27,23 @@ def model_form(name: str, model: Entry, dtype: str, space: Workspace) -> Entry:
         return model
     weight_type = FLOATS.get(model.model.weight_type if dtype == "auto" else dtype, "f32")
 
+    # A failure is noted too, so that it costs its time once.
+    failure = space.store.workspace / "unconvertible" / f"{model.version}-{VERSION}"
+
     def make(draft: Path) -> Description:
+        if failure.exists():
+            raise Unconvertible(failure.read_text("utf-8"))
         space.store.require_space(model.size)
-        space.workshop.run(
+        if cause := space.workshop.run(
             f"Converting {name} to GGUF",
-            "converters.convert",
-            fix="llama.cpp may not know its tokenizer. Use the engine transformers.",
+            "converters.convert_model",
+            fix="Check the free memory, or use the engine transformers.",
             llama=llama_source(space.settings),
-            script="convert_hf_to_gguf.py",
             arguments=[model.path, "--outtype", weight_type, "--outfile", draft / "model.gguf"],
-        )
+        ):
+            failure.parent.mkdir(exist_ok=True)
+            write_atomically(failure, f"llama.cpp cannot convert {name} ({cause})")
+            raise Unconvertible(failure.read_text("utf-8"))
         changes = {"format": "gguf", "weight_type": weight_type}
         return Description(model=model.model.model_copy(update=changes))
 

@@ -62,7 +62,7 @@ def _prepare_model(catalog: Catalog, model: Model, space: Workspace) -> LockedMo
     root, weights = (weights_of(catalog, name, space) for name in (model.root, model.name))
     entries = {each.name: adapter_of(catalog, each, space) for each in catalog.adapters_of(model)}
     facts = {name: entry.adapter for name, entry in entries.items()}
-    engine, names = place(catalog, model, weights.model, facts, space)
+    engine, names = place(catalog, model, weights, facts, space)
     for option in unused_options(engine, model.options):
         warn(f"{model.file}: {option} has no effect on the engine {engine}.")
     adapters = {

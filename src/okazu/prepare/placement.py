@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from okazu.catalog.declarations import GGUF_TYPES
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sources import is_gguf
-from okazu.engines.installs.llamacpp import llama_source
 from okazu.engines.table import ENGINES, Need, able_engines, choose_engine, quantized_need
 from okazu.engines.vllm import WITHOUT_LORA
 from okazu.errors import OkazuError, about
+from okazu.prepare.forms import Unconvertible, model_form
 from okazu.prepare.workspace import Workspace
 from okazu.settings import EngineName
+from okazu.store.entries import Entry
 from okazu.store.manifest import AdapterFacts, ModelFacts
 
 
@@ -27,11 +28,12 @@ def likely_engine(model: Model, space: Workspace) -> EngineName:
 def place(
     catalog: Catalog,
     model: Model,
-    facts: ModelFacts,
+    weights: Entry,
     adapters: Mapping[str, AdapterFacts],
     space: Workspace,
 ) -> tuple[EngineName, list[str]]:
     named, hardware = space.settings.engine or model.declared.engine, space.hardware
+    facts = weights.model
     needs = [_weights_need(model, facts)]
     if facts.encoder_decoder:
         needs.append("an encoder-decoder model")
@@ -39,9 +41,14 @@ def place(
         needs.append("adapters on an architecture that vLLM cannot adapt")
     with about(model.file):
         engine = choose_engine(needs, named, hardware)
-        if engine == "llamacpp" and not _converts(facts, space):
-            needs.append("an architecture that llama.cpp lacks")
-            engine = choose_engine(needs, named, hardware)
+        try:
+            if engine == "llamacpp" and facts.format != "gguf":
+                model_form(model.origin, weights, model.options.dtype, space)
+        except Unconvertible as error:
+            needs.append("a model that llama.cpp cannot convert")
+            with about(error):
+                engine = choose_engine(needs, named, hardware)
+            space.warn(f"{model.file}: {error}, so it runs on {engine}.")
     unmerged = [name for name in adapters if not catalog.merges_of(name)]
     for name in unmerged:
         adapter, (need, cause) = catalog.adapters[name], _adapter_need(adapters[name])
@@ -90,13 +97,6 @@ def _adapter_need(facts: AdapterFacts) -> tuple[Need | None, str]:
     return (
         ("an adapter beyond plain LoRA", facts.beyond_plain) if facts.beyond_plain else (None, "")
     )
-
-
-def _converts(facts: ModelFacts, space: Workspace) -> bool:
-    if facts.format == "gguf":
-        return True
-    table = llama_source(space.settings) / "conversion" / "__init__.py"
-    return f'"{facts.architecture}":' in table.read_text("utf-8")
 
 
 def _merge_offer(adapter: Adapter) -> str:

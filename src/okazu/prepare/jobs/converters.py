@@ -18,6 +18,19 @@ def convert(llama: str, script: str, arguments: list[str]) -> None:
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def convert_model(llama: str, arguments: list[str]) -> str | None:
+    """Return why the converter cannot read this model, if it cannot."""
+    try:
+        convert(llama, "convert_hf_to_gguf.py", arguments)
+    except SystemExit:
+        return "its architecture is not supported"
+    except (ValueError, LookupError, AssertionError, RuntimeError) as error:
+        if "allocate" in str(error):
+            raise
+        return f"{type(error).__name__}: {str(error)[:200]}"
+    return None
+
+
 def write_config(llama: str, gguf: str, target: str) -> None:
     """Write the config.json that a GGUF model's header amounts to, beside a link to it."""
     _use(llama)
