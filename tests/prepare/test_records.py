@@ -44,7 +44,7 @@ def read(folder, name, content):
         ("a.jsonl", lines({"prompt": c[0]["content"], "completion": c[1:]} for c in chats())),
         ("a.jsonl", JSONL.replace('"42"', "42")),
         ("a.csv", CSV),
-        ("a.csv", CSV.replace("\n", "\r\n").encode("cp1252")),
+        ("a.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", "My data,\n,\n" + CSV.replace("prompt,completion", "Question , Answer") + ",\n"),
         ("a.csv", 'sep=;\nprompt;completion\nCafé, at 9?;0 9 * * *\n"Say ""hi"";\nthen stop";42'),
         ("a.tsv", 'input\toutput\nCafé, at 9?\t0 9 * * *\n\n"Say ""hi"";\nthen stop"\t42'),
@@ -54,6 +54,11 @@ def read(folder, name, content):
 def test_records_as_people_save_them_mean_the_same(tmp_path, name, content):
     found = [[(m.role, m.content) for m in r.messages] for r in read(tmp_path, name, content)]
     assert found == [[("user", prompt), ("assistant", answer)] for prompt, answer in PAIRS]
+
+
+def test_rare_characters_in_utf8_are_never_taken_for_another_encoding(tmp_path):
+    [record] = read(tmp_path, "a.csv", f"prompt,completion\n{'凋眶敖笨' * 9},ok")
+    assert record.messages[0].content == "凋眶敖笨" * 9
 
 
 def test_an_instruction_takes_its_input_and_system_prompt_and_an_answer_may_be_json(tmp_path):
@@ -85,11 +90,12 @@ def test_an_instruction_takes_its_input_and_system_prompt_and_an_answer_may_be_j
         ("a.csv", CSV + "one, two,three", ":5: it has 3 cells, but the header has 2"),
         ("a.csv", CSV + "one,", ":5: it has no answer"),
         ("a.csv", CSV + '"one,two\n', ":5: unexpected end of data"),
+        ("a.csv", CSV.encode("cp1252"), ":2: it is not UTF-8 text"),
         ("a.csv", "a,b\nc,d", "no header names its columns"),
         ("a.csv", "prompt,output,Output\na,b,c", "two columns are named output"),
         ("a.parquet", b"PAR1\0\0\x15\x04", "is not a text file"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_bad_record_is_named_by_file_and_line(tmp_path, name, content, message):
     with pytest.raises(OkazuError, match=f"^{tmp_path / name}") as caught:

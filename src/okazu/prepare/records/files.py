@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
-
 from okazu.errors import OkazuError
 from okazu.prepare.records.shapes import is_header
 
@@ -37,11 +35,19 @@ def existing_file(path: Path) -> Path:
 def read_text(path: Path) -> str:
     if existing_file(path).stat().st_size > MAX_BYTES:
         raise OkazuError(f"{path} is over {MAX_BYTES // 10**6} MB. Give a part of it.")
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    decoded = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=10).best()
-    if decoded is None or "\0" in (text := str(decoded)):
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        # A legacy code page cannot be told from its bytes, and a wrong guess would be trained on.
+        line = data.count(b"\n", 0, error.start) + 1
+        raise OkazuError(
+            f"{path}:{line}: it is not UTF-8 text. Save it as JSONL or CSV in UTF-8; Excel calls "
+            "that CSV UTF-8."
+        ) from None
+    if "\0" in text:
         raise OkazuError(f"{path} is not a text file. Save it as JSONL or CSV, in UTF-8.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
