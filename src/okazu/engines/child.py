@@ -33,7 +33,8 @@ _WITHHELD = ("OKAZU_", "LLAMA_ARG_", "LLAMA_API_KEY", "VLLM_API_KEY", "PYTHONPAT
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 _FIXES = (
-    ("No space left on device|Disk quota exceeded", f"The disk is full. {DISK_FIX}"),
+    # The last is all that llama-quantize says of a failed write.
+    ("No space left on device|Disk quota exceeded|iostream error", f"The disk is full. {DISK_FIX}"),
     (
         "contains custom code|trust_remote_code ?=.?True|trust-remote-code",
         "The model needs its own code. Read that code, then set `trust_remote_code: true` in the "
