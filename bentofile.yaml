@@ -1,4 +1,4 @@
 service: "service:svc"
+# okazu adds the lock, the weights, the engine and itself.
 include:
-  - service.py
-  - okazu.lock
+  - "/*.py"

@@ -1,18 +1,12 @@
-import os
+import json
 import shutil
 import sys
 
 import pytest
-from uv import find_uv_bin
 
 from tests.harness.processes import run, serving
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT
-
-INDEX = {"UV_DEFAULT_INDEX": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
-
-
-def uv(folder, *arguments):
-    run(folder, find_uv_bin(), *arguments, **INDEX)
+from tests.harness.tools import uv
 
 
 def wheel(folder):
@@ -33,11 +27,15 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.full)])
-def test_an_installed_okazu_writes_a_project_and_serves_it(tmp_path, entries, package):
+def test_an_installed_okazu_writes_a_project_that_serves_and_builds(tmp_path, entries, package):
     uv(tmp_path, "venv", "--python", sys.executable, "env")
     pins = ROOT / "scripts/pins.txt"
     uv(tmp_path, "pip", "install", "--compile-bytecode", "-p", "env", "-c", pins, package(tmp_path))
     program = tmp_path / "env/bin/okazu"
     run(tmp_path, program, "init", "project")
     with serving(tmp_path / "project", program=program) as server:
+        assert server.answer("cron", CRON_PROMPT) == CRON
+    tag = json.loads(run(tmp_path / "project", program, "build", "--json").stdout)["tag"]
+    uv(tmp_path, "pip", "uninstall", "-p", "env", "okazu")
+    with serving(tmp_path, tag, program=program.with_name("bentoml")) as server:
         assert server.answer("cron", CRON_PROMPT) == CRON

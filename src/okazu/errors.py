@@ -5,6 +5,8 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import click
+
 DISK_FIX = (
     "Free some space, or move BENTOML_HOME (models) or OKAZU_HOME (engines) to a larger disk, "
     "then run the command again."
@@ -52,3 +54,15 @@ def file_errors_explained() -> Iterator[None]:
         raise OkazuError(
             f"{path}: {error.strerror}. Check the path and its permissions."
         ) from error
+
+
+@contextmanager
+def shown_plainly() -> Iterator[None]:
+    """Within a command, okazu's or BentoML's, end it with the message alone."""
+    try:
+        with file_errors_explained():
+            yield
+    except OkazuError as error:
+        if not click.get_current_context(silent=True):
+            raise
+        raise click.ClickException(str(error)) from None

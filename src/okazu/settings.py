@@ -9,6 +9,9 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from okazu.errors import OkazuError, did_you_mean
 
+IMAGE_HOME = Path("/opt/okazu-engines")
+"""Where the image of a Bento has its engines."""
+
 
 def _engine_spelling(value: object) -> object:
     return "".join(filter(str.isalnum, value.lower())) if isinstance(value, str) else value
@@ -31,6 +34,10 @@ def _default_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "okazu")
 
 
+def _in_image(program: str) -> Path | None:
+    return IMAGE_HOME / program if os.access(IMAGE_HOME / program, os.X_OK) else None
+
+
 EngineName = Annotated[
     Literal["vllm", "llamacpp", "transformers"], BeforeValidator(_engine_spelling)
 ]
@@ -47,10 +54,12 @@ class Settings(BaseSettings):
     max_queue: int = Field(512, ge=1)
     patience: float = Field(2.0, ge=0)
     home: _Path = Field(default_factory=_default_home)
-    llama_server: _Path | None = None
-    vllm_python: _Path | None = None
+    allow_stale: bool = False
+    allow_failed: bool = False
+    llama_server: _Path | None = _in_image("llamacpp/llama-server")
+    vllm_python: _Path | None = _in_image("vllm/bin/python")
     tools_python: _Path | None = None
-    transformers_python: _Path | None = None
+    transformers_python: _Path | None = _in_image("transformers/bin/python")
     training_python: _Path | None = None
 
 

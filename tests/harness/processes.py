@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -46,6 +47,13 @@ def refusal(folder, *arguments, **env):
     stderr = okazu(folder, *arguments, status=1, **env).stderr
     assert f"\n{stderr}".count("\nError: ") == 1, stderr
     return stderr.partition("Error: ")[2]
+
+
+def offline(folder, questions, *command, unshare="-rn", **env):
+    """What `offline.py` reports of the server that this command starts."""
+    script = Path(__file__).with_name("offline.py")
+    arguments = ["unshare", unshare, sys.executable, "-P", script, *command]
+    return json.loads(run(folder, *arguments, stdin=json.dumps(questions), **env).stdout)
 
 
 def with_torch(script, *arguments, stdin="", quantizers=False, folder=None):
@@ -109,12 +117,17 @@ class Server:
         return self.ask(model, prompt, **fields).choices[0].message.content
 
 
-@contextmanager
-def serving(folder, *arguments, program=OKAZU, wait=True, **env):
+def serving(folder, *arguments, program=OKAZU, **options):
     port = free_port()
+    command = [program, "serve", *arguments, "--host", "127.0.0.1", "--port", port]
+    return started(folder, command, port, **options)
+
+
+@contextmanager
+def started(folder, command, port, wait=True, **env):
     with tempfile.NamedTemporaryFile() as log:
         process = psutil.Popen(
-            [program, "serve", *map(str, arguments), "--host", "127.0.0.1", "--port", str(port)],
+            list(map(str, command)),
             cwd=folder,
             env=os.environ | {name: str(value) for name, value in env.items()},
             stdout=log,

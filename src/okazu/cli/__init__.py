@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from okazu.cli import doctor, making, project, proofs, reports, serve, talk
-from okazu.errors import OkazuError, file_errors_explained
+from okazu.cli import doctor, making, project, proofs, reports, serve, shipping, talk
+from okazu.errors import shown_plainly
 
 
 class _Commands(click.Group):
@@ -13,11 +13,8 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with file_errors_explained():
-                return super().invoke(ctx)
-        except OkazuError as error:
-            raise click.ClickException(str(error)) from None
+        with shown_plainly():
+            return super().invoke(ctx)
 
 
 @click.group(
@@ -25,7 +22,8 @@ class _Commands(click.Group):
     commands=[
         *(project.init, project.add, project.prepare, reports.list_, reports.show, project.remove),
         *(making.train, making.merge, proofs.verify, making.export),
-        *(serve.serve, talk.query, talk.chat, doctor.doctor),
+        *(serve.serve, talk.query, talk.chat),
+        *(shipping.build, shipping.containerize, shipping.deploy, doctor.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -2,13 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from okazu.catalog.project import Catalog, project_folder
 from okazu.errors import OkazuError
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _set_engine(_: click.Context, __: click.Parameter, engine: str | None) -> None:
@@ -16,14 +19,28 @@ def _set_engine(_: click.Context, __: click.Parameter, engine: str | None) -> No
         os.environ["OKAZU_ENGINE"] = "llamacpp" if engine == "llama.cpp" else engine
 
 
-engine_option = click.option(
-    "--engine",
-    type=click.Choice(["vllm", "llamacpp", "llama.cpp", "transformers"], case_sensitive=False),
-    metavar="[vllm|llamacpp|transformers]",
-    callback=_set_engine,
-    expose_value=False,
-    help="Default: the fastest one that runs the model on this machine.",
-)
+def set_engine(help: str) -> Decorator:
+    return click.option(
+        "--engine",
+        type=click.Choice(["vllm", "llamacpp", "llama.cpp", "transformers"], case_sensitive=False),
+        metavar="[vllm|llamacpp|transformers]",
+        callback=_set_engine,
+        expose_value=False,
+        help=help,
+    )
+
+
+engine_option = set_engine("Default: the fastest one that runs the model on this machine.")
+
+
+def _set_setting(_: click.Context, option: click.Parameter, value: object) -> None:
+    if value is not None and value is not False:
+        os.environ[f"OKAZU_{option.name}".upper()] = str(value)
+
+
+def setting_flag(flag: str, help: str) -> Decorator:
+    """It sets the OKAZU_* variable of the same name."""
+    return click.option(flag, is_flag=True, callback=_set_setting, expose_value=False, help=help)
 
 
 def _chart_file(_: click.Context, __: click.Parameter, file: Path | None) -> Path | None:

@@ -35,6 +35,7 @@ class ServedAdapter:
     rank: int
     chat_template: str | None = None
     """Its own, where that is not its model's."""
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class ServedModel:
     facts: ModelFacts
     options: EngineOptions
     adapters: tuple[ServedAdapter, ...] = ()
+
+    @property
+    def total_size(self) -> int:
+        return self.size + sum(adapter.size for adapter in self.adapters)
 
     def chat_template(self, adapter: int | None = None) -> str | None:
         own = None if adapter is None else self.adapters[adapter].chat_template

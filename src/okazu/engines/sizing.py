@@ -23,6 +23,15 @@ class CachePlan:
     size: int
 
 
+def least_cache(model: ServedModel) -> int:
+    """The bytes for the declared slots and context, or else for the least that is of use."""
+    context = model.options.context_length or min(_USUAL_CONTEXT, model.facts.context_length)
+    token = (
+        model.facts.layers * model.facts.kv_width * (4 if model.facts.weight_type == "f32" else 2)
+    )
+    return (model.options.slots or _LEAST_SLOTS) * context * token
+
+
 def cache_plan(
     model: ServedModel, hardware: Hardware, declared: int | None, value_bytes: int
 ) -> CachePlan:

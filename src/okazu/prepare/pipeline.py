@@ -27,7 +27,7 @@ def prepare(catalog: Catalog, models: Sequence[Model], settings: Settings) -> Lo
             _find_sources(catalog, model, space)
         likely = {likely_engine(model, space) for model in models}
         installs = {engine: _installing(engine, space) for engine in likely}
-        locked = {model.name: _prepare_model(catalog, model, space) for model in models}
+        locked = {model.name: locked_model(catalog, model, space) for model in models}
         for model in models:
             engine = locked[model.name].engine
             if engine in installs:
@@ -58,7 +58,7 @@ def _find_sources(catalog: Catalog, model: Model, space: Workspace) -> None:
             space.digest(model.calibration)
 
 
-def _prepare_model(catalog: Catalog, model: Model, space: Workspace) -> LockedModel:
+def locked_model(catalog: Catalog, model: Model, space: Workspace) -> LockedModel:
     root, weights = (weights_of(catalog, name, space) for name in (model.root, model.name))
     entries = {each.name: adapter_of(catalog, each, space) for each in catalog.adapters_of(model)}
     facts = {name: entry.adapter for name, entry in entries.items()}

@@ -22,7 +22,7 @@ def likely_engine(model: Model, space: Workspace) -> EngineName:
     if not model.quantize and not is_gguf(model.source) and named:
         return named
     with about(model.file):
-        return choose_engine([_weights_need(model, None)], named, space.hardware)
+        return choose_engine([_weights_need(model, None)], named, space.target)
 
 
 def place(
@@ -32,7 +32,7 @@ def place(
     adapters: Mapping[str, AdapterFacts],
     space: Workspace,
 ) -> tuple[EngineName, list[str]]:
-    named, hardware = space.settings.engine or model.declared.engine, space.hardware
+    named, hardware = space.settings.engine or model.declared.engine, space.target
     facts = weights.model
     needs = [_weights_need(model, facts)]
     if facts.encoder_decoder:

@@ -27,6 +27,8 @@ _WIDENED = 3
 class Workspace:
     settings: Settings
     hardware: Hardware
+    target: Hardware
+    """What will serve: this machine, except in a build."""
     store: Store
     workshop: Workshop
     commits: dict[str, str]
@@ -80,4 +82,4 @@ def open_workspace(project: Path, settings: Settings) -> Iterator[Workspace]:
     hardware = Hardware.detect()
     with Workshop(settings, hardware) as workshop:
         commits = dict(Lock.of(project).commits)
-        yield Workspace(settings, hardware, Store.open(), workshop, commits)
+        yield Workspace(settings, hardware, hardware, Store.open(), workshop, commits)

@@ -59,7 +59,9 @@ class Runner:
 def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
     found = [(key, store.get(each.served), each) for key, each in locked.adapters.items()]
     adapters = tuple(
-        ServedAdapter(key, entry.version, entry.weights, entry.adapter.rank, each.chat_template)
+        ServedAdapter(
+            key, entry.version, entry.weights, entry.adapter.rank, each.chat_template, entry.size
+        )
         for key, entry, each in found
     )
     entry = store.get(locked.served)

@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import inspect
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,15 @@ import bentoml
 from _bentoml_sdk import Service as BentoService
 from bentoml._internal.utils.analytics import usage_stats
 from bentoml._internal.utils.uri import join_paths
-from bentoml.models import BentoModel
+from bentoml.images import Image
 from starlette.applications import Starlette
 
 from okazu.api.app import create_app, no_such_route
-from okazu.errors import OkazuError
+from okazu.errors import shown_plainly
 from okazu.service.lifeline import report_failure
 from okazu.service.middleware import arranged
 from okazu.service.worker import engines_running
 from okazu.settings import load_settings
-from okazu.store.entries import Store
-from okazu.store.lock import Lock
 
 # `bentoml serve` has already asked, before okazu could say no.
 usage_stats.do_not_track.cache_clear()
@@ -30,6 +27,8 @@ usage_stats.do_not_track.cache_clear()
 
 class Service(BentoService[Any]):  # type: ignore[misc]
     """A BentoML service that serves the project in the folder of its module."""
+
+    _image: Image | None
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -40,7 +39,6 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         self._api = create_app(lambda app: engines_running(app, self._project))
         self.mount_asgi_app(self._api)
         self.config.setdefault("workers", 1)
-        self._pin_models()
         self._add_hooks()
 
     def to_asgi(self, is_main: bool = True) -> Any:
@@ -52,13 +50,19 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         app.add_exception_handler(404, no_such_route)
         return app
 
-    def _pin_models(self) -> None:
-        # BentoML asks BentoCloud for a tag that is not in the store, so name only those that are.
-        # Whatever is wrong with the lock or the settings, the deployment hook says so in one line.
-        with suppress(OkazuError):
-            store, lock = Store.open(), Lock.of(self._project)
-            tags = [tag for model in lock.select(()).values() for tag in model.served_tags()]
-            self.models += [BentoModel(tag) for tag in dict.fromkeys(tags) if store.has(tag)]
+    @property
+    def image(self) -> Image | None:
+        """Only a build reads it, and before `models` and `config`. BentoML has no hook for one."""
+        if self.bento is None and not hasattr(self._image, "cargo"):
+            from okazu.service.building import fitted_for_build
+
+            with shown_plainly():
+                self._image = fitted_for_build(self, self._image, self._project)
+        return self._image
+
+    @image.setter
+    def image(self, image: Image | None) -> None:
+        self._image = image
 
     def _add_hooks(self) -> None:
         own_check = getattr(self.inner, "__is_ready__", lambda _: True)

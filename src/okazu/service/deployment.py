@@ -10,36 +10,33 @@ import click
 from bentoml._internal.configuration.containers import BentoMLContainer
 
 from okazu.catalog.project import Catalog
-from okazu.errors import OkazuError, file_errors_explained
+from okazu.engines.hardware import Hardware
+from okazu.errors import OkazuError, shown_plainly
 from okazu.prepare.pipeline import prepare
 from okazu.progress import warn
 from okazu.runner.runner import Runner
 from okazu.service.handover import hand_over
 from okazu.service.lifeline import accept_failure_reports
-from okazu.settings import Settings, load_settings, unknown_variables
+from okazu.settings import IMAGE_HOME, Settings, load_settings, unknown_variables
+from okazu.store.contents import Contents
 from okazu.store.entries import Store
 from okazu.store.lock import Lock, LockedModel
 
 
 def deploy(project: Path, *, frozen: bool, workers: object) -> None:
     """A `frozen` project, as in a Bento, has its lock and no declarations."""
-    try:
-        with file_errors_explained():
-            if workers != 1:
-                raise OkazuError(
-                    f"service.py sets workers={workers}, and each would load the model again. "
-                    "Remove it: one worker already serves many requests at once."
-                )
-            settings = load_settings()
-            for warning in unknown_variables():
-                warn(warning)
-            _check_address(settings)
-            served = _locked(project, settings) if frozen else _prepared(project, settings)
-            Runner.of(served, Store.open(), settings)  # It refuses what could not start.
-    except OkazuError as error:
-        if not click.get_current_context(silent=True):
-            raise
-        raise click.ClickException(str(error)) from None
+    with shown_plainly():
+        if workers != 1:
+            raise OkazuError(
+                f"service.py sets workers={workers}, and each would load the model again. "
+                "Remove it: one worker already serves many requests at once."
+            )
+        settings = load_settings()
+        for warning in unknown_variables():
+            warn(warning)
+        _check_address(settings)
+        served = _locked(project, settings) if frozen else _prepared(project, settings)
+        Runner.of(served, Store.open(), settings)  # It refuses what could not start.
     os.environ["OKAZU_MODELS"] = ",".join(served)
     hand_over(served)
     accept_failure_reports()
@@ -58,6 +55,13 @@ def _locked(project: Path, settings: Settings) -> dict[str, LockedModel]:
                 f"OKAZU_ENGINE is {settings.engine}, but this Bento holds {name} for "
                 f"{model.engine}. Unset it, or build the Bento again for that engine."
             )
+    contents = Contents.of(project)
+    if contents.needs.gpus and IMAGE_HOME.exists() and not Hardware.detect().gpus:
+        raise OkazuError(
+            "This image needs a GPU, and sees none. Start it with `docker run --gpus all`, or "
+            "build the Bento again with --engine llamacpp."
+        )
+    contents.check(Store.open())
     return served
 
 

@@ -86,11 +86,12 @@ class Store:
     def has(self, tag: str) -> bool:
         return (self._path(tag) / MANIFEST).exists()
 
-    def get(self, tag: str) -> Entry:
-        if not self.has(tag):
-            raise OkazuError(f"{tag} is not in the store at {self.folder}. Run `okazu prepare`.")
+    def get(self, tag: str, *, fix: str | None = None) -> Entry:
+        """Its files are checked by their sizes."""
         path = self._path(tag)
-        fix = f"Run `bentoml models delete {tag}`, then `okazu prepare`."
+        if not self.has(tag):
+            raise OkazuError(f"{path / MANIFEST} is missing. {fix or 'Run `okazu prepare`.'}")
+        fix = fix or f"Run `bentoml models delete {tag}`, then `okazu prepare`."
         manifest = Manifest.read(path / MANIFEST, fix=fix)
         for name, file in manifest.files.items():
             if not (path / name).is_file() or (path / name).stat().st_size != file.size:
@@ -116,7 +117,7 @@ class Store:
 
         Before that, `ahead` is given the version, for long work that need not hold up the store.
         """
-        version = digest_of([kind, recipe, parent and parent.version])[:20]
+        version = version_of(kind, recipe, parent)
         tag = f"{name}:{version}"
         if self.has(tag):
             return self.get(tag)
@@ -189,6 +190,10 @@ class Store:
                 f"step. Mount {self.folder.parent} instead."
             ) from None
         write_atomically(path.parent / "latest", path.name)
+
+
+def version_of(kind: Kind, recipe: Recipe, parent: Entry | None) -> str:
+    return digest_of([kind, recipe, parent and parent.version])[:20]
 
 
 def _link(twin: Entry, draft: Path) -> Manifest:

@@ -84,5 +84,8 @@ def find_evidence(store: Store, name: str, subject: Subject) -> Found | None:
     if not entries:
         return None
     entry = max(entries, key=lambda entry: entry.manifest.recipe["serving"] == serving)
-    evidence = Evidence.read(entry.path / _FILE, fix=f"Run `bentoml models delete {entry.tag}`.")
-    return Found(entry.tag, evidence, entry.manifest.recipe["serving"] == serving)
+    return Found(entry.tag, read_evidence(entry), entry.manifest.recipe["serving"] == serving)
+
+
+def read_evidence(entry: Entry) -> Evidence:
+    return Evidence.read(entry.path / _FILE, fix=f"Run `bentoml models delete {entry.tag}`.")

@@ -17,12 +17,20 @@ LOCK_FILE = "okazu.lock"
 _Item = TypeVar("_Item")
 
 
+class EvidenceLink(Record):
+    """Only the lock of a Bento or of a running service has these."""
+
+    tag: str
+    as_served: bool
+
+
 class LockedAdapter(Record):
     tag: str
     served: str
     """The tag that the engine loads: this same one, or that of the form made for it."""
     chat_template: str | None = None
     """Its own, where that is not its model's."""
+    evidence: EvidenceLink | None = None
 
 
 class LockedModel(Record):
@@ -34,9 +42,14 @@ class LockedModel(Record):
     default: bool
     options: EngineOptions
     adapters: dict[str, LockedAdapter]
+    evidence: EvidenceLink | None = None
 
     def served_tags(self) -> list[str]:
         return [self.served, *(adapter.served for adapter in self.adapters.values())]
+
+    def shipped_tags(self) -> list[str]:
+        links = [self.evidence, *(adapter.evidence for adapter in self.adapters.values())]
+        return [*self.served_tags(), *(link.tag for link in links if link)]
 
     def tags(self) -> list[str]:
         imported = [adapter.tag for adapter in self.adapters.values()]

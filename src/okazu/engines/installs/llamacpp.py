@@ -25,6 +25,17 @@ _OFF = (
     "LLAMA_BUILD_TESTS", "LLAMA_BUILD_UI", "LLAMA_OPENSSL", "LLAMA_SUBPROCESS",
     "LLAMA_USE_PREBUILT_UI",
 )  # fmt: skip
+PORTABLE_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=OFF",
+    *(f"-D{option}=OFF" for option in _OFF if option != "BUILD_SHARED_LIBS"),
+    *(
+        f"-D{option}=ON"
+        for option in ("BUILD_SHARED_LIBS", "GGML_BACKEND_DL", "GGML_CPU_ALL_VARIANTS")
+    ),
+)
+"""For an image: a library for each kind of CPU, of which llama-server loads the best."""
+QUICK_BUILD = Path(__file__).with_name("quick_build.cmake")
 _BUILD_FIX = (
     "Install a current C++ compiler, or set OKAZU_LLAMA_SERVER to a llama-server that you have."
 )
@@ -96,7 +107,7 @@ def _compiler_options(settings: Settings) -> list[str]:
 def _build(settings: Settings, hardware: Hardware, folder: Path) -> None:
     source, work = llama_source(settings), folder / "build"
     env = {"PATH": _build_path(settings), "GIT_CEILING_DIRECTORIES": str(settings.home)}
-    quick = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick_build.cmake')}"
+    quick = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={QUICK_BUILD}"
     options = [*_cmake_options(hardware), *_compiler_options(settings), quick]
     # An interrupted build goes on from the objects that it finished.
     configure = ["cmake", "--fresh", "-S", source, "-B", work, "-G", "Ninja", *options]

@@ -6,8 +6,8 @@ from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.engines.table import ENGINES
 from okazu.prepare.workspace import Workspace
 from okazu.store.digests import digest_of
-from okazu.store.evidence import Subject
-from okazu.store.lock import LockedModel
+from okazu.store.evidence import Subject, find_evidence
+from okazu.store.lock import EvidenceLink, LockedModel
 
 DEFAULT_TEXT = Path(__file__).with_name("text.txt")
 # Raise it when the method or a default threshold changes.
@@ -26,7 +26,7 @@ def checked_file(catalog: Catalog, declared: Model | Adapter) -> Path | None:
 
 
 def engine_version(locked: LockedModel, space: Workspace) -> str:
-    return ENGINES[locked.engine].engine.version(space.settings, space.hardware)
+    return ENGINES[locked.engine].engine.version(space.settings, space.target)
 
 
 def subject_of(
@@ -44,6 +44,20 @@ def subject_of(
     serving = [locked.engine, engine_version(locked, space), options, forms]
     versions = _version(locked.tag), _version(used.tag) if used else ""
     return Subject(*versions, digest_of(checks), digest_of(serving))
+
+
+def with_evidence(
+    catalog: Catalog, model: Model, locked: LockedModel, space: Workspace
+) -> LockedModel:
+    def link(name: str) -> dict[str, EvidenceLink]:
+        if name not in catalog.adapters and name != model.name:
+            return {}
+        subject = subject_of(catalog, model, locked, catalog.adapters.get(name), space)
+        found = find_evidence(space.store, name, subject)
+        return {"evidence": EvidenceLink(tag=found.tag, as_served=found.as_served)} if found else {}
+
+    adapters = {name: each.model_copy(update=link(name)) for name, each in locked.adapters.items()}
+    return locked.model_copy(update={"adapters": adapters, **link(model.name)})
 
 
 def _version(tag: str) -> str:

@@ -1,0 +1,110 @@
+"""The image of a Bento: the user's own, if there is one, with the engines installed first."""
+
+import re
+import shlex
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+from bentoml._internal.bento.build_config import BentoEnvSchema
+from bentoml._internal.container.frontend.dockerfile import CONTAINER_METADATA
+from bentoml.images import Image
+
+from okazu.bundle.cargo import Cargo, installed_requirements
+from okazu.engines.installs.environments import PINS
+from okazu.engines.installs.llamacpp import PORTABLE_OPTIONS, QUICK_BUILD
+from okazu.errors import OkazuError, shown_plainly
+from okazu.settings import IMAGE_HOME, EngineName
+
+_SCRIPTS = Path(__file__).with_name("scripts")
+_FOLDER = "env/docker/okazu"
+_SECRET = re.compile(r"OKAZU_\w+_KEY|HF_TOKEN|HUGGING_FACE_HUB_TOKEN", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Install:
+    script: str
+    arguments: Iterable[str]
+    files: Iterable[Path]
+
+
+def _environment(pins: str) -> _Install:
+    files = [PINS / name for name in (f"{pins}.in", f"{pins}.txt", "cpu-overrides.txt")]
+    return _Install("environment.sh", (pins, version("uv")), files)
+
+
+_INSTALLS: Mapping[EngineName, _Install] = {
+    "llamacpp": _Install(
+        "llamacpp.sh",
+        PORTABLE_OPTIONS,
+        (PINS / "build.txt", PINS / "llamacpp-source.txt", QUICK_BUILD),
+    ),
+    "vllm": _environment("vllm-cuda"),
+    "transformers": _environment("transformers"),
+}
+
+
+@attrs.define
+class EngineImage(Image):  # type: ignore[misc]
+    """`bentoml build` lays the bentofile's options over it, then calls `freeze`."""
+
+    cargo: Cargo = attrs.field(kw_only=True)
+    own_scripts: dict[str, str] = attrs.field(factory=dict)
+    """BentoML drops `scripts` when it copies an image."""
+
+    @classmethod
+    def around(cls, own: Image | None, cargo: Cargo) -> Self:
+        own = own or Image()
+        given = {
+            field.name: getattr(own, field.name) for field in attrs.fields(Image) if field.init
+        }
+        if own._uv_lock:
+            raise OkazuError(
+                "okazu pins its own packages. Use python_packages in place of uv_lock."
+            )
+        return cls(**given, cargo=cargo, own_scripts=own.scripts)
+
+    def freeze(
+        self, bento_fs: Path, envs: list[BentoEnvSchema], platform_: str | None = None
+    ) -> Any:
+        with shown_plainly():
+            _refuse_secrets(envs)
+            self.cargo.write(bento_fs / "src")
+        envs.append(BentoEnvSchema(name="BENTOML_DO_NOT_TRACK", value="True"))
+        engines = sorted({model.engine for model in self.cargo.models.values()})
+        installs = [_write_install(engine, bento_fs) for engine in engines]
+        self.commands[:] = [*installs, *self._own_commands()]
+        self.scripts |= self.own_scripts
+        # What is installed here is already a whole set, and to lock it again takes the network.
+        self.lock_python_packages &= bool(self.python_requirements)
+        self.python_requirements += "".join(f"{pin}\n" for pin in installed_requirements())
+        return super().freeze(bento_fs, envs, platform_)
+
+    def _own_commands(self) -> list[str]:
+        """Without BentoML's first, which installs a compiler and git, and updates apt's lists."""
+        usual = [distro["default_install_command"] for distro in CONTAINER_METADATA.values()]
+        own = [command for command in self.commands if command not in usual]
+        return ["apt-get update -q", *own] if own else []
+
+
+def _refuse_secrets(envs: list[BentoEnvSchema]) -> None:
+    for each in envs:
+        if each.value and _SECRET.fullmatch(each.name):
+            raise OkazuError(
+                f"envs gives {each.name} a value, which everyone with the Bento or its image could "
+                "read. Remove it, and set the variable where the Bento runs."
+            )
+
+
+def _write_install(engine: EngineName, bento_fs: Path) -> str:
+    """Copy what the engine's install reads, and return its command."""
+    install, folder = _INSTALLS[engine], bento_fs / _FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (_SCRIPTS / install.script, *install.files):
+        shutil.copyfile(file, folder / file.name)
+    target = str(IMAGE_HOME / engine)
+    return shlex.join(["sh", f"{_FOLDER}/{install.script}", target, *install.arguments])

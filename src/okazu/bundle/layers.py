@@ -1,0 +1,83 @@
+"""`bentoml containerize`, with a health check, and with the weights in layers of their own.
+
+BentoML ends an image with one layer of code and weights, so a new adapter ships the base again.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import bentoml
+from bentoml._internal.container import construct_containerfile, enable_buildkit
+from bentoml._internal.log import configure_logging
+
+from okazu.bundle.building import bentoml_errors
+from okazu.bundle.cargo import source_folder
+from okazu.errors import OkazuError
+from okazu.store.contents import Contents
+from okazu.store.entries import Store
+from okazu.store.lock import Lock
+
+_LAST_COPY = "COPY --chown=bentoml:bentoml . ./\n"
+_ROOT = "/home/bentoml/bento"
+# The image has no curl. -S and http.client keep it quick, and away from any proxy.
+HEALTH_CHECK = (
+    "python",
+    "-Sc",
+    "import http.client as h, os; e = os.environ.get; "
+    "c = h.HTTPConnection('127.0.0.1', int(e('PORT') or e('BENTOML_PORT') or 3000)); "
+    "c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)",
+)
+
+
+def containerize(
+    bento: bentoml.Bento, backend: str, tags: Sequence[str], options: dict[str, Any]
+) -> None:
+    Contents.of(source_folder(bento)).check(Store.open())
+    configure_logging()  # type: ignore[no-untyped-call]
+    builder = bentoml.container.get_backend(backend)
+    if backend in ("buildah", "podman"):
+        # OCI's own format has no place for a health check.
+        options = {"format": "docker", "layers": True} | options
+    if not builder.binary or not shutil.which(builder.binary):
+        raise OkazuError(f"{backend} is not installed. Install it, or give another --backend.")
+    with (
+        bentoml_errors(f"Check that {backend} is running, and can reach the package indexes."),
+        construct_containerfile(bento, enable_buildkit(builder=builder)) as (context, file),
+    ):
+        _rearrange(Path(context), Path(file))
+        builder.build(context_path=context, file=file, tag=tuple(tags), **options)
+
+
+def _rearrange(context: Path, dockerfile: Path) -> None:
+    """Move each layer's files to a folder of its own within the build context."""
+    text = dockerfile.read_text("utf-8")
+    if text.count(_LAST_COPY) != 1:
+        raise OkazuError(
+            "This BentoML lays out its images another way. Use `bentoml containerize`."
+        )
+    store, models = Store(context / "models"), Lock.of(context / "src").models.values()
+    adapters = [each.served for model in models for each in model.adapters.values()]
+    groups = [*([tag] for tag in dict.fromkeys(model.served for model in models)), adapters]
+    copies = []
+    for index, tags in enumerate(filter(None, groups)):
+        layer = context / f"layer-{index}"
+        # model.yaml holds the time of the import, and so stays for the last layer.
+        for entry in map(store.get, dict.fromkeys(tags)):
+            folder = layer / entry.path.relative_to(context.resolve())
+            folder.mkdir(parents=True)
+            for name in entry.manifest.files:
+                (entry.path / name).rename(folder / name)
+        for path in (layer, *layer.rglob("*")):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+            os.utime(path, (0, 0))
+        copies.append(f"COPY {layer.name}/models {_ROOT}/models\n")
+    for path in sorted(context.iterdir()):
+        if not path.name.startswith("layer-"):
+            copies.append(f"COPY --chown=bentoml:bentoml {json.dumps([path.name, path.name])}\n")
+    start = Contents.of(context / "src").needs.start_seconds
+    health = f"HEALTHCHECK --start-period={start}s --interval=10s CMD {json.dumps(HEALTH_CHECK)}\n"
+    dockerfile.write_text(text.replace(_LAST_COPY, "".join(copies)) + "\n" + health, "utf-8")

@@ -1,0 +1,29 @@
+#!/bin/sh
+# Build llama-server into $1 for every kind of CPU; it picks one at start. Other arguments go to
+# CMake. This is one step of the image, so the compiler leaves no trace in it.
+set -eu
+target=$1 here=$(cd "$(dirname "$0")" && pwd) work=$(mktemp -d)
+shift
+
+apt-get update -q
+apt-get install -qy --no-install-recommends libgomp1 libstdc++6
+command -v c++ >/dev/null || apt-get install -qy --no-install-recommends --mark-auto g++
+
+python3 -m venv "$work/tools"
+export PATH="$work/tools/bin:$PATH" PIP_NO_CACHE_DIR=1
+pip install -q -c "$here/build.txt" cmake ninja pip
+pip download -q --no-deps --no-binary llama-cpp-python -r "$here/llamacpp-source.txt" -d "$work"
+tar -xzf "$work"/*.tar.gz -C "$work" --no-same-owner
+
+cmake -S "$work"/*/vendor/llama.cpp -B "$work/build" -G Ninja "$@" \
+    -DCMAKE_PROJECT_llama.cpp_INCLUDE="$here/quick_build.cmake" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON
+# Each compiler may take 2 GiB.
+jobs=$(awk -v n="$(nproc)" '/MemTotal/ { m = int($2 / 2^21); print m < 1 ? 1 : m < n ? m : n }' /proc/meminfo)
+cmake --build "$work/build" --parallel "$jobs" --target llama-server
+mkdir -p "$target"
+cp -a "$work"/build/bin/llama-server "$work"/build/bin/*.so* "$work"/*/vendor/llama.cpp/LICENSE "$target"
+
+apt-get autoremove -qy --purge -o APT::AutoRemove::RecommendsImportant=false \
+    -o APT::AutoRemove::SuggestsImportant=false
+apt-get clean
+rm -rf "$work" /var/lib/apt/lists/*

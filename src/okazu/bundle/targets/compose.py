@@ -1,0 +1,83 @@
+"""Docker Compose: replicas behind nginx."""
+
+from okazu.bundle.cargo import LONGEST_ANSWER_SECONDS
+from okazu.bundle.layers import HEALTH_CHECK
+from okazu.bundle.targets.order import DRAIN_SECONDS, KEY, PORT, Order, Plan, yaml_text
+
+_NGINX = """\
+events {{
+    worker_connections 8192;
+}}
+
+http {{
+    upstream okazu {{
+        least_conn;
+{servers}
+    }}
+
+    server {{
+        listen {port};
+        # okazu has limits of its own, and refuses in a shape that its clients read.
+        client_max_body_size 0;
+
+        location / {{
+            proxy_pass http://okazu;
+            proxy_http_version 1.1;
+            proxy_set_header Host $http_host;
+            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+            # Each token goes out as it comes.
+            proxy_buffering off;
+            proxy_request_buffering off;
+            proxy_connect_timeout 2s;
+            proxy_read_timeout {timeout}s;
+        }}
+    }}
+}}
+"""
+
+
+def plan(order: Order) -> Plan:
+    names = [f"okazu-{index + 1}" for index in range(order.replicas)]
+    nginx = {
+        "image": "nginx:stable-alpine",
+        "ports": [f"{PORT}:{PORT}"],
+        "volumes": ["./nginx.conf:/etc/nginx/nginx.conf:ro"],
+        # nginx looks the names up once, so it restarts when a replica is replaced.
+        "depends_on": {name: {"condition": "service_healthy", "restart": True} for name in names},
+        "restart": "unless-stopped",
+        "stop_grace_period": f"{DRAIN_SECONDS}s",
+    }
+    services = {name: _replica(order, index) for index, name in enumerate(names)}
+    servers = "\n".join(f"        server {name}:{PORT};" for name in names)
+    files = {
+        "compose.yaml": yaml_text({"name": order.name, "services": services | {"nginx": nginx}}),
+        "nginx.conf": _NGINX.format(servers=servers, port=PORT, timeout=LONGEST_ANSWER_SECONDS),
+    }
+    return Plan(files, f"{KEY}=... docker compose up --detach")
+
+
+def _replica(order: Order, index: int) -> dict[str, object]:
+    needs = order.needs
+    resources: dict[str, object] = {
+        "limits": {"cpus": str(needs.cores), "memory": f"{needs.memory_gib}G"}
+    }
+    replica: dict[str, object] = {
+        "image": order.image,
+        "environment": {KEY: f"${{{KEY}:?Set it to the key that clients will send.}}"},
+        "deploy": {"resources": resources},
+        "healthcheck": {
+            "test": ["CMD", *HEALTH_CHECK],
+            "interval": "10s",
+            "start_period": f"{needs.start_seconds}s",
+        },
+        "init": True,
+        "restart": "unless-stopped",
+        "stop_grace_period": f"{DRAIN_SECONDS}s",
+    }
+    if needs.gpus:
+        # By id, because a count would give every replica the first GPUs.
+        ids = [str(index * needs.gpus + each) for each in range(needs.gpus)]
+        device = {"driver": "nvidia", "device_ids": ids, "capabilities": ["gpu"]}
+        resources["reservations"] = {"devices": [device]}
+        replica["shm_size"] = "2G"
+    return replica

@@ -1,0 +1,113 @@
+"""What a Bento serves: the lock's weights, in the target engine's form, with their evidence."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from okazu.catalog.project import Catalog, Model
+from okazu.engines.hardware import Gpu
+from okazu.errors import OkazuError
+from okazu.prepare.pipeline import locked_model
+from okazu.prepare.verify.subjects import with_evidence
+from okazu.prepare.workspace import Workspace, open_workspace
+from okazu.progress import warn
+from okazu.settings import Settings
+from okazu.store.entries import Entry, Store, version_of
+from okazu.store.evidence import read_evidence
+from okazu.store.lock import LOCK_FILE, Lock, LockedModel, update_lock
+from okazu.store.manifest import Description, Kind, Recipe
+
+_STALE_FIX = (
+    "Run `okazu prepare` and `okazu verify`; or give --allow-stale (OKAZU_ALLOW_STALE=1) to build "
+    "what the lock holds."
+)
+
+
+class _NoNewWeights(Store):
+    """It converts for an engine, but stops before an import, a quantizer or training."""
+
+    def ensure(
+        self,
+        name: str,
+        kind: Kind,
+        recipe: Recipe,
+        make: Callable[[Path], Description],
+        parent: Entry | None = None,
+        ahead: Callable[[str], object] | None = None,
+    ) -> Entry:
+        if kind != "form" and not self.has(f"{name}:{version_of(kind, recipe, parent)}"):
+            raise OkazuError(
+                f"{LOCK_FILE} is stale: {name} has changed, or is not in the store. {_STALE_FIX}"
+            )
+        return super().ensure(name, kind, recipe, make, parent, ahead)
+
+
+def shipment(project: Path, settings: Settings) -> dict[str, LockedModel]:
+    """A model that was never prepared is prepared now. One that has changed since is refused."""
+    catalog, lock = Catalog.load(project), Lock.of(project)
+    shipped = {}
+    with open_workspace(project, settings) as space:
+        for model in catalog.select(settings.models):
+            before = lock.models.get(model.name)
+            aimed = _aimed(space, model, before)
+            locked = _unchanged(catalog, model, before, aimed) if before else None
+            if not locked:
+                locked = locked_model(catalog, model, aimed)
+                prepared = Lock(models={model.name: locked}, commits=space.commits)
+                update_lock(project, space.store, prepared, catalog.lock_keys())
+            locked = with_evidence(catalog, model, locked, aimed)
+            _check_evidence(model.name, locked, aimed)
+            shipped[model.name] = locked.model_copy(update={"default": False})
+    return shipped
+
+
+def _aimed(space: Workspace, model: Model, before: LockedModel | None) -> Workspace:
+    """vLLM ships for a GPU, and the other engines for a CPU, whatever this machine has."""
+    engine = space.settings.engine or model.declared.engine or (before.engine if before else None)
+    if not engine:
+        return space
+    target = replace(space.hardware, gpus=(Gpu("any", 0),) if engine == "vllm" else ())
+    settings = space.settings.model_copy(update={"engine": engine})
+    return replace(space, settings=settings, target=target)
+
+
+def _unchanged(
+    catalog: Catalog, model: Model, before: LockedModel, space: Workspace
+) -> LockedModel:
+    if space.settings.allow_stale and space.settings.engine == before.engine:
+        return before
+    now = locked_model(catalog, model, replace(space, store=_NoNewWeights(space.store.folder)))
+    old, new = _declared(model.name, before), _declared(model.name, now)
+    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        fix = "Run `okazu prepare`." if space.settings.allow_stale else _STALE_FIX
+        raise OkazuError(f"{LOCK_FILE} is stale: {', '.join(changed[:20])} changed. {fix}")
+    return now
+
+
+def _declared(name: str, locked: LockedModel) -> dict[str, object]:
+    """By name, all that does not depend on the engine."""
+    own = locked.model_dump(exclude={"served", "engine", "default", "adapters"})
+    adapters = {key: each.model_dump(exclude={"served"}) for key, each in locked.adapters.items()}
+    return {name: own, **adapters}
+
+
+def _check_evidence(name: str, locked: LockedModel, space: Workspace) -> None:
+    links = {name: locked.evidence}
+    links |= {f"{name}:{key}": each.evidence for key, each in locked.adapters.items()}
+    found = {key: read_evidence(space.store.get(link.tag)) for key, link in links.items() if link}
+    if failed := ", ".join(key for key, evidence in found.items() if not evidence.passed):
+        if not space.settings.allow_failed:
+            raise OkazuError(
+                f"{failed} failed `okazu verify`. `okazu show` gives the cause; to build anyway, "
+                "give --allow-failed (OKAZU_ALLOW_FAILED=1)."
+            )
+        warn(f"{failed} failed `okazu verify`, and goes into the Bento anyway.")
+    if unproven := [key for key in links if key not in found]:
+        warn(f"no evidence for {', '.join(unproven[:20])}. Run `okazu verify {name}` first.")
+    if elsewhere := {
+        found[key].engine for key, link in links.items() if link and not link.as_served
+    }:
+        warn(
+            f"the evidence for {name} comes from {', '.join(sorted(elsewhere))}, not from "
+            f"{locked.engine} as this Bento runs it."
+        )

@@ -1,0 +1,25 @@
+"""What happens when BentoML builds the service."""
+
+from pathlib import Path
+from typing import Any
+
+from bentoml.images import Image
+from bentoml.models import BentoModel
+
+from okazu.bundle.cargo import Cargo
+from okazu.bundle.image import EngineImage
+from okazu.prepare.shipping import shipment
+from okazu.progress import warn
+from okazu.settings import load_settings, unknown_variables
+from okazu.store.entries import Store
+
+
+def fitted_for_build(service: Any, own: Image | None, project: Path) -> Image:
+    """Pin the service's entries, size it, and return its image. What the user set stays."""
+    for warning in unknown_variables():
+        warn(warning)
+    cargo = Cargo.of(project, shipment(project, load_settings()), Store.open())
+    service.models += map(BentoModel, cargo.contents.entries)
+    for section, values in cargo.service_config().items():
+        service.config[section] = values | service.config.get(section, {})
+    return EngineImage.around(own, cargo)

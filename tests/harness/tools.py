@@ -1,0 +1,35 @@
+"""Other projects' clients and validators, each in an environment of its own in OKAZU_HOME."""
+
+import os
+import shutil
+import sys
+
+from uv import find_uv_bin
+
+from okazu.engines.installs.folders import filled
+from okazu.settings import load_settings
+from okazu.store.digests import digest_of
+from tests.harness.processes import run
+
+INDEX = {"UV_DEFAULT_INDEX": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
+
+
+def uv(folder, *arguments):
+    run(folder, find_uv_bin(), *arguments, **INDEX)
+
+
+def environment(*requirements):
+    """Its bin folder."""
+
+    def install(folder):
+        uv(folder, "venv", "--allow-existing", "--python", sys.executable, folder)
+        uv(folder, "pip", "install", "--python", folder, *requirements)
+
+    key = digest_of([requirements, sys.base_prefix])[:10]
+    return filled(load_settings().home / f"tests-{key}", install) / "bin"
+
+
+def program(name):
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    assert found, f"{name} is not installed: see docs/architecture.md"
+    return found
