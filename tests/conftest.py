@@ -1,7 +1,9 @@
 import json
 import os
 import shutil
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -74,6 +76,16 @@ def tiny(tmp_path_factory, entries):
     with_torch("torch_tiny.py", entries["smollm2"], folder, "model", "tied")
     with_torch("torch_adapters.py", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def fake(tmp_path_factory, entries):
+    """The variables that put harness/fake_engine.py in llama-server's place."""
+    program = tmp_path_factory.mktemp("fake") / "llama-server"
+    script = Path(__file__).with_name("harness") / "fake_engine.py"
+    program.write_text(f"#!{sys.executable}\n{script.read_text()}")
+    program.chmod(0o755)
+    return {"OKAZU_LLAMA_SERVER": program, "OKAZU_ENGINE": "llamacpp"}
 
 
 @pytest.fixture

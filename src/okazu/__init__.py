@@ -3,6 +3,7 @@
 What this module exports is okazu's public Python surface. Every submodule is private.
 """
 
+import importlib
 import os
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,9 @@ from okazu.errors import OkazuError
 
 if TYPE_CHECKING:
     from okazu.service.bento import Service
+    from okazu.service.llm import LLM, Answer
 
-__all__ = ["OkazuError", "Service"]
+__all__ = ["LLM", "Answer", "OkazuError", "Service"]
 
 # Both libraries read these once, early, and every child process inherits them.
 os.environ["BENTOML_DO_NOT_TRACK"] = "True"
@@ -20,8 +22,6 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 def __getattr__(name: str) -> object:
     # Importing BentoML takes a second, which `okazu query` and `okazu --help` need not pay.
-    if name == "Service":
-        from okazu.service.bento import Service
-
-        return Service
+    if module := {"Service": "bento", "LLM": "llm", "Answer": "llm"}.get(name):
+        return getattr(importlib.import_module(f"okazu.service.{module}"), name)
     raise AttributeError(f"module 'okazu' has no attribute {name!r}")

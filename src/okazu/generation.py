@@ -62,6 +62,12 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Beams:
+    width: int
+    length_penalty: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """One sequence to generate. `n` and a list of prompts each become several of these."""
 
@@ -70,6 +76,12 @@ class GenerationRequest:
     schema: JsonObject | None = None
     logprobs: int | None = None
     """How many alternatives to report beside each token's log-probability; None for no report."""
+    usual_length: int | None = None
+    """The dialect's own max_tokens, for when neither the request nor a declaration has one."""
+    token_ids: bool = False
+    """Whether to report the ids of the prompt and the answer. It goes with `logprobs`."""
+    running_usage: bool = False
+    beams: Beams | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +106,9 @@ class Delta:
     logprobs: tuple[TokenLogprob, ...] = ()
     tool_calls: tuple[ToolCallDelta, ...] = ()
     reasoning: str = ""
+    token_ids: tuple[int, ...] = ()
+    usage: tuple[int, int] | None = None
+    """The tokens of the prompt and of the answer so far, with `running_usage`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +118,9 @@ class Finish:
     reason: str
     prompt_tokens: int
     completion_tokens: int
+    prompt_token_ids: tuple[int, ...] = ()
+    beams: tuple[str, ...] = ()
+    """A beam search has no deltas, only these answers, the best first."""
 
 
 Event = Delta | Finish
@@ -128,6 +146,7 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         tuple(token for delta in deltas for token in delta.logprobs),
         tuple(calls),
         "".join(delta.reasoning for delta in deltas),
+        tuple(token for delta in deltas for token in delta.token_ids),
     )
 
 
@@ -139,6 +158,7 @@ class RequestError(OkazuError):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+        self.retry_after = 1
 
 
 def context_exceeded(cause: str) -> RequestError:

@@ -1,8 +1,9 @@
 """Run-time settings, read from OKAZU_* environment variables."""
 
 import os
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -23,6 +24,22 @@ def _split(value: object) -> object:
     if items := value.replace(",", " ").split():
         return items
     raise ValueError("it holds only separators")
+
+
+class Rate(NamedTuple):
+    requests: int
+    seconds: int
+
+
+def _rate(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    spelt = re.fullmatch(
+        r"\s*([1-9]\d*)\s*(?:/|per)\s*(s|m|h|d)(ec|econd|in|inute|r|our|ay)?\s*", value.lower()
+    )
+    if not spelt:
+        raise ValueError("write requests per second, minute, hour or day, such as 60/minute")
+    return Rate(int(spelt[1]), {"s": 1, "m": 60, "h": 3600, "d": 86400}[spelt[2]])
 
 
 def _absolute(path: Path) -> Path:
@@ -51,7 +68,15 @@ class Settings(BaseSettings):
     models: _List = ()
     engine: EngineName | None = None
     api_key: _List = Field((), repr=False)
+    admin_key: _List = Field((), repr=False)
+    rate_limit: Annotated[Rate | None, NoDecode, BeforeValidator(_rate)] = None
     max_queue: int = Field(512, ge=1)
+    queue_timeout: float = Field(120, gt=0, le=86400)
+    hang_timeout: float = Field(30, gt=0, le=86400)
+    max_resident: int = Field(32, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
+    temperature: float | None = Field(None, ge=0, le=2)
+    log_format: Annotated[Literal["json", "text"], BeforeValidator(str.lower)] | None = None
     patience: float = Field(2.0, ge=0)
     home: _Path = Field(default_factory=_default_home)
     allow_stale: bool = False
@@ -65,11 +90,14 @@ class Settings(BaseSettings):
 
 def load_settings() -> Settings:
     try:
-        return Settings()
+        settings = Settings()
     except ValidationError as error:
         problem = error.errors()[0]
         variable = f"OKAZU_{problem['loc'][0]}".upper()
         raise OkazuError(f"{variable}: {problem['msg']}. Correct it or unset it.") from None
+    if set(settings.admin_key) & set(settings.api_key):
+        raise OkazuError("OKAZU_ADMIN_KEY is also an OKAZU_API_KEY. Give it a key of its own.")
+    return settings
 
 
 def unknown_variables() -> list[str]:

@@ -5,6 +5,20 @@ import pytest
 from tests.harness.processes import serving
 from tests.harness.projects import append, example_project
 
+SETTINGS = {"OKAZU_ADMIN_KEY": "admin", "OKAZU_HANG_TIMEOUT": 8, "OKAZU_QUEUE_TIMEOUT": 600}
+DECLARED = {
+    "asked": "prompt_template: chat\ngeneration: {temperature: 0, max_new_tokens: 4}",
+    "filtered": """
+output:
+  - trim
+  - redact: '狐🦊|\\d\\d+'
+    with: '#'
+  - cut: '\\* \\*'
+  - block: '猫{2}'
+""",
+    "shouted": "prompt_template: chat\noutput: [{function: 'filters.py:shout'}]",
+}
+
 
 def pytest_collection_modifyitems(config, items):
     """transformers takes no tools or schemas. test_errors.py has its refusal."""
@@ -14,6 +28,10 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("structured")
         and item.callspec.params["server"] == "transformers"
     ]
+    if not config.getoption("--full"):  # vLLM takes a minute to come back.
+        refused += [
+            item for item in items if item.get_closest_marker("recovery") and "vllm" in item.name
+        ]
     config.hook.pytest_deselected(items=refused)
     items[:] = [item for item in items if item not in refused]
 
@@ -28,5 +46,9 @@ def server(request, tmp_path_factory, entries):
     template = Path(__file__).with_name("tools_template.jinja")
     options = f"dtype: float32\ncontext_length: 512\nslots: 8\nchat_template: {template}"
     append(project / "models/smollm2.yaml", options)
-    with serving(project, "--engine", request.param) as server:
+    for name, text in DECLARED.items():
+        (project / f"adapters/{name}.yaml").write_text(f"base: smollm2\nsource: ./cron\n{text}")
+    (project / "filters.py").write_text("def shout(text):\n    return f'<{text}>'\n")
+    with serving(project, "--engine", request.param, **SETTINGS) as server:
+        server.engine_name, server.project = request.param, project
         yield server

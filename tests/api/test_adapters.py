@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.api.conftest import DECLARED
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT
 from tests.harness.reference import assert_as_peft, peft_answers
 
@@ -46,5 +47,5 @@ def test_nothing_leaks_between_adapters_on_one_shared_prompt(server, expected):
 
 def test_models_are_listed_with_their_parent(server):
     listed = {model.id: model.parent for model in server.client.models.list()}
-    assert listed == {"smollm2": None, "cron": "smollm2", "support": "smollm2"}
+    assert listed == {"smollm2": None} | dict.fromkeys(["cron", "support", *DECLARED], "smollm2")
     assert server.client.models.retrieve("SmolLM2:Cron").id == "cron"

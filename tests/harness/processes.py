@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from okazu.engines import transformers
 from okazu.engines.hardware import Hardware
@@ -87,7 +88,7 @@ def is_gone(process):
 class Server:
     def __init__(self, process, port, log, key):
         self.process, self._log = process, log
-        self.url = f"http://127.0.0.1:{port}"
+        self.url, self.key = f"http://127.0.0.1:{port}", key
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
     @property
@@ -100,9 +101,30 @@ class Server:
     def engine(self):
         return next(each for each in self.family() if each.name() == "llama-server")
 
+    def worker(self):
+        [worker] = self.process.children()
+        return worker
+
     def status(self, route):
         with suppress(httpx.TransportError):
             return httpx.get(self.url + route).status_code
+
+    def call(self, method, route, body=None, key=None, **options):
+        headers = {"Authorization": f"Bearer {key or self.key}"} | options.pop("headers", {})
+        return httpx.request(
+            method, self.url + route, json=body, headers=headers, timeout=120, **options
+        )
+
+    def post(self, route, **body):
+        reply = self.call("POST", route, body)
+        assert reply.status_code == 200, reply.text
+        return reply
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.call("GET", "/metrics").text)
+        samples = [each for family in families for each in family.samples if each.name == name]
+        assert samples, f"there is no {name}"
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
     def ready(self):
         assert self.process.poll() is None, self.log

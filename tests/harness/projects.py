@@ -29,3 +29,11 @@ def declare(folder, **files):
 
 def append(file, text):
     file.write_text(file.read_text() + text + "\n")
+
+
+def as_chat(prompt):
+    """What SmolLM2's chat template makes of a question."""
+    system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    turns = [("system", system), ("user", prompt)]
+    said = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)
+    return said + "<|im_start|>assistant\n"

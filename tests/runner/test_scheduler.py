@@ -28,6 +28,12 @@ def test_an_engine_that_mixes_adapters_gets_as_many_as_it_holds_and_the_base_bes
     assert adapters_released([1, 2, 3, None, 1], capacity=mixing) == [1, 2, None, 1]
 
 
+def test_an_adapter_that_is_not_loaded_waits_and_once_overdue_lets_the_engine_run_dry():
+    queue = [Ticket(1, 0), Ticket(2, 1)]
+    assert release(queue, [], ONE_ADAPTER, PATIENCE, 1, resident={2}) == queue[1:]
+    assert release(queue, [], ONE_ADAPTER, PATIENCE, PATIENCE, resident={2}) == []
+
+
 @settings(max_examples=300)
 @given(
     st.builds(Capacity, st.integers(1, 5), st.integers(1, 3), st.booleans()),

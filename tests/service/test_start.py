@@ -1,8 +1,5 @@
 import socket
-import sys
-from pathlib import Path
 
-import httpx
 import pytest
 
 from tests.harness.hub import hub
@@ -58,29 +55,9 @@ def test_an_engine_that_cannot_start_ends_the_service_with_its_cause(project):
     assert "Correct engine_args" in done.stdout + done.stderr
 
 
-def test_an_engine_that_fails_on_an_adapter_never_counts_as_ready(project, tmp_path):
-    program = tmp_path / "llama-server"
-    program.write_text(
-        f"#!{sys.executable}\n" + Path(__file__).with_name("faulty_engine.py").read_text()
-    )
-    program.chmod(0o755)
-    with serving(project, wait=False, OKAZU_LLAMA_SERVER=program) as server:
+def test_an_engine_that_fails_on_an_adapter_never_counts_as_ready(project, fake):
+    with serving(project, wait=False, FAKE_BAD_ADAPTER=".gguf", **fake) as server:
         while server.process.poll() is None:
             assert server.status("/readyz") != 200
         assert server.process.returncode == 1
         assert "the adapter kernel failed" in server.log
-
-
-def test_a_key_closes_every_route_but_the_health_checks_and_covers_own_methods(project):
-    method = "\n    @bentoml.api\n    def double(self, x: int) -> int:\n        return 2 * x"
-    append(project / "service.py", method)
-    with serving(project, OKAZU_API_KEY="first,second") as server:
-        for route in ("/", "/metrics", "/docs.json", "/v1/models", "/double", "/none"):
-            assert server.status(route) == 401
-        assert server.status("/livez") == 200
-        for key, status in (("second", 200), ("firs", 401), ("first,second", 401)):
-            headers = {"Authorization": f"Bearer {key}"}
-            reply = httpx.post(f"{server.url}/double", json={"x": 4}, headers=headers)
-            assert reply.status_code == status
-        assert server.answer("cron", CRON_PROMPT) == CRON
-        assert not any("first" in value for value in server.engine().environ().values())

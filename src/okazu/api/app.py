@@ -3,27 +3,50 @@
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Lifespan
 
+from okazu.api import admin, generate, llama_server, openllm, playground, prompt
+from okazu.api.endpoints import Endpoint, openapi
 from okazu.api.errors import error_response
 from okazu.api.openai import routes as openai
 from okazu.generation import RequestError
 
-_ROUTES = [*openai.ROUTES]
+
+async def _description(request: Request) -> Response:
+    return JSONResponse(openapi(request.app.state.endpoints))
 
 
-def create_app(lifespan: Lifespan[Starlette]) -> Starlette:
-    handlers = {RequestError: _refused, 405: _wrong_method}
-    return Starlette(routes=_ROUTES, lifespan=lifespan, exception_handlers=handlers)
+ENDPOINTS = [
+    *(each for dialect in (openai, openllm, generate, llama_server) for each in dialect.ENDPOINTS),
+    prompt.ENDPOINT,
+    *playground.ENDPOINTS,
+    Endpoint("GET", "/openapi.json", _description),
+]
+HEALTH_PATHS = ("/livez", "/readyz", "/healthz", "/health")
+OPEN_PATHS = (*HEALTH_PATHS, *playground.FILES)
+
+
+def create_app(lifespan: Lifespan[Starlette] | None) -> Starlette:
+    handlers = {RequestError: _refused, 404: no_such_route, 405: _wrong_method}
+    routes = [each.route() for each in ENDPOINTS]
+    app = Starlette(routes=routes, lifespan=lifespan, exception_handlers=handlers)
+    app.state.endpoints = list(ENDPOINTS)
+    return app
+
+
+def add_admin_routes(app: Starlette) -> None:
+    app.router.routes += [each.route() for each in admin.ENDPOINTS]
+    app.state.endpoints += admin.ENDPOINTS
 
 
 async def no_such_route(request: Request, _: Exception) -> Response:
-    message = (
-        f"There is no {request.url.path[:200]} here. OpenAI's clients need a base URL that ends in "
-        f"/v1; the routes are {', '.join(route.path_format for route in _ROUTES)}."
-    )
-    return error_response(RequestError(message, status=404))
+    path = request.scope["path"][:200]
+    if "/admin/" in path:
+        fix = "The admin routes exist only where the server has an OKAZU_ADMIN_KEY."
+    else:
+        fix = "OpenAI's clients need a base URL that ends in /v1; /openapi.json lists the routes."
+    return error_response(RequestError(f"There is no {path!a} here. {fix}", status=404))
 
 
 async def _refused(_: Request, error: Exception) -> Response:

@@ -22,7 +22,9 @@ def error_body(error: RequestError) -> JsonObject:
 def error_response(error: RequestError) -> JSONResponse:
     response = JSONResponse(error_body(error), error.status)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(error.retry_after)
+    elif error.status in (409, 500):  # OpenAI's and OpenLLM's clients would try these again.
+        response.headers["X-Should-Retry"] = "false"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

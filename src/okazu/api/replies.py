@@ -2,44 +2,59 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from okazu.api.bodies import SLOW_CLIENT_SECONDS
 from okazu.api.errors import error_body, error_response
 from okazu.generation import RequestError
 from okazu.runner.sequences import Sequences
 
+JSON, TEXT, EVENTS, LINES = (
+    "application/json",
+    "text/plain",
+    "text/event-stream",
+    "application/x-ndjson",
+)
+DONE = b"data: [DONE]\n\n"
 # The last one stops nginx from holding a stream back.
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+def json_line(payload: object) -> bytes:
+    """In ASCII, because many clients also end a line at U+2028 and its kind."""
+    return to_json(payload, ensure_ascii=True) + b"\n"
 
 
 def server_events(payloads: Iterable[object]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(payload) for payload in payloads)
+    return b"".join(b"data: %b\n" % json_line(payload) for payload in payloads)
 
 
 class Reply(Response):
-    """`parts` reads `sequences`, and yields a whole JSON body or else server-sent events.
+    """`parts` reads `sequences`, and yields one whole body, or else a stream's parts.
 
     Headers wait for the first part, so that a refusal by the engine still gets its own status.
     """
 
-    def __init__(self, sequences: Sequences, parts: AsyncIterator[bytes], *, stream: bool) -> None:
-        self._sequences, self._parts, self._stream = sequences, parts, stream
+    def __init__(
+        self, sequences: Sequences, parts: AsyncIterator[bytes], kind: str, *, aborts: bool = False
+    ) -> None:
+        """`aborts` is for clients that would take an error event and the end for a whole answer."""
+        self._sequences, self._parts, self._kind, self._aborts = sequences, parts, kind, aborts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.get("okazu", {})["sequences"] = self._sequences
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
         try:
             first = await anext(self._parts)
-            if self._stream:
-                await self._send_stream(first, send)
+            if self._kind in (EVENTS, LINES):
+                with suppress(TimeoutError):  # To return mid-body closes the connection.
+                    await self._send_stream(first, send)
             else:
-                await Response(first, media_type="application/json")(scope, receive, send)
+                await Response(first, media_type=self._kind)(scope, receive, send)
         except RequestError as error:
             await error_response(error)(scope, receive, send)
         finally:
@@ -47,15 +62,22 @@ class Reply(Response):
             self._sequences.cancel()
 
     async def _send_stream(self, first: bytes, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await send({"type": "http.response.body", "body": first, "more_body": True})
-        last = b""
+        async def put(part: bytes, more: bool = True) -> None:
+            async with asyncio.timeout(SLOW_CLIENT_SECONDS):
+                await send({"type": "http.response.body", "body": part, "more_body": more})
+
+        headers = [(b"content-type", f"{self._kind}; charset=utf-8".encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await put(first)
         try:
             async for part in self._parts:
-                await send({"type": "http.response.body", "body": part, "more_body": True})
+                await put(part)
         except RequestError as error:
-            last = server_events([error_body(error)])
-        await send({"type": "http.response.body", "body": last})
+            body = error_body(error)
+            await put(server_events([body]) if self._kind == EVENTS else json_line(body))
+            if self._aborts and error.status != 499:
+                return
+        await put(b"", more=False)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

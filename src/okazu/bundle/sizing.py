@@ -1,13 +1,14 @@
 """The machine that one replica needs, estimated from the weights and the KV cache."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from okazu.engines.contract import ServedModel
 from okazu.engines.hardware import Hardware
-from okazu.engines.sizing import least_cache
+from okazu.engines.sizing import least_cache, shares
 from okazu.engines.table import ENGINES
 from okazu.errors import about
 from okazu.progress import warn
@@ -40,24 +41,27 @@ def gpu_type(gib: int) -> GpuType:
 
 
 def needs_of(models: Sequence[tuple[EngineName, ServedModel]]) -> Needs:
-    """Models that share a replica get equal shares of it, so the largest decides."""
     weights = sum(model.total_size for _, model in models)
     on_gpu = [model for engine, model in models if engine == "vllm"]
     cores = 2 if weights < GIB else 4 if weights < 4 * GIB or on_gpu else 8
     cores = max(cores, *(model.options.threads or 1 for _, model in models))
-    memory = len(models) * max(_memory(*pair) for pair in models) + GIB
-    gpu_gib = math.ceil(len(models) * max(map(_gpu_memory, on_gpu), default=0) / GIB)
+    memory = sum(_memory(*pair) for pair in models) + GIB
+    gpu_gib = math.ceil(sum(map(_gpu_memory, on_gpu)) / GIB)
     if gpu_gib > GPU_TYPES[-1].gib:
         warn(f"each GPU would need {gpu_gib} GiB. Raise tensor_parallel, or quantize the model.")
     gpus = max((model.options.tensor_parallel for model in on_gpu), default=0)
-    machine = Hardware(tuple(range(cores)), memory, frozenset()).shared_by(len(models))
+    parts = shares([model for _, model in models], resident=sys.maxsize)
+    concurrency = sum(
+        _concurrency(*pair, Hardware(tuple(range(cores)), memory, frozenset(), share=part), gpu_gib)
+        for pair, part in zip(models, parts, strict=True)
+    )
     return Needs(
         cores=max(cores, 4 * gpus),
         memory_gib=math.ceil(memory / GIB),
         disk_gib=math.ceil(2 * weights / GIB) + (50 if on_gpu else 20),
         gpus=gpus,
         gpu_gib=gpu_gib,
-        concurrency=sum(_concurrency(*pair, machine, gpu_type(gpu_gib)) for pair in models),
+        concurrency=concurrency,
         start_seconds=math.ceil(2 * weights / _READ_PER_SECOND)
         + sum(60 if engine == "llamacpp" else 600 for engine, _ in models),
     )
@@ -76,11 +80,11 @@ def _gpu_memory(model: ServedModel) -> float:
     return ((model.size + least_cache(model)) / model.options.tensor_parallel + 2 * GIB) / 0.9
 
 
-def _concurrency(engine: EngineName, model: ServedModel, machine: Hardware, gpu: GpuType) -> int:
+def _concurrency(engine: EngineName, model: ServedModel, machine: Hardware, gpu_gib: int) -> int:
     if engine != "vllm":
         with about(model.name):
             return ENGINES[engine].engine.launch(model, machine, Path("engine.sock")).capacity.slots
-    each = (0.9 * gpu.gib * machine.share - 2) * GIB
+    each = (0.9 * gpu_type(gpu_gib).gib * machine.share - 2) * GIB
     cache = each * model.options.tensor_parallel - model.size
     fitting = int(cache // (_GPU_SEQUENCE * model.facts.layers * model.facts.kv_width * 2))
     return max(1, min(fitting, model.options.slots or _GPU_SLOTS))

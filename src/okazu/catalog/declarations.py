@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from okazu.catalog.behaviour import DeclaredBehaviour
 from okazu.catalog.fields import Strict, lowered
 from okazu.catalog.sections import AdapterChecks, ModelChecks, Training
 from okazu.errors import OkazuError, did_you_mean
@@ -101,7 +102,7 @@ class EngineOptions(Strict):
     engine_args: Annotated[tuple[str, ...], BeforeValidator(_command_line)] = ()
 
 
-class ModelDeclaration(EngineOptions):
+class ModelDeclaration(EngineOptions, DeclaredBehaviour):
     source: str | None = None
     revision: str | None = None
     base: Lowercase | None = None
@@ -136,7 +137,7 @@ def _data_alone(value: object) -> object:
     return {"data": value} if isinstance(value, str) else value
 
 
-class AdapterDeclaration(Strict):
+class AdapterDeclaration(DeclaredBehaviour):
     base: Lowercase
     source: str | None = None
     revision: str | None = None

@@ -1,6 +1,7 @@
 """What every part of a declaration shares."""
 
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -13,6 +14,8 @@ def lowered(value: object) -> object:
 
 class Strict(BaseModel):
     model_config = ConfigDict(frozen=True)
+    synonyms: ClassVar[Mapping[str, str]] = {}
+    may_be_empty: ClassVar[Collection[str]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -21,10 +24,20 @@ class Strict(BaseModel):
         if not isinstance(values, dict):
             return values
         values = {key_spelling(key): value for key, value in values.items()}
+        for synonym in values.keys() & cls.synonyms.keys():
+            if cls.synonyms[synonym] in values:
+                raise ValueError(
+                    f"{synonym} is {cls.synonyms[synonym]} again. Keep one of the two."
+                )
+            values[cls.synonyms[synonym]] = values.pop(synonym)
         if unknown := next((key for key in values if key not in cls.model_fields), None):
             raise ValueError(f"unknown key {unknown}. {did_you_mean(unknown, cls.model_fields)}")
         unset = ("", "~", "null", "Null", "NULL")
-        return {key: value for key, value in values.items() if value not in unset}
+        return {
+            key: value
+            for key, value in values.items()
+            if value not in unset or key in cls.may_be_empty
+        }
 
 
 def key_spelling(text: str) -> str:

@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Self
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.declarations import (
     AdapterDeclaration,
     EngineOptions,
@@ -33,6 +34,8 @@ class Adapter:
     source: Source
     """For one that okazu trains, the data."""
     chat_template: str | None
+    behaviour: Behaviour
+    """Its own, to be laid over its model's."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Model:
     file: Path
     declared: ModelDeclaration
     options: EngineOptions
+    behaviour: Behaviour
     root: str
     """The model at the top of the lineage, whose adapters this one serves."""
     origin: str
@@ -159,7 +163,8 @@ class Catalog:
             source = self.path(file, declared.train.data)
         else:
             source = parse_source(declared.source or "", declared.revision, folder)
-        return Adapter(name, file, declared, root, source, template)
+        behaviour = Behaviour.of(declared, (folder, self.folder))
+        return Adapter(name, file, declared, root, source, template, behaviour)
 
     def _model(self, name: str, file: Path, declared: ModelDeclaration) -> Model:
         folder = self.folder / file.parent
@@ -174,7 +179,11 @@ class Catalog:
             if declared.merge:
                 del inherited["chat_template"]  # The merge writes the right one into its files.
             values = inherited | values
-        start = (name, file, declared, EngineOptions(**values))
+        behaviour = Behaviour.of(declared, (folder, self.folder))
+        if declared.merge and (adapter := self.adapters.get(declared.merge.lower())):
+            behaviour = behaviour.over(adapter.behaviour)
+        behaviour = behaviour.over(base.behaviour) if base else behaviour
+        start = (name, file, declared, EngineOptions(**values), behaviour)
         calibration = self.path(file, declared.calibration) if declared.calibration else None
         recipe = (declared.quantize, calibration)
         if declared.source or not base:

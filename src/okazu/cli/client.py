@@ -1,9 +1,9 @@
-"""As much of an OpenAI client as `query` and `chat` need."""
+"""As much of a client as `query`, `chat` and `live` need."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 import httpx
@@ -12,25 +12,36 @@ from okazu.errors import OkazuError
 from okazu.settings import load_settings
 
 
+class Refusal(OkazuError):
+    def __init__(self, error: dict[str, Any]) -> None:
+        super().__init__(error["message"])
+        self.code = error.get("code")
+
+
 class Client:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, admin: bool = False) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
-        if keys := load_settings().api_key:
+        keys = load_settings().admin_key if admin else load_settings().api_key
+        if admin and not keys:
+            raise OkazuError("Set OKAZU_ADMIN_KEY, here and for the server, to the same secret.")
+        if keys:
             self._headers["Authorization"] = f"Bearer {keys[0]}"
 
     def model(self, name: str | None) -> str:
         """The served model of this name, or the first."""
-        with self._request(f"models/{quote(name)}" if name else "models") as reply:
-            found = json.loads(reply.read())
+        found = self.call("GET", f"v1/models/{quote(name)}" if name else "v1/models")
         return str(found["id"] if name else found["data"][0]["id"])
 
     def whole(self, body: dict[str, Any]) -> Any:
-        with self._request(_route(body), body) as reply:
+        return self.call("POST", _route(body), json.dumps(body))
+
+    def call(self, method: str, route: str, content: str | IO[bytes] | None = None) -> Any:
+        with self._request(method, route, content) as reply:
             return json.loads(reply.read())
 
     def stream(self, body: dict[str, Any]) -> Iterator[str]:
-        with self._request(_route(body), body | {"stream": True}) as reply:
+        with self._request("POST", _route(body), json.dumps(body | {"stream": True})) as reply:
             # Not iter_lines, which also splits at U+2028 and its kind.
             rest, done = b"", False
             for data in reply.iter_bytes():
@@ -47,9 +58,10 @@ class Client:
                 raise OkazuError(f"{self._url} sent no whole answer. Check --url, and its log.")
 
     @contextmanager
-    def _request(self, route: str, body: dict[str, Any] | None = None) -> Iterator[httpx.Response]:
-        method, url = "POST" if body else "GET", f"{self._url}/v1/{route}"
-        content = json.dumps(body) if body else None
+    def _request(
+        self, method: str, route: str, content: str | IO[bytes] | None
+    ) -> Iterator[httpx.Response]:
+        url = f"{self._url}/{route}"
         timeout = httpx.Timeout(None, connect=10)
         try:
             # A proxy cannot reach this machine's own server, and has no need of the key.
@@ -59,7 +71,7 @@ class Client:
                 client.stream(method, url, content=content) as reply,
             ):
                 if not reply.is_success:
-                    raise OkazuError(json.loads(reply.read())["error"]["message"])
+                    raise Refusal(json.loads(reply.read())["error"])
                 yield reply
         except (httpx.HTTPError, httpx.InvalidURL, ImportError) as error:
             raise OkazuError(
@@ -70,4 +82,4 @@ class Client:
 
 
 def _route(body: dict[str, Any]) -> str:
-    return "chat/completions" if "messages" in body else "completions"
+    return "v1/chat/completions" if "messages" in body else "v1/completions"

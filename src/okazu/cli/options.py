@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,12 @@ def _set_setting(_: click.Context, option: click.Parameter, value: object) -> No
         os.environ[f"OKAZU_{option.name}".upper()] = str(value)
 
 
-def setting_flag(flag: str, help: str) -> Decorator:
+def setting_option(flag: str, help: str, **options: Any) -> Decorator:
     """It sets the OKAZU_* variable of the same name."""
-    return click.option(flag, is_flag=True, callback=_set_setting, expose_value=False, help=help)
+    return click.option(flag, callback=_set_setting, expose_value=False, help=help, **options)
+
+
+setting_flag = partial(setting_option, is_flag=True)
 
 
 def _chart_file(_: click.Context, __: click.Parameter, file: Path | None) -> Path | None:
@@ -54,6 +58,13 @@ chart_option = click.option(
     type=click.Path(dir_okay=False, path_type=Path),
     callback=_chart_file,
     help="Draw quality against size, from the stored evidence, to this SVG, PNG or PDF.",
+)
+url_option = click.option(
+    "--url",
+    default="http://127.0.0.1:3000",
+    envvar="OKAZU_URL",
+    show_default=True,
+    show_envvar=True,
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

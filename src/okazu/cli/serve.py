@@ -4,7 +4,7 @@ import os
 
 import click
 
-from okazu.cli.options import engine_option, this_project
+from okazu.cli.options import engine_option, setting_option, this_project
 from okazu.errors import OkazuError
 from okazu.settings import load_settings
 
@@ -20,6 +20,8 @@ from okazu.settings import load_settings
     "--host", default="127.0.0.1", show_default=True, envvar="BENTOML_HOST",
     help="0.0.0.0 lets other machines in; set OKAZU_API_KEY first.",
 )  # fmt: skip
+@setting_option("--max-new-tokens", "For requests that give none.", type=click.IntRange(1))
+@setting_option("--temperature", "For requests that give none.", type=click.FloatRange(0, 2))
 def serve(names: tuple[str, ...], port: int, host: str) -> None:
     """Prepare what is missing, then serve through BentoML.
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from okazu.cli.client import Client
-from okazu.cli.options import json_option, print_json
+from okazu.cli.options import json_option, print_json, url_option
 from okazu.errors import OkazuError
 
 _OPTIONS = (
@@ -16,11 +16,8 @@ _OPTIONS = (
     click.option("--system", "-s", help="A system prompt."),
     click.option("--max-tokens", type=click.IntRange(1)),
     click.option("--temperature", "-t", type=click.FloatRange(0, 2)),
-    click.option(
-        "--url", default="http://127.0.0.1:3000", envvar="OKAZU_URL", show_default=True,
-        show_envvar=True,
-    ),
-)  # fmt: skip
+    url_option,
+)
 
 
 def _request_options(command: Callable[..., None]) -> Callable[..., None]:

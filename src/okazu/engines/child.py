@@ -12,6 +12,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
+from okazu.engines.tether import GRACE_SECONDS
 from okazu.errors import DISK_FIX, OkazuError
 from okazu.progress import Report, step
 
@@ -89,6 +92,14 @@ class Child:
     def running(self) -> bool:
         return self._process.poll() is None
 
+    def cpu_seconds(self) -> float:
+        """Of the command and its own children."""
+        total = 0.0
+        with suppress(psutil.Error):
+            for each in psutil.Process(self._process.pid).children(recursive=True):
+                total += sum(each.cpu_times()[:2])
+        return total
+
     def wait(self) -> int:
         try:
             return self._process.wait()
@@ -99,9 +110,11 @@ class Child:
         if self._lifeline.closed:
             return
         self._lifeline.close()
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):  # The tether may be frozen too.
+            self._process.wait(GRACE_SECONDS + 1)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)  # what the command left behind
+        self._process.wait()
         self._reader.join(timeout=2)
 
     def failure(self, what: str, fix: str) -> OkazuError:

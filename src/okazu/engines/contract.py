@@ -1,6 +1,7 @@
 """What an engine is given, and what it must provide."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -28,14 +29,16 @@ SCORED_TOKENS = 64
 
 @dataclass(frozen=True)
 class ServedAdapter:
+    """Two are equal if they are the same to an engine."""
+
     name: str
     version: str
     """A digest. Engines know an adapter by it, so that no cache outlives a change of weights."""
-    path: Path
-    rank: int
+    path: Path = field(compare=False)
+    rank: int = field(compare=False)
     chat_template: str | None = None
     """Its own, where that is not its model's."""
-    size: int = 0
+    size: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,15 @@ class ServedModel:
     facts: ModelFacts
     options: EngineOptions
     adapters: tuple[ServedAdapter, ...] = ()
+    room: int = 0
+    """How many adapters may be loaded at once, if others than these may yet come."""
 
     @property
     def total_size(self) -> int:
         return self.size + sum(adapter.size for adapter in self.adapters)
 
-    def chat_template(self, adapter: int | None = None) -> str | None:
-        own = None if adapter is None else self.adapters[adapter].chat_template
+    def chat_template(self, adapter: ServedAdapter | None = None) -> str | None:
+        own = adapter.chat_template if adapter else None
         return own or self.options.chat_template or self.facts.chat_template
 
     @property
@@ -70,14 +75,13 @@ class ServedModel:
             return self.options.chat_template
         return switching(self.chat_template() or self.own_templates[0], self.own_templates)
 
-    def templated(self, adapter: int | None, request: GenerationRequest) -> GenerationRequest:
-        """The request, set to use this adapter's branch of `engine_template`."""
-        if not self.own_templates or not isinstance(request.input, Chat):
-            return request
-        own = None if adapter is None else self.adapters[adapter].chat_template
+    def templated(self, adapter: ServedAdapter | None, chat: Chat) -> Chat:
+        """The chat, set to use this adapter's branch of `engine_template`."""
+        if not self.own_templates:
+            return chat
+        own = adapter.chat_template if adapter else None
         branch = self.own_templates.index(own) + 1 if own else 0
-        variables = {**(request.input.template_variables or {}), SWITCH: branch}
-        return replace(request, input=replace(request.input, template_variables=variables))
+        return replace(chat, template_variables={**(chat.template_variables or {}), SWITCH: branch})
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,8 @@ class Capacity:
     """Different adapters that one batch can hold."""
     base_is_free: bool = False
     """Whether requests for the base share a batch with any adapter's."""
+    loads: float = 0
+    """How many more adapters it can load before it must be restarted."""
 
 
 @dataclass(frozen=True)
@@ -113,8 +119,38 @@ class Passage:
 Scores = list[dict[int, float]]
 """At each step of a passage, the log-probabilities of its token and the SCORED_TOKENS likeliest."""
 
-Generate = Callable[[int | None, GenerationRequest], AsyncIterator[Event]]
-"""Takes an index into the model's adapters, or None for the base alone."""
+
+class Session(ABC):
+    """The way to one running process. An adapter of None is the base alone."""
+
+    def __init__(self, wire: Wire, model: ServedModel, capacity: Capacity) -> None:
+        self.wire, self.model, self.capacity = wire, model, capacity
+
+    @abstractmethod
+    def generate(
+        self, adapter: ServedAdapter | None, request: GenerationRequest
+    ) -> AsyncGenerator[Event]:
+        """The caller keeps within the capacity."""
+
+    @abstractmethod
+    async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        """What an idle engine makes of a passage that it is made to follow."""
+
+    @abstractmethod
+    async def tokenize(self, text: str) -> tuple[int, ...]:
+        """Without the special tokens that start a prompt."""
+
+    @abstractmethod
+    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
+        """The prompt that the chat template makes."""
+
+    async def load(self, adapter: ServedAdapter) -> bool:
+        """False where only a restart can load it."""
+        return False
+
+    async def unload(self, adapter: ServedAdapter) -> None:
+        """Called only once `load` has worked."""
+        raise NotImplementedError
 
 
 class Engine(Protocol):
@@ -135,13 +171,8 @@ class Engine(Protocol):
     def launch(self, model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         """The socket's folder is private, and may take other files."""
 
-    def connect(self, wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
-        """The way to generate on one running process, within its capacity."""
-
-    async def score(
-        self, wire: Wire, model: ServedModel, adapter: int | None, passage: Passage
-    ) -> Scores:
-        """What an idle engine makes of a passage that it is made to follow."""
+    def connect(self, wire: Wire, model: ServedModel, capacity: Capacity) -> Session:
+        """For a process that was launched with this model."""
 
 
 def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:
@@ -155,6 +186,11 @@ def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) 
             if flag in flags:
                 raise OkazuError(f"engine_args cannot set {flag}. {instead}")
     return list(options.engine_args)
+
+
+def neighbourly(hardware: Hardware) -> dict[str, str]:
+    """Threads that spin while they wait would starve another model's on the same cores."""
+    return {"OMP_WAIT_POLICY": "passive"} if hardware.share < 1 else {}
 
 
 def template_file(model: ServedModel, socket: Path) -> dict[Path, str]:

@@ -4,7 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -42,9 +42,6 @@ class Hardware:
     def has_bfloat16(self) -> bool:
         """Without these instructions, a CPU is far slower in bfloat16 than in float32."""
         return bool(self.cpu_flags & {"avx512_bf16", "bf16"})
-
-    def shared_by(self, models: int) -> Self:
-        return replace(self, share=1 / models)
 
 
 def cgroup_limits(root: Path) -> tuple[float | None, int | None]:

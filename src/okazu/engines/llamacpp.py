@@ -6,7 +6,8 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,15 @@ from okazu.engines.contract import (
     NEUTRAL_SAMPLING,
     SCORED_TOKENS,
     Capacity,
-    Generate,
     Launch,
     Passage,
     Scores,
+    ServedAdapter,
     ServedModel,
+    Session,
     declared_context,
     extra_args,
+    neighbourly,
     template_file,
 )
 from okazu.engines.hardware import Hardware
@@ -34,7 +37,7 @@ from okazu.engines.installs.llamacpp import VERSION, build_folder, llama_server
 from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
 from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
-from okazu.generation import Chat, Event, GenerationRequest
+from okazu.generation import Chat, Event, Finish, GenerationRequest
 from okazu.settings import Settings
 
 _NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
@@ -120,58 +123,87 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     args = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
     args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
     args += extra_args(options, _RESERVED)
-    return Launch(args, Capacity(cache.slots, adapters=1), cache.context, _ENV, files)
+    return Launch(
+        args, Capacity(cache.slots, adapters=1), cache.context, _ENV | neighbourly(hardware), files
+    )
 
 
-def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
-    return partial(_stream, wire, model, Slots(capacity.slots))
+def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Session:
+    return _Session(wire, model, capacity)
 
 
-async def score(wire: Wire, model: ServedModel, adapter: int | None, passage: Passage) -> Scores:
-    """It reports on generated tokens only, so each is forced in turn, on the cached prompt."""
+class _Session(Session):
+    def __init__(self, wire: Wire, model: ServedModel, capacity: Capacity) -> None:
+        super().__init__(wire, model, capacity)
+        self._slots = Slots(capacity.slots)
+        self._ids = {adapter: index for index, adapter in enumerate(model.adapters)}
 
-    async def report(end: int, forced: int, count: int) -> dict[int, float] | None:
-        body = {"prompt": passage.tokens[:end], "n_predict": 1, "n_probs": count, "id_slot": 0}
-        body |= {"logit_bias": [[forced, 1e9]], "top_k": 1, "temperature": 0}
-        reply = await wire.call("/completion", body | _lora(model, adapter))
-        for step in reply.get("completion_probabilities", ()):
-            listed = [*step["top_logprobs"], step]
-            # JSON has no NaN, so it writes null.
-            return {e["id"]: math.nan if e["logprob"] is None else e["logprob"] for e in listed}
-        return None
+    async def generate(
+        self, adapter: ServedAdapter | None, request: GenerationRequest
+    ) -> AsyncGenerator[Event]:
+        if request.logprobs is not None and isinstance(request.input, Chat):
+            # The chat route drops the logprobs of any token whose text it holds back.
+            request = replace(request, input=await self.render(request.input))
+        body = _body(request) | self._lora(adapter)
+        events = self.wire.events(body, partial(content_logprobs, request.logprobs or 0))
+        prompt, seen = to_json(body.get("messages") or body["prompt"]), 0
+        with self._slots.taken(adapter, prompt) as body["id_slot"]:
+            async with aclosing(events):
+                async for event in events:
+                    if request.token_ids:
+                        event, seen = await self._with_ids(event, seen, body["prompt"])
+                    yield event
 
-    scores: Scores = []
-    whole = passage.tokens[0]
-    for end in range(passage.start, len(passage.tokens)):
-        token = passage.tokens[end]
-        if step := await report(end, token, SCORED_TOKENS):
-            whole = token
-        else:
-            # It is silent on a token that ends within a character. Ask for all, through another.
-            every = await report(end, whole, model.facts.vocab_size) or {}
-            step = {each: every[each] for each in [*every][:SCORED_TOKENS]} | {token: every[token]}
-        scores.append(step)
-    return scores
+    async def _with_ids(self, event: Event, seen: int, prompt: Any) -> tuple[Event, int]:
+        if isinstance(event, Finish):
+            body = {"content": prompt, "add_special": isinstance(prompt, str)}
+            ids = tuple((await self.wire.call("/tokenize", body))["tokens"])
+            return replace(event, prompt_token_ids=ids), seen
+        count = event.usage[1] if event.usage else seen
+        if count - seen > 1:
+            # It is silent on tokens that end within a character, so their text must tell them.
+            skipped = (await self.tokenize(event.text))[seen - count : -1]
+            event = replace(event, token_ids=skipped + event.token_ids)
+        return event, count
 
+    async def tokenize(self, text: str) -> tuple[int, ...]:
+        return tuple((await self.wire.call("/tokenize", {"content": text}))["tokens"])
 
-def _lora(model: ServedModel, adapter: int | None) -> dict[str, Any]:
-    # With no list, every adapter applies at once. With one, those left out have scale 0.
-    scale = {"id": adapter or 0, "scale": float(adapter is not None)}
-    return {"lora": [scale]} if model.adapters else {}
+    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
+        body = chat_fields(chat) | {"add_generation_prompt": for_answer}
+        return str((await self.wire.call("/apply-template", body))["prompt"])
 
+    async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        """It reports on generated tokens only, so each is forced in turn, on the cached prompt."""
 
-async def _stream(
-    wire: Wire, model: ServedModel, slots: Slots, adapter: int | None, request: GenerationRequest
-) -> AsyncIterator[Event]:
-    if request.logprobs is not None and isinstance(request.input, Chat):
-        # The chat route drops the logprobs of any token whose text it holds back.
-        rendered = await wire.call("/apply-template", chat_fields(request.input))
-        request = replace(request, input=rendered["prompt"])
-    body = _body(request) | _lora(model, adapter)
-    logprobs = partial(content_logprobs, request.logprobs or 0)
-    with slots.taken(adapter, to_json(body.get("messages") or body["prompt"])) as body["id_slot"]:
-        async for event in wire.events(body, logprobs):
-            yield event
+        async def report(end: int, forced: int, count: int) -> dict[int, float] | None:
+            body = {"prompt": passage.tokens[:end], "n_predict": 1, "n_probs": count, "id_slot": 0}
+            body |= {"logit_bias": [[forced, 1e9]], "top_k": 1, "temperature": 0}
+            reply = await self.wire.call("/completion", body | self._lora(adapter))
+            for step in reply.get("completion_probabilities", ()):
+                listed = [*step["top_logprobs"], step]
+                # JSON has no NaN, so it writes null.
+                return {e["id"]: math.nan if e["logprob"] is None else e["logprob"] for e in listed}
+            return None
+
+        scores: Scores = []
+        whole = passage.tokens[0]
+        for end in range(passage.start, len(passage.tokens)):
+            token = passage.tokens[end]
+            if step := await report(end, token, SCORED_TOKENS):
+                whole = token
+            else:
+                # The token ends within a character. Ask for all, through another.
+                every = await report(end, whole, self.model.facts.vocab_size) or {}
+                step = {each: every[each] for each in [*every][:SCORED_TOKENS]}
+                step[token] = every[token]
+            scores.append(step)
+        return scores
+
+    def _lora(self, adapter: ServedAdapter | None) -> dict[str, Any]:
+        # With no list, every adapter applies at once. With one, those left out have scale 0.
+        scale = {"id": self._ids[adapter], "scale": 1} if adapter else {"id": 0, "scale": 0}
+        return {"lora": [scale]} if self._ids else {}
 
 
 def _body(request: GenerationRequest) -> dict[str, Any]:
@@ -188,6 +220,8 @@ def _body(request: GenerationRequest) -> dict[str, Any]:
         body["cache_prompt"] = False  # A cached prompt rounds differently, which changes the draw.
     if request.logprobs is not None:
         body["n_probs"] = max(request.logprobs, 1)
+    if request.running_usage or request.token_ids:
+        body["timings_per_token"] = True
     return body
 
 

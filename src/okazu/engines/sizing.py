@@ -1,5 +1,6 @@
 """How many sequences of what length a CPU engine keeps in its KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from okazu.engines.contract import ServedModel
@@ -32,13 +33,22 @@ def least_cache(model: ServedModel) -> int:
     return (model.options.slots or _LEAST_SLOTS) * context * token
 
 
+def shares(models: Sequence[ServedModel], resident: int) -> list[float]:
+    """Each model's part of the memory, by what it needs."""
+    needs = [
+        model.size + least_cache(model) + sum(each.size for each in model.adapters[:resident])
+        for model in models
+    ]
+    return [need / sum(needs) for need in needs]
+
+
 def cache_plan(
     model: ServedModel, hardware: Hardware, declared: int | None, value_bytes: int
 ) -> CachePlan:
     """Prefer a usable context, then enough slots to batch, then a longer context."""
     token = model.facts.layers * model.facts.kv_width * value_bytes
     memory = int(hardware.memory * hardware.share)
-    spare = max(memory - model.size, 0)
+    spare = max(memory - model.total_size, 0)
     usual = min(declared or _USUAL_CONTEXT, declared or model.facts.context_length)
     ample = min(spare * _CACHE_SHARE, max(model.size, _SMALL_CACHE))
     budget = max(ample, min(spare / 2, _LEAST_SLOTS * usual * token))
@@ -51,8 +61,19 @@ def cache_plan(
     # Layers on a GPU take their weights and their cache with them.
     if size > spare and not hardware.gpus:
         raise OkazuError(
-            f"it needs {size_text(model.size)} for weights and {size_text(size)} for {slots} "
+            f"it needs {size_text(model.total_size)} for weights and {size_text(size)} for {slots} "
             f"slot(s) of {context} tokens, but may use only {size_text(memory)} of memory. Lower "
-            "context_length or slots, or serve a quantized variant."
+            "context_length or slots, serve fewer models, or a quantized variant."
         )
     return CachePlan(slots, context, size)
+
+
+def check_gpu_memory(model: ServedModel, hardware: Hardware, usable: float) -> None:
+    gpus = hardware.gpus[: model.options.tensor_parallel]
+    memory = sum(gpu.memory for gpu in gpus) * usable * hardware.share
+    # Some GPUs report no memory, and engine_args may keep weights on the host.
+    if 0 < memory < model.size and "offload" not in " ".join(model.options.engine_args):
+        raise OkazuError(
+            f"it needs {size_text(model.size)} for weights, but may use only {size_text(memory)} "
+            "of GPU memory. Raise tensor_parallel, serve fewer models, or a quantized variant."
+        )

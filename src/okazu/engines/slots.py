@@ -15,11 +15,11 @@ _LONG_PREFIX, _SHORT_PREFIX = 512, 64
 class Slots:
     def __init__(self, count: int) -> None:
         self._count = count
-        self._free: dict[int, tuple[int | None, bytes]] = dict.fromkeys(range(count), (None, b""))
+        self._free: dict[int, tuple[object, bytes]] = dict.fromkeys(range(count), (None, b""))
         """The adapter and prompt that each has cached, the least lately used first."""
 
     @contextmanager
-    def taken(self, adapter: int | None, prompt: bytes) -> Iterator[int]:
+    def taken(self, adapter: object, prompt: bytes) -> Iterator[int]:
         def merit(slot: int) -> tuple[int, int, int]:
             cached_adapter, cached = self._free[slot]
             shared = _shared(cached, prompt) if cached_adapter == adapter else 0

@@ -30,7 +30,7 @@ Need = Literal[
 ]
 Support = Literal["yes", "by name", "by name, with BF16", "no"]
 """With "by name", the engine runs it but is never chosen unasked."""
-Field = Literal["tools", "response_format", "logprobs together with tools"]
+Field = Literal["tools", "response_format", "logprobs together with tools", "beam search"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ ENGINES: Mapping[EngineName, Row] = {
             "a GGUF adapter": _ANYWHERE,
         },
         unused_options=("tensor_parallel",),
-        refused_fields=("logprobs together with tools",),
+        refused_fields=("logprobs together with tools", "beam search"),
     ),
     "transformers": Row(
         engine=transformers,
@@ -102,7 +102,7 @@ ENGINES: Mapping[EngineName, Row] = {
             "an adapter beyond plain LoRA": _ANYWHERE,
         },
         unused_options=("slots", "tensor_parallel", "gpu_layers", "mlock", "engine_args"),
-        refused_fields=("tools", "response_format"),
+        refused_fields=("tools", "response_format", "beam search"),
     ),
 }
 
@@ -165,6 +165,7 @@ def check_fields(engine: EngineName, request: GenerationRequest) -> None:
         "tools": with_tools,
         "response_format": request.schema is not None,
         "logprobs together with tools": with_tools and request.logprobs is not None,
+        "beam search": request.beams is not None,
     }
     for field in ENGINES[engine].refused_fields:
         if asked[field]:
@@ -172,5 +173,5 @@ def check_fields(engine: EngineName, request: GenerationRequest) -> None:
             raise RequestError(
                 f"The engine {engine} does not take {field}. Leave that out, or serve the model on "
                 f"{able}.",
-                param=field.split()[0],
+                param="use_beam_search" if field == "beam search" else field.split()[0],
             )

@@ -1,7 +1,7 @@
 """transformers with PEFT, for what the other engines cannot run. It does not batch."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from functools import partial
 from pathlib import Path
 
@@ -10,18 +10,22 @@ from okazu.engines.contract import (
     NEUTRAL_SAMPLING,
     SCORED_TOKENS,
     Capacity,
-    Generate,
     Launch,
     Passage,
     Scores,
+    ServedAdapter,
     ServedModel,
+    Session,
     declared_context,
+    neighbourly,
 )
 from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import TRANSFORMERS, transformers_python
 from okazu.engines.installs.folders import is_complete
-from okazu.engines.wire import Wire, content_logprobs, request_body
-from okazu.generation import Event, GenerationRequest
+from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
+from okazu.errors import OkazuError
+from okazu.generation import Chat, Event, GenerationRequest
+from okazu.progress import size_text
 from okazu.settings import Settings
 
 _SERVER = Path(__file__).with_name("transformers_server.py")
@@ -51,6 +55,12 @@ def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
 def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     options = model.options
     context = declared_context(model) or model.facts.context_length
+    memory = (sum(gpu.memory for gpu in hardware.gpus) + hardware.memory) * hardware.share
+    if model.total_size > memory:
+        raise OkazuError(
+            f"it needs {size_text(model.total_size)} for weights, but may use only "
+            f"{size_text(memory)} of memory. Serve fewer models, or a quantized variant."
+        )
     dtype = options.dtype
     if dtype == "auto" and not hardware.gpus and not hardware.has_bfloat16:
         dtype = "float32"
@@ -68,24 +78,41 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     }
     file = socket.with_name("plan.json")
     files = {file: json.dumps(plan, default=str)}
-    return Launch(["-P", str(_SERVER), str(file)], Capacity(1, adapters=1), context, ENV, files)
+    return Launch(
+        ["-P", str(_SERVER), str(file)],
+        Capacity(1, adapters=1),
+        context,
+        ENV | neighbourly(hardware),
+        files,
+    )
 
 
-def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
-    return partial(_stream, wire, model)
+def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Session:
+    return _Session(wire, model, capacity)
 
 
-async def score(wire: Wire, model: ServedModel, adapter: int | None, passage: Passage) -> Scores:
-    body = {"tokens": passage.tokens, "start": passage.start, "top": SCORED_TOKENS}
-    steps = await wire.call("/score", body | {"adapter": adapter})
-    return [{int(token): logprob for token, logprob in step.items()} for step in steps]
+class _Session(Session):
+    def generate(
+        self, adapter: ServedAdapter | None, request: GenerationRequest
+    ) -> AsyncGenerator[Event]:
+        body = NEUTRAL_SAMPLING | self.model.facts.sampling | request_body(request)
+        body |= {"top_k": int(body["top_k"] or 0), "adapter": self._index(adapter)}
+        body["return_token_ids"] = request.token_ids
+        if request.logprobs is not None:
+            body["logprobs"] = request.logprobs
+        return self.wire.events(body, partial(content_logprobs, request.logprobs or 0))
 
+    async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        body = {"tokens": passage.tokens, "start": passage.start, "top": SCORED_TOKENS}
+        steps = await self.wire.call("/score", body | {"adapter": self._index(adapter)})
+        return [{int(token): logprob for token, logprob in step.items()} for step in steps]
 
-def _stream(
-    wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
-) -> AsyncIterator[Event]:
-    body = NEUTRAL_SAMPLING | model.facts.sampling | request_body(request) | {"adapter": adapter}
-    body["top_k"] = int(body["top_k"] or 0)
-    if request.logprobs is not None:
-        body["logprobs"] = request.logprobs
-    return wire.events(body, partial(content_logprobs, request.logprobs or 0))
+    async def tokenize(self, text: str) -> tuple[int, ...]:
+        return tuple(await self.wire.call("/tokenize", {"text": text}))
+
+    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
+        body = chat_fields(chat) | {"add_generation_prompt": for_answer}
+        return str(await self.wire.call("/render", body))
+
+    def _index(self, adapter: ServedAdapter | None) -> int | None:
+        return self.model.adapters.index(adapter) if adapter else None

@@ -69,10 +69,17 @@ class Loaded:
         if "messages" not in body:
             given = body["prompt"]
             return list(self.tokenizer.encode(given) if isinstance(given, str) else given)
-        render = self.tokenizer.get_chat_template(self.plan["chat_template"])
-        variables = {"add_generation_prompt": True} | body.get("chat_template_kwargs", {})
-        variables |= {"chat_template": render, "tokenize": True, "return_dict": False}
-        return list(self.tokenizer.apply_chat_template(body["messages"], **variables))
+        return self.tokenize({"text": self.render(body)})
+
+    def render(self, body: Json) -> str:
+        template = self.tokenizer.get_chat_template(self.plan["chat_template"])
+        variables = {"add_generation_prompt": body.get("add_generation_prompt", True)}
+        variables |= body.get("chat_template_kwargs", {})
+        variables |= {"chat_template": template, "tokenize": False}
+        return str(self.tokenizer.apply_chat_template(body["messages"], **variables))
+
+    def tokenize(self, body: Json) -> list[int]:
+        return list(self.tokenizer.encode(body["text"], add_special_tokens=False))
 
     def tensor(self, tokens: list[int]) -> Any:
         return torch.tensor([tokens], device=self.base.device)
@@ -122,8 +129,14 @@ class Answer:
             stopping_criteria=transformers.StoppingCriteriaList([self.take]),
             **drawing | {"do_sample": True} if body["temperature"] > 1e-5 else {},
         )
+        last: Json = {"text": self._held, "finish_reason": self._reason}
+        self._report(last | {"prompt_token_ids": self._prompt})
+
+    def _report(self, choice: Json) -> None:
+        if not self._body["return_token_ids"]:
+            choice = {key: value for key, value in choice.items() if "token_ids" not in key}
         usage = {"prompt_tokens": len(self._prompt), "completion_tokens": len(self._tokens)}
-        send({"choices": [{"text": self._held, "finish_reason": self._reason}], "usage": usage})
+        self._send({"choices": [choice], "usage": usage})
 
     def adjust(self, so_far: Any, scores: Any) -> Any:
         body = self._body
@@ -151,7 +164,7 @@ class Answer:
         # What may yet turn out to start a stop string waits for the next token.
         safe = max(0, len(self._held) - max(map(len, stops), default=1) + 1)
         text, self._held = self._held[:safe], self._held[safe:]
-        self._send({"choices": [{"text": text, "logprobs": self._logprobs(token)}]})
+        self._report({"text": text, "logprobs": self._logprobs(token), "token_ids": [token]})
         return torch.tensor([self._reason == "stop" or self.cancelled.is_set()]).to(so_far.device)
 
     def _logprobs(self, token: int) -> Json | None:
@@ -171,9 +184,14 @@ def application(loaded: Loaded) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return web.Response()
 
-    async def score(request: web.Request) -> web.Response:
-        job = worker.submit(loaded.score, await request.json())
-        return web.json_response(await asyncio.wrap_future(job))
+    async def call(request: web.Request) -> web.Response:
+        name, body = request.match_info["method"], await request.json()
+        if name == "score":
+            return web.json_response(await asyncio.wrap_future(worker.submit(loaded.score, body)))
+        try:  # Not on the worker, which may be busy with the answer that these are for.
+            return web.json_response(getattr(loaded, name)(body))
+        except (TemplateError, TypeError, ValueError) as error:
+            return web.json_response({"error": f"chat template: {error}"}, status=400)
 
     async def complete(request: web.Request) -> web.StreamResponse:
         body, context = await request.json(), loaded.plan["context"]
@@ -204,7 +222,8 @@ def application(loaded: Loaded) -> web.Application:
 
     app = web.Application(client_max_size=2**26)
     routes = [web.post(f"/v1/{path}", complete) for path in ("completions", "chat/completions")]
-    app.add_routes([web.get("/health", health), web.post("/score", score), *routes])
+    routes += [web.get("/health", health), web.post("/{method:score|tokenize|render}", call)]
+    app.add_routes(routes)
     return app
 
 

@@ -2,35 +2,40 @@
 
 import math
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from okazu.engines.child import OFFLINE, torch_instructions
 from okazu.engines.contract import (
     SCORED_TOKENS,
     Capacity,
-    Generate,
     Launch,
     Passage,
     Scores,
+    ServedAdapter,
     ServedModel,
+    Session,
     declared_context,
     extra_args,
+    neighbourly,
     template_file,
 )
 from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import vllm_environment, vllm_python
 from okazu.engines.installs.folders import is_complete
-from okazu.engines.sizing import cache_plan
-from okazu.engines.wire import Wire, request_body, token_logprob
+from okazu.engines.sizing import cache_plan, check_gpu_memory
+from okazu.engines.wire import Wire, chat_fields, request_body, token_logprob
 from okazu.errors import OkazuError
-from okazu.generation import Chat, Event, GenerationRequest, JsonObject, TokenLogprob
+from okazu.generation import Beams, Chat, Event, Finish, GenerationRequest, JsonObject, TokenLogprob
 from okazu.settings import Settings
+from okazu.store.digests import digest_of
 
 _BASE = "base"
 _GPU_SLOTS, _GPU_MEMORY, _BATCH_ADAPTERS = 256, 0.9, 8
+_CPU_LOADS = 8
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 # The better-known classes that lack vLLM's SupportsLoRA. With another, vLLM fails at start.
@@ -98,6 +103,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
                 f"tensor_parallel is {options.tensor_parallel}, but {len(hardware.gpus)} GPU(s) "
                 "are visible. Lower it."
             )
+        check_gpu_memory(model, hardware, _GPU_MEMORY)
         slots, context, env = options.slots or _GPU_SLOTS, declared, {}
         args = ["--gpu-memory-utilization", f"{_GPU_MEMORY * hardware.share:.2f}"]
         if options.threads:
@@ -120,11 +126,12 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
             "VLLM_CPU_OMP_THREADS_BIND": _binding(model, hardware),
             # Even when eager, it would compile its sampler mid-request, and die without g++.
             "TORCH_COMPILE_DISABLE": "1",
+            **neighbourly(hardware),
         }
     extra = extra_args(options, _RESERVED if hardware.gpus else _RESERVED | _RESERVED_ON_CPU)
-    # The CPU kernels index the adapters with -1 for the base, and so give it the last adapter
-    # whenever it shares a batch with one. A place that is never filled keeps that one all zeros.
-    batch_adapters = _batch_adapters(model, extra) if hardware.gpus else len(model.adapters) + 1
+    capacity = _capacity(model, hardware, slots, extra)
+    if capacity.loads:
+        env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     args = [
         # -P keeps the project's own files, such as a tokenizers.py, off vLLM's import path.
         *("-P", "-m", "vllm.entrypoints.launchers.api_server.entry"),
@@ -139,41 +146,82 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         *(word for path in files for word in ("--chat-template", str(path))),
         *(["--trust-remote-code"] if options.trust_remote_code else []),
         *_tool_args(model.tool_template or ""),
-        *_adapter_args(model, batch_adapters),
+        *_adapter_args(model, capacity.adapters),
         *extra,
     ]
-    capacity = Capacity(slots, batch_adapters, base_is_free=True)
     return Launch(args, capacity, context or model.facts.context_length, _ENV | env, files)
 
 
-def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Generate:
-    return partial(_stream, wire, model)
+def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Session:
+    return _Session(wire, model, capacity)
 
 
-async def score(wire: Wire, model: ServedModel, adapter: int | None, passage: Passage) -> Scores:
-    body = {"prompt": passage.tokens, "max_tokens": 1, "prompt_logprobs": SCORED_TOKENS}
-    reply = await wire.call("/v1/completions", body | {"model": _name(model, adapter)})
-    steps = reply["choices"][0]["prompt_logprobs"][passage.start :]
-    return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
+class _Session(Session):
+    _loads = 0
 
+    async def generate(
+        self, adapter: ServedAdapter | None, request: GenerationRequest
+    ) -> AsyncGenerator[Event]:
+        body = request_body(request)
+        body["model"] = _name(adapter)
+        if request.beams:
+            yield await self._beam_search(body, request.beams)
+            return
+        if not isinstance(request.input, Chat):
+            body["logprobs"] = request.logprobs
+        elif request.logprobs is not None:
+            body |= {"logprobs": True, "top_logprobs": request.logprobs}
+        body["return_token_ids"] = request.token_ids
+        body["stream_options"]["continuous_usage_stats"] = request.running_usage
+        wanted = request.logprobs or 0
 
-async def _stream(
-    wire: Wire, model: ServedModel, adapter: int | None, request: GenerationRequest
-) -> AsyncIterator[Event]:
-    body = request_body(request)
-    body["model"] = _name(model, adapter)
-    if not isinstance(request.input, Chat):
-        body["logprobs"] = request.logprobs
-    elif request.logprobs is not None:
-        body |= {"logprobs": True, "top_logprobs": request.logprobs}
-    wanted = request.logprobs or 0
+        def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
+            entries = report["content"] if "content" in report else _as_chat_entries(report)
+            return tuple(token_logprob(entry, wanted) for entry in entries or ())
 
-    def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
-        entries = report["content"] if "content" in report else _as_chat_entries(report)
-        return tuple(token_logprob(entry, wanted) for entry in entries or ())
+        async with aclosing(self.wire.events(body, logprobs)) as events:
+            async for event in events:
+                yield event
 
-    async for event in wire.events(body, logprobs):
-        yield event
+    async def _beam_search(self, body: dict[str, Any], beams: Beams) -> Finish:
+        del body["stream"], body["stream_options"]
+        body |= {"use_beam_search": True, "n": beams.width, "length_penalty": beams.length_penalty}
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        reply = await self.wire.call(route, body)
+        choices, usage = reply["choices"], reply["usage"]
+        texts = tuple(c["text"] if "text" in c else c["message"]["content"] for c in choices)
+        counts = usage["prompt_tokens"], usage["completion_tokens"]
+        return Finish(choices[0]["finish_reason"], *counts, beams=texts)
+
+    async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        body = {"prompt": passage.tokens, "max_tokens": 1, "prompt_logprobs": SCORED_TOKENS}
+        reply = await self.wire.call("/v1/completions", body | {"model": _name(adapter)})
+        steps = reply["choices"][0]["prompt_logprobs"][passage.start :]
+        return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
+
+    async def tokenize(self, text: str) -> tuple[int, ...]:
+        body = {"model": _BASE, "prompt": text, "add_special_tokens": False}
+        return tuple((await self.wire.call("/tokenize", body))["tokens"])
+
+    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
+        body = chat_fields(chat) | {"model": _BASE, "add_generation_prompt": for_answer}
+        body = {"model": _BASE, "tokens": (await self.wire.call("/tokenize", body))["tokens"]}
+        return str((await self.wire.call("/detokenize", body))["prompt"])
+
+    async def load(self, adapter: ServedAdapter) -> bool:
+        if (
+            self._loads >= self.capacity.loads
+            or adapter.rank > _max_rank(self.model)
+            or adapter.chat_template not in (None, *self.model.own_templates)
+        ):
+            return False
+        self._loads += 1
+        body = {"lora_name": _name(adapter), "lora_path": str(adapter.path)}
+        await self.wire.call("/v1/load_lora_adapter", body)
+        return True
+
+    async def unload(self, adapter: ServedAdapter) -> None:
+        await self.wire.call("/v1/unload_lora_adapter", {"lora_name": _name(adapter)})
 
 
 def _as_chat_entries(report: JsonObject) -> list[JsonObject]:
@@ -188,33 +236,47 @@ def _as_chat_entries(report: JsonObject) -> list[JsonObject]:
     ]
 
 
-def _name(model: ServedModel, index: int | None) -> str:
-    if index is None:
+def _name(adapter: ServedAdapter | None) -> str:
+    if not adapter:
         return _BASE
     # Two names may share their weights, and so their version.
-    return f"{model.adapters[index].name}-{model.adapters[index].version}"
+    own = f"-{digest_of(adapter.chat_template)[:8]}" if adapter.chat_template else ""
+    return f"{adapter.name}-{adapter.version}{own}"
 
 
-def _batch_adapters(model: ServedModel, extra: list[str]) -> int:
+def _capacity(model: ServedModel, hardware: Hardware, slots: int, extra: list[str]) -> Capacity:
+    changing = bool(model.room and model.adapters)
+    if not hardware.gpus:
+        # The CPU kernels index the adapters with -1 for the base, and so give it the last adapter
+        # whenever it shares a batch with one. A place that is never filled keeps that one all
+        # zeros. An unload frees no place, so the loads are counted.
+        loads = _CPU_LOADS * changing
+        return Capacity(slots, len(model.adapters) + loads + 1, base_is_free=True, loads=loads)
     declared = re.search(r"--max[-_]loras[ =](\d+)", " ".join(extra))
-    return int(declared[1]) if declared else max(1, min(len(model.adapters), _BATCH_ADAPTERS))
+    usual = max(1, min(max(len(model.adapters), model.room), _BATCH_ADAPTERS))
+    batch = int(declared[1]) if declared else usual
+    return Capacity(slots, batch, base_is_free=True, loads=math.inf if changing else 0)
 
 
-def _adapter_args(model: ServedModel, batch_adapters: int) -> list[str]:
-    if not model.adapters:
-        return []
+def _max_rank(model: ServedModel) -> int:
     largest = max(model.adapters, key=lambda adapter: adapter.rank)
     if largest.rank > _RANKS[-1]:
         raise OkazuError(
             f"the adapter {largest.name} has rank {largest.rank}, but vLLM stops at {_RANKS[-1]}. "
             "Use the engine transformers."
         )
+    return next(rank for rank in _RANKS if rank >= largest.rank)
+
+
+def _adapter_args(model: ServedModel, batch_adapters: int) -> list[str]:
+    if not model.adapters:
+        return []
     return [
         *("--enable-lora", "--max-loras", str(batch_adapters)),
-        *("--max-cpu-loras", str(max(len(model.adapters), batch_adapters))),
-        *("--max-lora-rank", str(next(rank for rank in _RANKS if rank >= largest.rank))),
+        *("--max-cpu-loras", str(max(len(model.adapters), batch_adapters, model.room))),
+        *("--max-lora-rank", str(_max_rank(model))),
         "--lora-modules",
-        *(f"{_name(model, i)}={each.path}" for i, each in enumerate(model.adapters)),
+        *(f"{_name(each)}={each.path}" for each in model.adapters),
     ]
 
 

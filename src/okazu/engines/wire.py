@@ -1,7 +1,8 @@
 """OpenAI's streaming protocol over a Unix socket, as every engine speaks it."""
 
 import re
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,14 @@ class EngineLost(RequestError):
         )
 
 
+class NeverSent(EngineLost):
+    """The engine was gone before the request reached it."""
+
+
 class Wire:
     def __init__(self, socket: Path) -> None:
+        self.heard = time.monotonic()
+        """When an answer last moved on."""
         self._session = aiohttp.ClientSession(
             "http://localhost",
             # A new connection costs next to nothing here, and cannot race an idle one's close.
@@ -60,39 +67,51 @@ class Wire:
     async def close(self) -> None:
         await self._session.close()
 
-    async def healthy(self) -> bool:
+    async def healthy(self, seconds: float = 5) -> bool:
+        if self._session.closed:
+            return False
         try:
-            async with self._session.get("/health", timeout=aiohttp.ClientTimeout(5)) as reply:
+            limit = aiohttp.ClientTimeout(seconds)
+            async with self._session.get("/health", timeout=limit) as reply:
                 return reply.status == 200
         except (aiohttp.ClientError, TimeoutError):
             return False
 
     async def call(self, path: str, body: JsonObject) -> Any:
         async with self._post(path, body) as reply:
-            return from_json(await reply.read())
+            content = await reply.read()
+            return from_json(content) if reply.content_type == "application/json" else None
 
-    async def events(self, body: JsonObject, logprobs: LogprobReader) -> AsyncIterator[Event]:
+    async def events(self, body: JsonObject, logprobs: LogprobReader) -> AsyncGenerator[Event]:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         reason = usage = None
+        prompt: Sequence[int] = ()
         async with self._post(path, body) as reply:
-            async for line in reply.content:
-                if not line.startswith(b"data: {") or not line.endswith(b"\n"):
-                    continue
-                chunk = from_json(line[6:])
-                if "error" in chunk:
-                    raise _refusal(chunk, 500)
-                usage = chunk.get("usage") or usage
-                for choice in chunk["choices"]:
-                    reason = choice.get("finish_reason") or reason
-                    delta = _delta(choice, logprobs)
-                    if delta.text or delta.logprobs or delta.tool_calls or delta.reasoning:
-                        yield delta
+            rest = b""
+            async for data in reply.content.iter_any():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if not line.startswith(b"data: {"):
+                        continue
+                    chunk, self.heard = from_json(line[6:]), time.monotonic()
+                    if "error" in chunk:
+                        raise _refusal(chunk, 500)
+                    so_far = _usage(chunk)
+                    usage = so_far if chunk.get("usage") else usage
+                    prompt = chunk.get("prompt_token_ids") or prompt
+                    for choice in chunk["choices"]:
+                        reason = choice.get("finish_reason") or reason
+                        prompt = choice.get("prompt_token_ids") or prompt
+                        if delta := _delta(choice, logprobs, so_far):
+                            yield delta
         if not usage or reason in (None, "abort", "error"):
             raise EngineLost
-        yield Finish(str(reason), usage["prompt_tokens"], usage["completion_tokens"])
+        yield Finish(str(reason), *usage, tuple(prompt))
 
     @asynccontextmanager
     async def _post(self, path: str, body: JsonObject) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._session.closed:
+            raise EngineLost
         try:
             async with self._session.post(path, data=to_json(body)) as reply:
                 if reply.status != 200:
@@ -102,6 +121,8 @@ class Wire:
                         from_json(failed) if is_json else {"error": failed}, reply.status
                     )
                 yield reply
+        except aiohttp.ClientConnectorError as error:
+            raise NeverSent from error
         except aiohttp.ClientError as error:
             raise EngineLost from error
 
@@ -172,14 +193,32 @@ def _message(message: Message) -> dict[str, Any]:
     )
 
 
-def _delta(choice: JsonObject, read_logprobs: LogprobReader) -> Delta:
-    logprobs = read_logprobs(choice["logprobs"]) if choice.get("logprobs") else ()
-    if "delta" not in choice:
-        return Delta(choice["text"], logprobs)
-    delta = choice["delta"]
-    calls = tuple(map(_tool_call, delta.get("tool_calls") or ()))
-    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-    return Delta(delta.get("content") or "", logprobs, calls, reasoning)
+def _usage(chunk: JsonObject) -> tuple[int, int] | None:
+    if usage := chunk.get("usage"):
+        return usage["prompt_tokens"], usage["completion_tokens"]
+    if timings := chunk.get("timings"):  # llama-server's
+        return timings["cache_n"] + timings["prompt_n"], timings["predicted_n"]
+    return None
+
+
+def _delta(
+    choice: JsonObject, read_logprobs: LogprobReader, usage: tuple[int, int] | None
+) -> Delta | None:
+    logprobs: tuple[TokenLogprob, ...] = ()
+    calls: tuple[ToolCallDelta, ...] = ()
+    ids, reasoning = choice.get("token_ids") or (), ""
+    if report := choice.get("logprobs"):
+        logprobs = read_logprobs(report)
+        ids = ids or [entry["id"] for entry in report.get("content") or () if "id" in entry]
+    if (delta := choice.get("delta")) is None:
+        text = choice["text"]
+    else:
+        text = delta.get("content") or ""
+        calls = tuple(map(_tool_call, delta.get("tool_calls") or ()))
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    if text or logprobs or calls or reasoning or ids:
+        return Delta(text, logprobs, calls, reasoning, tuple(ids), usage)
+    return None
 
 
 def _tool_call(call: JsonObject) -> ToolCallDelta:

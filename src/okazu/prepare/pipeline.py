@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.engines.llamacpp import offloads_to_gpu
 from okazu.engines.table import ENGINES, unused_options
@@ -81,6 +82,7 @@ def locked_model(catalog: Catalog, model: Model, space: Workspace) -> LockedMode
         engine=engine,
         default=model.declared.default,
         options=model.options,
+        behaviour=model.behaviour,
         adapters=adapters,
     )
 
@@ -93,7 +95,8 @@ def _lock_adapter(
             adapter.name, entry, root, ENGINES[engine].loads, model.options.trust_remote_code, space
         )
     own = own_template(adapter, entry, model, root)
-    return LockedAdapter(tag=entry.tag, served=served.tag, chat_template=own)
+    behaviour = None if adapter.behaviour == Behaviour() else adapter.behaviour
+    return LockedAdapter(tag=entry.tag, served=served.tag, chat_template=own, behaviour=behaviour)
 
 
 def _install(engine: EngineName, space: Workspace) -> Path:

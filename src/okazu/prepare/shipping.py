@@ -1,20 +1,20 @@
-"""What a Bento serves: the lock's weights, in the target engine's form, with their evidence."""
+"""What goes to another machine: the weights in its engine's form, with their evidence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from okazu.catalog.project import Catalog, Model
+from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.engines.hardware import Gpu
 from okazu.errors import OkazuError
 from okazu.prepare.pipeline import locked_model
 from okazu.prepare.verify.subjects import with_evidence
 from okazu.prepare.workspace import Workspace, open_workspace
 from okazu.progress import warn
-from okazu.settings import Settings
+from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry, Store, version_of
 from okazu.store.evidence import read_evidence
-from okazu.store.lock import LOCK_FILE, Lock, LockedModel, update_lock
+from okazu.store.lock import LOCK_FILE, EvidenceLink, Lock, LockedAdapter, LockedModel, update_lock
 from okazu.store.manifest import Description, Kind, Recipe
 
 _STALE_FIX = (
@@ -49,21 +49,46 @@ def shipment(project: Path, settings: Settings) -> dict[str, LockedModel]:
     with open_workspace(project, settings) as space:
         for model in catalog.select(settings.models):
             before = lock.models.get(model.name)
-            aimed = _aimed(space, model, before)
+            engine = settings.engine or model.declared.engine or (before and before.engine)
+            aimed = _aimed(space, engine or None)
             locked = _unchanged(catalog, model, before, aimed) if before else None
             if not locked:
                 locked = locked_model(catalog, model, aimed)
                 prepared = Lock(models={model.name: locked}, commits=space.commits)
                 update_lock(project, space.store, prepared, catalog.lock_keys())
             locked = with_evidence(catalog, model, locked, aimed)
-            _check_evidence(model.name, locked, aimed)
+            links = {f"{model.name}:{key}": each.evidence for key, each in locked.adapters.items()}
+            _check_evidence({model.name: locked.evidence, **links}, locked.engine, aimed)
             shipped[model.name] = locked.model_copy(update={"default": False})
     return shipped
 
 
-def _aimed(space: Workspace, model: Model, before: LockedModel | None) -> Workspace:
+def for_server(
+    catalog: Catalog, name: str, engines: Mapping[str, EngineName], settings: Settings
+) -> dict[str, LockedAdapter]:
+    """An adapter as each of a running server's models takes it."""
+    adapter, found = catalog.get(name), {}
+    if not isinstance(adapter, Adapter):
+        raise OkazuError(f"{name} is a model. To serve it, restart the server.")
+    alone = replace(catalog, adapters={name: adapter})
+    with open_workspace(catalog.folder, settings) as space:
+        for model in catalog.models.values():
+            if model.root == adapter.root and model.name in engines:
+                aimed = _aimed(space, engines[model.name])
+                locked = with_evidence(alone, model, locked_model(alone, model, aimed), aimed)
+                if used := locked.adapters.get(name):
+                    _check_evidence({f"{model.name}:{name}": used.evidence}, locked.engine, aimed)
+                    found[model.name] = used
+    if not found:
+        raise OkazuError(
+            f"The server has {', '.join(engines)}, and {name} runs on none of them. Its base is "
+            f"{adapter.root}; run this in the server's own project."
+        )
+    return found
+
+
+def _aimed(space: Workspace, engine: EngineName | None) -> Workspace:
     """vLLM ships for a GPU, and the other engines for a CPU, whatever this machine has."""
-    engine = space.settings.engine or model.declared.engine or (before.engine if before else None)
     if not engine:
         return space
     target = replace(space.hardware, gpus=(Gpu("any", 0),) if engine == "vllm" else ())
@@ -91,23 +116,21 @@ def _declared(name: str, locked: LockedModel) -> dict[str, object]:
     return {name: own, **adapters}
 
 
-def _check_evidence(name: str, locked: LockedModel, space: Workspace) -> None:
-    links = {name: locked.evidence}
-    links |= {f"{name}:{key}": each.evidence for key, each in locked.adapters.items()}
+def _check_evidence(
+    links: Mapping[str, EvidenceLink | None], engine: EngineName, space: Workspace
+) -> None:
     found = {key: read_evidence(space.store.get(link.tag)) for key, link in links.items() if link}
     if failed := ", ".join(key for key, evidence in found.items() if not evidence.passed):
         if not space.settings.allow_failed:
             raise OkazuError(
-                f"{failed} failed `okazu verify`. `okazu show` gives the cause; to build anyway, "
+                f"{failed} failed `okazu verify`. `okazu show` gives the cause; to ship it anyway, "
                 "give --allow-failed (OKAZU_ALLOW_FAILED=1)."
             )
-        warn(f"{failed} failed `okazu verify`, and goes into the Bento anyway.")
+        warn(f"{failed} failed `okazu verify`, and is shipped anyway.")
     if unproven := [key for key in links if key not in found]:
-        warn(f"no evidence for {', '.join(unproven[:20])}. Run `okazu verify {name}` first.")
-    if elsewhere := {
-        found[key].engine for key, link in links.items() if link and not link.as_served
-    }:
+        warn(f"no evidence for {', '.join(unproven[:20])}. `okazu verify` makes it.")
+    if elsewhere := [key for key, link in links.items() if link and not link.as_served]:
         warn(
-            f"the evidence for {name} comes from {', '.join(sorted(elsewhere))}, not from "
-            f"{locked.engine} as this Bento runs it."
+            f"the evidence for {', '.join(elsewhere[:20])} comes from {found[elsewhere[0]].engine} "
+            f"here, not from {engine} as it will serve."
         )

@@ -10,7 +10,7 @@ from okazu.catalog.sources import HubSource
 from okazu.engines.installs.environments import TRAINING
 from okazu.errors import OkazuError
 from okazu.prepare.importing import normalise
-from okazu.prepare.records.reading import as_json, read_records
+from okazu.prepare.records.reading import as_json, as_served, read_records
 from okazu.prepare.workspace import Workspace
 from okazu.progress import note, warn
 from okazu.store.digests import digest_of
@@ -30,7 +30,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Work
         )
     data, area = Path(str(adapter.source)), space.store.workspace / "training"
     template = adapter.chat_template or base.options.chat_template or root.model.chat_template
-    template = template if how.chat else None
+    behaviour = adapter.behaviour.over(base.behaviour)
+    template = template if how.chat and not behaviour.template else None
     options = how.model_dump(exclude={"data"})
     options["max_length"] = min(how.max_length, root.model.context_length)
     from_hub = isinstance(base.source, HubSource) and not base.merged
@@ -42,7 +43,10 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Work
         with exclusive(area / f"{version}.lock", f"training {adapter.name}"):
             if (folder / _RESULT).exists() or space.store.has(f"{adapter.name}:{version}"):
                 return
-            records = [(each.place, as_json(each.messages)) for each in read_records(data)]
+            records = [
+                (r.place, as_json([*as_served(r.messages[:-1], behaviour), r.messages[-1]]))
+                for r in read_records(data)
+            ]
             on_cpu = not space.hardware.gpus
             result = space.workshop.run(
                 f"Training {adapter.name} on {len(records)} records",
@@ -77,6 +81,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Work
 
     recipe = {"tool": TRAINING.version("trl"), "data": space.digest(data)}
     recipe |= {"options": json.dumps(options), "template": digest_of(template)}
+    if behaviour.system or behaviour.template:
+        recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
     entry = space.store.ensure(adapter.name, "adapter", recipe, make, parent=root, ahead=run)
     shutil.rmtree(area / entry.version, ignore_errors=True)
     return entry

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Container
 from copy import copy
 
-from okazu.engines.contract import Capacity
+from okazu.engines.contract import Capacity, ServedAdapter
 from okazu.generation import RequestError
 from okazu.runner.scheduler import Ticket, release
 
@@ -14,10 +15,23 @@ class Admission:
         self._capacity, self._patience, self._max_queue = capacity, patience, max_queue
         self._waiting: dict[Ticket, asyncio.Future[None]] = {}
         self._running: list[Ticket] = []
+        self._resident: Container[ServedAdapter] = ()
         self._refusal: RequestError | None = None
-        self.is_open = False
+        self._is_open = False
+        self.attention = asyncio.Event()
+        """Set when a request may be waiting for its adapter to be loaded."""
 
-    def enter(self, adapter: int | None, count: int) -> dict[Ticket, asyncio.Future[None]]:
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
+
+    def needed(self) -> list[ServedAdapter]:
+        """The adapters of what runs, then of what waits, in order."""
+        return list(dict.fromkeys(t.adapter for t in (*self._running, *self._waiting) if t.adapter))
+
+    def enter(
+        self, adapter: ServedAdapter | None, count: int, *, owed: bool = False
+    ) -> dict[Ticket, asyncio.Future[None]]:
         """Queue all of a request's sequences or none. Each future tells when its turn has come."""
         if self._refusal:
             raise copy(self._refusal)
@@ -27,7 +41,7 @@ class Admission:
                 f"The request has {count} sequences, but this server holds {limit}. "
                 "Split it, or raise OKAZU_MAX_QUEUE."
             )
-        if len(self._waiting) + len(self._running) + count > limit:
+        if len(self._waiting) + len(self._running) + count > limit and not owed:
             raise RequestError(
                 "The queue is full. Try again shortly, or raise OKAZU_MAX_QUEUE.",
                 status=429,
@@ -36,36 +50,47 @@ class Admission:
         loop, now = asyncio.get_running_loop(), time.monotonic()
         turns = {Ticket(adapter, now): loop.create_future() for _ in range(count)}
         self._waiting |= turns
+        if adapter and adapter not in self._resident:
+            self.attention.set()
         self._release()
         return turns
+
+    def reenter(self, ticket: Ticket) -> asyncio.Future[None]:
+        """Back to the head of the queue, for one that never reached the engine."""
+        self._running.remove(ticket)
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting = {ticket: turn} | self._waiting
+        self._release()
+        return turn
 
     def leave(self, ticket: Ticket) -> None:
         if self._waiting.pop(ticket, None) is None and ticket in self._running:
             self._running.remove(ticket)
         self._release()
 
-    def open(self) -> None:
-        self.is_open, self._refusal = True, None
+    def open(self, capacity: Capacity, resident: Container[ServedAdapter]) -> None:
+        self._capacity, self._resident = capacity, resident
+        self._is_open, self._refusal = True, None
         self._release()
 
-    def close(self) -> None:
-        """Release nothing more for now. What waits keeps its place."""
-        self.is_open = False
+    def close(self, refusal: RequestError | None = None) -> None:
+        """Release nothing until the next `open`. What waits keeps its place."""
+        self._is_open, self._refusal = False, refusal or self._refusal
 
-    def shut(self, error: RequestError) -> None:
-        """Refuse what waits, and what comes, until the next `open`."""
-        self.is_open, self._refusal = False, error
-        for turn in self._waiting.values():
-            if not turn.done():
-                turn.set_exception(error)
-        self._waiting.clear()
+    def reject(self, error: RequestError, adapter: ServedAdapter | None = None) -> None:
+        """Fail what waits for this adapter, or with none, all that waits."""
+        for ticket in [each for each in self._waiting if adapter in (None, each.adapter)]:
+            if not (turn := self._waiting.pop(ticket)).done():
+                turn.set_exception(copy(error))
 
     def _release(self) -> None:
-        if not self.is_open:
+        if not self._is_open:
             return
-        now = time.monotonic()
-        for ticket in release(self._waiting, self._running, self._capacity, self._patience, now):
+        state = self._waiting, self._running, self._capacity
+        for ticket in release(*state, self._patience, time.monotonic(), self._resident):
             self._running.append(ticket)
             turn = self._waiting.pop(ticket)
             if not turn.done():  # A cancelled one is about to leave.
                 turn.set_result(None)
+        if self._waiting and not self._running:
+            self.attention.set()

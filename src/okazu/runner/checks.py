@@ -2,7 +2,7 @@
 
 import re
 
-from okazu.engines.contract import ServedModel
+from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.generation import Chat, GenerationRequest, RequestError, context_exceeded
 
 # Far above the four or so of real text. Tokenizing a huge prompt only to refuse it takes seconds.
@@ -10,7 +10,7 @@ MOST_CHARACTERS_PER_TOKEN = 32
 
 
 def check_request(
-    request: GenerationRequest, model: ServedModel, adapter: int | None, context: int
+    request: GenerationRequest, model: ServedModel, adapter: ServedAdapter | None, context: int
 ) -> None:
     tokens = list(request.sampling.logit_bias or ())
     if isinstance(request.input, tuple):
@@ -29,6 +29,8 @@ def check_request(
             raise context_exceeded(
                 f"The prompt has {length} characters, but the context holds {context} tokens."
             )
+    if request.beams and request.sampling.stop:
+        raise RequestError("A beam search takes no stop strings. Leave them out.", param="stop")
     if tokens and max(tokens) >= model.facts.vocab_size:
         raise RequestError(
             f"{model.name} has no token {max(tokens)}: its last is {model.facts.vocab_size - 1}. "
@@ -42,7 +44,7 @@ def _characters(chat: Chat) -> int:
     return sum(map(len, [*(message.content for message in chat.messages), *calls, *tools]))
 
 
-def _check_chat(chat: Chat, model: ServedModel, adapter: int | None) -> None:
+def _check_chat(chat: Chat, model: ServedModel, adapter: ServedAdapter | None) -> None:
     template = model.chat_template(adapter)
     if not template:
         raise RequestError(

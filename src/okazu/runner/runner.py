@@ -1,68 +1,158 @@
 """Every served model, behind one way in."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Self
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.hardware import Hardware
+from okazu.engines.sizing import shares
 from okazu.engines.table import check_fields
-from okazu.generation import GenerationRequest, RequestError
+from okazu.errors import about
+from okazu.generation import Chat, GenerationRequest, Message, RequestError
 from okazu.runner.checks import check_request
+from okazu.runner.filters import Filters
+from okazu.runner.metrics import metrics_text
 from okazu.runner.routing import Route, Routes
-from okazu.runner.sequences import Sequences
+from okazu.runner.sequences import Sequences, error_code
+from okazu.runner.shaping import shaped, with_system
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
-from okazu.store.entries import Store
-from okazu.store.lock import LockedModel
+from okazu.store.entries import Entry, Store
+from okazu.store.lock import LockedAdapter, LockedModel
 
 
 class Runner:
-    def __init__(self, supervisors: Sequence[Supervisor]) -> None:
-        self.supervisors = {each.model.name: each for each in supervisors}
-        self.routes = Routes([each.model for each in supervisors])
-
-    @classmethod
-    def of(cls, locked: Mapping[str, LockedModel], store: Store, settings: Settings) -> "Runner":
-        hardware = Hardware.detect().shared_by(len(locked))
-        return cls(
-            [
-                Supervisor(served_model(name, model, store), model.engine, hardware, settings)
-                for name, model in locked.items()
-            ]
-        )
+    def __init__(self, locked: Mapping[str, LockedModel], store: Store, settings: Settings) -> None:
+        """It starts nothing, and refuses what could not start."""
+        self.locked, self.store, self.settings = locked, store, settings
+        models = [served_model(name, model, store) for name, model in locked.items()]
+        hardware = Hardware.detect()
+        self.routes, self.supervisors = Routes(), {}
+        for model, share in zip(models, shares(models, settings.max_resident), strict=True):
+            own, part = locked[model.name], replace(hardware, share=share)
+            self.supervisors[model.name] = Supervisor(model, own.engine, part, settings)
+            behaviour = self._behaviour(model.name, model.name, None)
+            self.routes.put(Route(model.name, own.served, behaviour, None, own.evidence))
+            for adapter in model.adapters:
+                self.routes.put(self.adapter_route(model.name, adapter, own.adapters[adapter.name]))
 
     @property
     def ready(self) -> bool:
-        return all(each.admission.is_open for each in self.supervisors.values())
+        return all(each.tally.up for each in self.supervisors.values())
 
-    async def run(self) -> None:
+    def metrics(self) -> str:
+        return metrics_text({name: each.tally for name, each in self.supervisors.items()})
+
+    async def run(self, started: asyncio.Event | None = None) -> None:
         """Keep the engines up until cancelled. An engine that fails its first start ends this."""
-        supervisors = self.supervisors.values()
+        supervisors, watching = self.supervisors.values(), []
         try:
             for each in supervisors:  # In turn, because vLLM sizes its cache by the free memory.
                 await each.start()
-            await asyncio.gather(*(each.keep_running() for each in supervisors))
+                watching.append(asyncio.create_task(each.keep_running()))
+            if started:
+                started.set()
+            await asyncio.gather(*watching)
         finally:
+            for task in watching:
+                task.cancel()
+            await asyncio.gather(*watching, return_exceptions=True)
             stopped = RequestError("The server is stopping.", status=503, code="engine_stopped")
             for each in supervisors:
-                each.admission.shut(stopped)
+                each.tally.up = False
+                each.admission.close(stopped)
+                each.admission.reject(stopped)
             await asyncio.gather(*(each.stop() for each in supervisors))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """For a caller with nothing to do until the engines are ready."""
+        started = asyncio.Event()
+        task, waiting = asyncio.create_task(self.run(started)), asyncio.create_task(started.wait())
+        try:
+            await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                task.result()
+            yield self
+        finally:
+            task.cancel()
+            waiting.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
     def submit(self, route: Route, requests: Sequence[GenerationRequest]) -> Sequences:
         supervisor = self.supervisors[route.model]
-        for request in requests:
-            check_fields(supervisor.engine_name, request)
-            check_request(request, supervisor.model, route.adapter, supervisor.context)
-        return Sequences(supervisor, route.adapter, requests)
+        tally = supervisor.tally.adapters[route.adapter.name if route.adapter else ""]
+        tally.requests += 1
+        try:
+            requests = [shaped(each, route.behaviour, index) for index, each in enumerate(requests)]
+            for request in requests:
+                check_fields(supervisor.engine_name, request)
+                check_request(request, supervisor.model, route.adapter, supervisor.context)
+            return Sequences(supervisor, route, requests)
+        except RequestError as error:
+            tally.errors[error_code(error)] += 1
+            raise
+
+    def question(self, route: Route, text: str, system: str | None, *, raw: bool) -> str | Chat:
+        """A text that is a user's message, unless the model takes plain prompts."""
+        model = self.supervisors[route.model].model
+        if not raw and not route.behaviour.template and model.chat_template(route.adapter):
+            opening = (Message("system", system),) if system else ()
+            return Chat((*opening, Message("user", text)))
+        if system:
+            raise RequestError(
+                "A system prompt goes with a chat, but this prompt is sent as plain text. Leave it "
+                "out, or send messages.",
+                param="system",
+            )
+        return text
+
+    async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
+        supervisor = self.supervisors[route.model]
+        chat = replace(chat, messages=with_system(chat.messages, route.behaviour))
+        check_request(GenerationRequest(chat), supervisor.model, route.adapter, supervisor.context)
+        [(ticket, turn)] = supervisor.admission.enter(route.adapter, 1).items()
+        try:
+            async with asyncio.timeout(self.settings.queue_timeout):
+                await turn
+            chat = supervisor.session.model.templated(route.adapter, chat)
+            return await supervisor.session.render(chat, for_answer=for_answer)
+        except TimeoutError:
+            raise RequestError("Try again later.", status=503, code="queue_timeout") from None
+        finally:
+            supervisor.admission.leave(ticket)
+
+    def adapter_route(self, model: str, adapter: ServedAdapter, locked: LockedAdapter) -> Route:
+        if locked.behaviour:
+            behaviour = self._behaviour(adapter.name, model, locked.behaviour)
+        else:
+            behaviour = self.routes.find(model).behaviour
+        return Route(model, locked.served, behaviour, adapter, locked.evidence)
+
+    def _behaviour(self, name: str, model: str, own: Behaviour | None) -> Behaviour:
+        given = {
+            "max_tokens": self.settings.max_new_tokens,
+            "temperature": self.settings.temperature,
+        }
+        with about(name):
+            declared = (own or Behaviour()).over(self.locked[model].behaviour)
+            Filters(declared)  # It loads the user's functions.
+            return Behaviour.model_validate({"generation": given}).over(declared)
+
+
+def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
+    rank = entry.adapter.rank
+    return ServedAdapter(name, entry.version, entry.weights, rank, chat_template, entry.size)
 
 
 def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
-    found = [(key, store.get(each.served), each) for key, each in locked.adapters.items()]
     adapters = tuple(
-        ServedAdapter(
-            key, entry.version, entry.weights, entry.adapter.rank, each.chat_template, entry.size
-        )
-        for key, entry, each in found
+        served_adapter(key, store.get(each.served), each.chat_template)
+        for key, each in locked.adapters.items()
     )
     entry = store.get(locked.served)
     return ServedModel(name, entry.weights, entry.size, entry.model, locked.options, adapters)

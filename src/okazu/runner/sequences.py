@@ -1,11 +1,26 @@
 """The sequences of one request, running side by side, as one stream of events."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from contextlib import aclosing
 
-from okazu.generation import Event, Finish, GenerationRequest, client_left
+from okazu.engines.wire import EngineLost, NeverSent
+from okazu.generation import (
+    Delta,
+    Event,
+    Finish,
+    GenerationRequest,
+    RequestError,
+    client_left,
+    joined,
+)
+from okazu.runner.routing import Route
 from okazu.runner.scheduler import Ticket
+from okazu.runner.shaping import filtered
 from okazu.runner.supervisor import Supervisor
+
+_OWED_SECONDS = 3600
 
 
 class Sequences:
@@ -16,15 +31,25 @@ class Sequences:
     """
 
     def __init__(
-        self, supervisor: Supervisor, adapter: int | None, requests: Sequence[GenerationRequest]
+        self,
+        supervisor: Supervisor,
+        route: Route,
+        requests: Sequence[GenerationRequest],
+        *,
+        owed: bool = False,
     ) -> None:
-        self._supervisor = supervisor
+        """An `owed` request is the operator's own, and so outlasts a full queue."""
+        self._supervisor, self.route = supervisor, route
+        self._tally = supervisor.tally.adapters[route.adapter.name if route.adapter else ""]
         self._buffer: list[tuple[int, Event]] = []
-        self._error: Exception | None = None
+        self.error: Exception | None = None
+        self.finished: dict[int, Finish] = {}
         self._changed = asyncio.Event()
-        self._unfinished = len(requests)
         self._tasks = []
-        turns = supervisor.admission.enter(adapter, len(requests))
+        turns = supervisor.admission.enter(route.adapter, len(requests), owed=owed)
+        # It ends with the first turn, because the rest wait for the request's own sequences.
+        self._timeout = max(supervisor.settings.queue_timeout, _OWED_SECONDS * owed)
+        self._deadline = asyncio.get_running_loop().call_later(self._timeout, self._expire)
         for index, (ticket, turn) in enumerate(turns.items()):
             task = asyncio.create_task(self._run(index, ticket, turn, requests[index]))
             # Not a `finally`: a task that is cancelled before its first step runs none of its body.
@@ -36,33 +61,97 @@ class Sequences:
 
     async def __anext__(self) -> list[tuple[int, Event]]:
         while not self._buffer:
-            if self._error:
-                raise self._error
-            if not self._unfinished:
+            if self.error:
+                raise self.error
+            if len(self.finished) == len(self._tasks):
                 raise StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
         events, self._buffer = self._buffer, []
         return events
 
+    async def whole(self) -> list[tuple[Delta, Finish]]:
+        """Each sequence's answer, in order."""
+        deltas: list[list[Delta]] = [[] for _ in self._tasks]
+        try:
+            async for events in self:
+                for index, event in events:
+                    if isinstance(event, Delta):
+                        deltas[index].append(event)
+        finally:
+            self.cancel()
+        return [(joined(each), self.finished[index]) for index, each in enumerate(deltas)]
+
     def cancel(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        if self._unfinished:
+        if len(self.finished) < len(self._tasks):
             self._fail(client_left())
 
+    def _expire(self) -> None:
+        message = (
+            f"The request waited {self._timeout:g} s for its turn. Try again later, or raise "
+            "OKAZU_QUEUE_TIMEOUT."
+        )
+        self._fail(RequestError(message, status=503, code="queue_timeout"))
+
     def _fail(self, error: Exception) -> None:
-        self._error = self._error or error
+        if not self.error:
+            self.error = error
+            self._tally.errors[error_code(error)] += 1
+        self._deadline.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._changed.set()
 
     async def _run(
         self, index: int, ticket: Ticket, turn: asyncio.Future[None], request: GenerationRequest
     ) -> None:
         try:
-            await turn
-            async for event in self._supervisor.stream(ticket.adapter, request):
-                self._buffer.append((index, event))
-                self._unfinished -= isinstance(event, Finish)
-                self._changed.set()
+            try:
+                await self._answer(index, ticket, turn, request)
+            except NeverSent:
+                self._deadline.cancel()
+                self._deadline = asyncio.get_running_loop().call_later(self._timeout, self._expire)
+                await self._answer(
+                    index, ticket, self._supervisor.admission.reenter(ticket), request
+                )
         except Exception as error:
             self._fail(error)
+
+    async def _answer(
+        self, index: int, ticket: Ticket, turn: asyncio.Future[None], request: GenerationRequest
+    ) -> None:
+        tally, supervisor, behaviour = self._tally, self._supervisor, self.route.behaviour
+        tally.queue_depth += 1
+        try:
+            await turn
+        finally:
+            tally.queue_depth -= 1
+        self._deadline.cancel()
+        tally.queue_wait_seconds.observe(time.monotonic() - ticket.arrived)
+        events, begun = supervisor.stream(ticket.adapter, request), False
+        if behaviour.output:
+            tokenize = supervisor.session.tokenize if request.token_ids else None
+            events = filtered(events, behaviour, tokenize)
+        tally.running += 1
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if not begun:
+                        begun = True
+                        tally.time_to_first_token_seconds.observe(time.monotonic() - ticket.arrived)
+                    if isinstance(event, Finish):
+                        self.finished[index] = event
+                        tally.prompt_tokens += event.prompt_tokens
+                        tally.completion_tokens += event.completion_tokens
+                    self._buffer.append((index, event))
+                    self._changed.set()
+        except NeverSent as error:
+            raise EngineLost if begun else error from None
+        finally:
+            tally.running -= 1
+
+
+def error_code(error: Exception) -> str:
+    if not isinstance(error, RequestError):
+        return "internal"
+    return error.code or {499: "client_left"}.get(error.status, "invalid_request")

@@ -1,29 +1,27 @@
-"""The one owner of a model's engine process: start, warm up, watch, restart, stop."""
+"""The one owner of a model's engine: it keeps it running, with the adapters that requests need."""
 
 import asyncio
 import logging
-import shutil
-import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
-from okazu.engines.child import Child
-from okazu.engines.contract import Generate, Passage, Scores, ServedModel
+from okazu.engines.contract import ServedAdapter, ServedModel, Session
 from okazu.engines.hardware import Hardware
 from okazu.engines.table import ENGINES
-from okazu.engines.wire import EngineLost, Wire
+from okazu.engines.wire import EngineLost, NeverSent
 from okazu.errors import OkazuError, about
-from okazu.generation import Event, GenerationRequest, RequestError, Sampling
+from okazu.generation import Chat, Event, GenerationRequest, RequestError
 from okazu.runner.admission import Admission
+from okazu.runner.metrics import ModelTally
+from okazu.runner.process import Process
 from okazu.settings import EngineName, Settings
 
 _log = logging.getLogger("bentoml.okazu")
-_POLL_SECONDS, _MOST_BACKOFF_SECONDS = 0.1, 30
-_SOCKET_PATH_LIMIT = 100
-_WARM_UP = GenerationRequest("Hello", Sampling(max_tokens=2, temperature=0, ignore_eos=True))
-_FIX = "Check the model's declaration; `bentoml serve --debug` shows the engine's whole log."
+_MOST_BACKOFF_SECONDS, _STABLE_SECONDS = 30, 60
 
 
 class Supervisor:
@@ -31,118 +29,198 @@ class Supervisor:
         self, model: ServedModel, engine: EngineName, hardware: Hardware, settings: Settings
     ) -> None:
         """Checks all that can be checked without starting the engine."""
-        self.model, self.engine_name = model, engine
+        self.engine_name, self.settings = engine, settings
         self._engine, self._hardware = ENGINES[engine].engine, hardware
+        self.adapters = {adapter.name: adapter for adapter in model.adapters}
+        """All that are served. Only `max_resident` of them are loaded at once."""
+        changing = settings.admin_key or len(model.adapters) > settings.max_resident
+        self.model = replace(model, room=settings.max_resident if changing else 0)
         with about(model.name):
             self._program = self._engine.install(settings, hardware)
-            plan = self._engine.launch(model, hardware, Path("engine.sock"))
+            # The sizes hold for any set of adapters, so no restart changes them.
+            largest = sorted(model.adapters, key=lambda each: -each.size)
+            plan = self._engine.launch(self._with(largest), hardware, Path("engine.sock"))
         self.capacity, self.context = plan.capacity, plan.context
         self.admission = Admission(plan.capacity, settings.patience, settings.max_queue)
-        self._child: Child | None = None
-        self._wire: Wire | None = None
-        self._generate: Generate | None = None
-        self._folder: Path | None = None
-        self._suspect = asyncio.Event()
+        self.tally = ModelTally()
+        self._process: Process | None = None
+        self._backoff = 0.0
+
+    @property
+    def session(self) -> Session:
+        """For the holder of a turn, or for an engine that serves nobody else."""
+        assert self._process
+        return self._process.session
+
+    @property
+    def resident(self) -> list[ServedAdapter]:
+        return list(self._process.resident) if self._process else []
 
     async def start(self) -> None:
         began = time.monotonic()
-        self._folder = _private_folder()
-        socket = self._folder / "engine.sock"
-        launch = self._engine.launch(self.model, self._hardware, socket)
-        for path, text in launch.files.items():
-            path.write_text(text, "utf-8")
-        child = self._child = Child([self._program, *launch.args], launch.env)
-        wire = self._wire = Wire(socket)
-        generate = self._generate = self._engine.connect(wire, self.model, self.capacity)
-        what = f"{self.model.name}: {self.engine_name} did not start"
-        while not await wire.healthy():
-            if not child.running:
-                raise child.failure(what, _FIX)
-            await asyncio.sleep(_POLL_SECONDS)
-        try:
-            # An engine can pass its health check and still die on its first token or adapter.
-            for adapter in (None, 0) if self.model.adapters else (None,):
-                async for _ in generate(adapter, _WARM_UP):
-                    pass
-        except RequestError as error:
-            child.lines.append(f"error: {error}")
-            raise await asyncio.to_thread(child.failure, what, _FIX) from None
-        self.admission.open()
+        await self._launch([])
         _log.info(
             "%s is ready on %s after %.1f s: %d adapter(s), %d slots, context up to %d tokens",
             *(self.model.name, self.engine_name, time.monotonic() - began),
-            *(len(self.model.adapters), self.capacity.slots, self.context),
+            *(len(self.adapters), self.capacity.slots, self.context),
         )
 
     async def keep_running(self) -> None:
-        while True:
-            child = await self._death()
-            cause = await asyncio.to_thread(
-                child.failure, f"{self.model.name}: the engine stopped", "It is being restarted."
+        while process := self._process:
+            began = time.monotonic()
+            tasks = (
+                asyncio.create_task(self._trouble(process)),
+                asyncio.create_task(self._load(process)),
             )
-            _log.error("%s", cause)
-            await self._restart()
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+            self.admission.close()
+            cause = next(task.result() for task in tasks if task in done)
+            self.tally.restarts[cause] += 1
+            if time.monotonic() - began > _STABLE_SECONDS:
+                self._backoff = 0
+            if cause == "adapters":
+                await self._restart_for_adapters()
+            else:
+                self.tally.up = False
+                what = f"{self.model.name}: the engine {cause}"
+                _log.error("%s", await process.explained(what, "It is being restarted."))
+                await self._recover()
 
     async def stop(self) -> None:
         self.admission.close()
-        if self._child:
-            await asyncio.to_thread(self._child.stop)
-        if self._wire:
-            await self._wire.close()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._process:
+            await self._process.stop()
 
-    async def stream(self, adapter: int | None, request: GenerationRequest) -> AsyncIterator[Event]:
-        generate, wire = self._generate, self._wire
-        assert generate and wire
+    async def stream(
+        self, adapter: ServedAdapter | None, request: GenerationRequest
+    ) -> AsyncGenerator[Event]:
+        process, session = self._process, self.session
+        assert process
+        if adapter:
+            process.resident[adapter] = process.resident.pop(adapter)
+        if isinstance(request.input, Chat):
+            request = replace(request, input=session.model.templated(adapter, request.input))
+        process.in_flight += 1
         try:
-            async for event in generate(adapter, self.model.templated(adapter, request)):
-                yield event
+            async with aclosing(session.generate(adapter, request)) as events:
+                async for event in events:
+                    yield event
         except RequestError as error:
             # vLLM's server outlives its core by some seconds, and answers 500 meanwhile.
-            failed = error.code == "engine_error" and not await wire.healthy()
+            failed = error.code == "engine_error" and not await session.wire.healthy()
             if not failed and not isinstance(error, EngineLost):
                 raise
             # Close at once, or the slot that this frees would feed the queue to a dead engine.
-            if generate is self._generate:
+            if process is self._process:
                 self.admission.close()
-                self._suspect.set()
-            raise EngineLost from error
+                process.suspect.set()
+            raise (NeverSent if isinstance(error, NeverSent) else EngineLost) from error
+        finally:
+            process.in_flight -= 1
 
-    async def score(self, adapter: int | None, passage: Passage) -> Scores:
-        """It bypasses the queue, and so is for an engine that serves nobody else."""
-        assert self._wire
-        return await self._engine.score(self._wire, self.model, adapter, passage)
+    def _with(self, adapters: Iterable[ServedAdapter]) -> ServedModel:
+        chosen = islice(dict.fromkeys(adapters), self.settings.max_resident)
+        return replace(self.model, adapters=tuple(chosen))
 
-    async def _death(self) -> Child:
-        child, wire = self._child, self._wire
-        assert child and wire
-        while child.running:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._suspect.wait(), 5 * _POLL_SECONDS)
-                self._suspect.clear()
-                if not await wire.healthy():
-                    break
-                self.admission.open()
-        self.admission.close()
-        return child
+    def _cold(self) -> list[ServedAdapter]:
+        resident = self._process.resident if self._process else {}
+        return [each for each in self.admission.needed() if each not in resident]
 
-    async def _restart(self) -> None:
-        delay = 1
+    async def _launch(self, wanted: list[ServedAdapter]) -> None:
+        """Load the wanted adapters, then those used last, then any others, up to the limit."""
+        kept = (each for each in self.resident[::-1] if self.adapters.get(each.name) == each)
+        cold = set(self._cold())
+        needed = (each for each in self.admission.needed() if each not in cold)
+        model = self._with(chain(wanted, needed, kept, self.adapters.values()))
+        options = {"slots": self.capacity.slots}
+        if not self._hardware.gpus:
+            options["context_length"] = self.context
+        model = replace(model, options=model.options.model_copy(update=options))
+        await self.stop()
+        process = Process(self._engine, self._program, model, self._hardware)
+        try:
+            what = f"{self.model.name}: {self.engine_name} did not start"
+            await process.ready(what, wanted[:1] or model.adapters[:1], self.settings.hang_timeout)
+        except BaseException:
+            await process.stop()
+            raise
+        self._process, self.tally.up = process, True
+        self._open(process)
+
+    def _open(self, process: Process) -> None:
+        self.tally.resident = len(process.resident)
+        self.admission.open(process.session.capacity, process.resident)
+        self.admission.attention.set()
+
+    async def _trouble(self, process: Process) -> str:
+        while (cause := await process.trouble(self.settings.hang_timeout)) == "none":
+            self._open(process)
+        return cause
+
+    async def _load(self, process: Process) -> str:
+        """Load what requests wait for. It returns when that takes a restart, and nothing runs."""
         while True:
-            await self.stop()
+            await self.admission.attention.wait()
+            self.admission.attention.clear()
+            for adapter in self._cold():
+                try:
+                    if await self._swapped_in(adapter, process):
+                        self._open(process)
+                except EngineLost:
+                    process.suspect.set()
+                    await asyncio.sleep(1)
+                except RequestError as error:
+                    self._give_up(adapter, error)
+            if self._cold() and self.admission.is_idle:
+                return "adapters"
+
+    async def _swapped_in(self, adapter: ServedAdapter, process: Process) -> bool:
+        limit = self.settings.max_resident
+        if len(process.resident) >= limit and set(process.resident) <= set(self.admission.needed()):
+            return False
+        if not await process.session.load(adapter):
+            return False
+        process.resident[adapter] = None
+        needed = set(self.admission.needed())
+        idle = [each for each in process.resident if each not in needed and each != adapter]
+        idle.sort(key=lambda each: self.adapters.get(each.name) == each)  # replaced ones first
+        evicted = idle[: max(0, len(process.resident) - limit)]
+        for each in evicted:
+            del process.resident[each]
+        for each in evicted:
+            await process.session.unload(each)
+        return True
+
+    async def _restart_for_adapters(self) -> None:
+        """If the engine will not start with them all, try the first alone, and then blame it."""
+        cold = self._cold()
+        for wanted in [cold, cold[:1]] if len(cold) > 1 else [cold]:
             try:
-                return await self.start()
+                await self._launch(wanted)
+                return
+            except (OkazuError, OSError) as error:
+                if len(wanted) == 1:
+                    self._give_up(cold[0], error)
+        await self._recover()
+
+    def _give_up(self, adapter: ServedAdapter, cause: Exception) -> None:
+        _log.error("The adapter %s did not load: %s", adapter.name, cause)
+        message = f"The engine could not load the adapter {adapter.name}. See the server's log."
+        self.admission.reject(RequestError(message, status=500, code="engine_error"), adapter)
+
+    async def _recover(self) -> None:
+        """What waits keeps its place until its own deadline."""
+        while True:
+            await asyncio.sleep(self._backoff)
+            self._backoff = min(2 * self._backoff or 1, _MOST_BACKOFF_SECONDS)
+            try:
+                return await self._launch([])
             except (OkazuError, OSError) as error:
                 _log.error("%s", error)
+            self.tally.up = False
             message = f"The engine of {self.model.name} is down. See the server's log."
-            self.admission.shut(RequestError(message, status=503, code="engine_stopped"))
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _MOST_BACKOFF_SECONDS)
-
-
-def _private_folder() -> Path:
-    """Only this user can enter it. A socket's path is short, which TMPDIR may not be."""
-    short = len(tempfile.gettempdir().encode()) + len("/okazu-12345678/engine.sock")
-    parent = None if short < _SOCKET_PATH_LIMIT else "/tmp"
-    return Path(tempfile.mkdtemp(prefix="okazu-", dir=parent))
+            self.admission.close(RequestError(message, status=503, code="engine_stopped"))

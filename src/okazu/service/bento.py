@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from bentoml._internal.utils.uri import join_paths
 from bentoml.images import Image
 from starlette.applications import Starlette
 
-from okazu.api.app import create_app, no_such_route
+from okazu.api.app import ENDPOINTS, add_admin_routes, create_app, no_such_route
 from okazu.errors import shown_plainly
 from okazu.service.lifeline import report_failure
+from okazu.service.logs import format_logs
 from okazu.service.middleware import arranged
+from okazu.service.typed import prompt_api
 from okazu.service.worker import engines_running
 from okazu.settings import load_settings
 
@@ -31,6 +34,10 @@ class Service(BentoService[Any]):  # type: ignore[misc]
     _image: Image | None
 
     def __attrs_post_init__(self) -> None:
+        self._adds_prompt = not hasattr(self.inner, "prompt")
+        if self._adds_prompt:
+            self.inner.prompt = prompt_api()
+            self.inner.prompt.__set_name__(self.inner, "prompt")
         super().__attrs_post_init__()
         self._caller_module = self.inner.__module__
         self._project = (
@@ -43,10 +50,24 @@ class Service(BentoService[Any]):  # type: ignore[misc]
 
     def to_asgi(self, is_main: bool = True) -> Any:
         atexit.register(report_failure)  # until the worker has started
+        settings, prefix = load_settings(), join_paths(self.path_prefix).rstrip("/")
+        format_logs(settings)
+        if settings.admin_key:
+            add_admin_routes(self._api)
         app = super().to_asgi(is_main)
         assert isinstance(app, Starlette)
-        prefix = join_paths(self.path_prefix).rstrip("/")
-        app.user_middleware = arranged(app.user_middleware, load_settings().api_key, prefix)
+        if self._adds_prompt and is_main:
+            app.router.routes[:] = [r for r in app.routes if getattr(r, "name", "") != "prompt"]
+        own = {join_paths(prefix, each.route) for each in self.apis.values()}
+        own -= {f"{prefix}/prompt"} if self._adds_prompt else set()
+        ours = {prefix + each.path for each in ENDPOINTS} - own
+        app.user_middleware = arranged(
+            app.user_middleware,
+            settings,
+            prefix,
+            fixed_paths=set(self.schema()["paths"]),
+            is_ours=lambda path: path in ours or path.startswith(f"{prefix}/admin/"),
+        )
         app.add_exception_handler(404, no_such_route)
         return app
 
@@ -65,14 +86,17 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         self._image = image
 
     def _add_hooks(self) -> None:
-        own_check = getattr(self.inner, "__is_ready__", lambda _: True)
+        own_check = getattr(self.inner, "__is_ready__", None)
+        own_metrics = getattr(self.inner, "__metrics__", None)
 
         async def is_ready(instance: object) -> bool:
             if not self._api.state.runner.ready:
                 return False
-            if inspect.iscoroutinefunction(own_check):
-                return bool(await own_check(instance))
-            return bool(await asyncio.to_thread(own_check, instance))
+            return not own_check or bool(await _called(own_check, instance))
+
+        async def metrics(instance: object, text: str) -> str:
+            text += self._api.state.runner.metrics()
+            return str(await _called(own_metrics, instance, text)) if own_metrics else text
 
         def deploy() -> None:
             from okazu.service.deployment import deploy  # The worker needs none of its imports.
@@ -80,4 +104,11 @@ class Service(BentoService[Any]):  # type: ignore[misc]
             deploy(self._project, frozen=self.bento is not None, workers=self.config.get("workers"))
 
         self.inner.__is_ready__ = is_ready
+        self.inner.__metrics__ = metrics
         self.inner._okazu_deploy = bentoml.on_deployment(deploy)
+
+
+async def _called(method: Callable[..., Any], *arguments: object) -> object:
+    if inspect.iscoroutinefunction(method):
+        return await method(*arguments)
+    return await asyncio.to_thread(method, *arguments)

@@ -13,10 +13,13 @@ from okazu.catalog.project import Catalog
 from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError, shown_plainly
 from okazu.prepare.pipeline import prepare
+from okazu.prepare.verify.subjects import with_evidence
+from okazu.prepare.workspace import open_workspace
 from okazu.progress import warn
 from okazu.runner.runner import Runner
 from okazu.service.handover import hand_over
 from okazu.service.lifeline import accept_failure_reports
+from okazu.service.logs import format_logs
 from okazu.settings import IMAGE_HOME, Settings, load_settings, unknown_variables
 from okazu.store.contents import Contents
 from okazu.store.entries import Store
@@ -32,11 +35,12 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
                 "Remove it: one worker already serves many requests at once."
             )
         settings = load_settings()
+        format_logs(settings)
         for warning in unknown_variables():
             warn(warning)
         _check_address(settings)
         served = _locked(project, settings) if frozen else _prepared(project, settings)
-        Runner.of(served, Store.open(), settings)  # It refuses what could not start.
+        Runner(served, Store.open(), settings)  # It refuses what could not start.
     os.environ["OKAZU_MODELS"] = ",".join(served)
     hand_over(served)
     accept_failure_reports()
@@ -44,7 +48,12 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
 
 def _prepared(project: Path, settings: Settings) -> dict[str, LockedModel]:
     catalog = Catalog.load(project)
-    return prepare(catalog, catalog.select(settings.models), settings).models
+    served = prepare(catalog, catalog.select(settings.models), settings).models
+    with open_workspace(project, settings) as space:
+        return {
+            name: with_evidence(catalog, catalog.models[name], locked, space)
+            for name, locked in served.items()
+        }
 
 
 def _locked(project: Path, settings: Settings) -> dict[str, LockedModel]:

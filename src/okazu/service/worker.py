@@ -18,20 +18,24 @@ from okazu.settings import load_settings
 from okazu.store.entries import Store
 
 _log = logging.getLogger("bentoml.okazu")
+hosted: tuple[Runner, asyncio.AbstractEventLoop] | None = None
+"""For `okazu.LLM`, in the user's own methods."""
 
 
 @asynccontextmanager
 async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
     """The engines start in the background, so that /livez answers while they load."""
+    global hosted
     settings = load_settings()
-    runner = Runner.of(handed_over(project, settings), Store.open(), settings)
-    app.state.runner = runner
+    runner = Runner(handed_over(project, settings), Store.open(), settings)
+    app.state.runner, hosted = runner, (runner, asyncio.get_running_loop())
     running = asyncio.create_task(_run(runner))
     watching = asyncio.create_task(_exit_when_orphaned(running))
     atexit.unregister(report_failure)
     try:
         yield
     finally:
+        hosted = None
         watching.cancel()
         await _stop(running)
 

@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 
 from pydantic import Field
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.declarations import EngineOptions
 from okazu.errors import OkazuError, did_you_mean
 from okazu.settings import EngineName
@@ -30,6 +31,7 @@ class LockedAdapter(Record):
     """The tag that the engine loads: this same one, or that of the form made for it."""
     chat_template: str | None = None
     """Its own, where that is not its model's."""
+    behaviour: Behaviour | None = None
     evidence: EvidenceLink | None = None
 
 
@@ -41,6 +43,7 @@ class LockedModel(Record):
     engine: EngineName
     default: bool
     options: EngineOptions
+    behaviour: Behaviour = Behaviour()
     adapters: dict[str, LockedAdapter]
     evidence: EvidenceLink | None = None
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from okazu.api.replies import server_events
-from okazu.generation import Delta, Finish, JsonObject, TokenLogprob, ToolCallDelta, joined
+from okazu.api.replies import DONE, server_events
+from okazu.generation import Delta, Finish, JsonObject, TokenLogprob, ToolCallDelta
 from okazu.runner.sequences import Sequences
 
 _NOTHING = Delta("")
@@ -30,16 +30,11 @@ class Answer(ABC):
         self._finished: dict[int, Finish] = {}
 
     async def whole(self, sequences: Sequences) -> AsyncIterator[bytes]:
-        deltas: dict[int, list[Delta]] = {}
-        async for events in sequences:
-            for index, event in events:
-                if isinstance(event, Finish):
-                    self._finished[index] = event
-                else:
-                    deltas.setdefault(index, []).append(event)
+        answers = await sequences.whole()
+        self._finished = sequences.finished
         choices = [
-            self._choice(index, joined(deltas.get(index, ())), finish.reason, streamed=False)
-            for index, finish in sorted(self._finished.items())
+            self._choice(index, delta, finish.reason, streamed=False)
+            for index, (delta, finish) in enumerate(answers)
         ]
         reply = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
         yield to_json(self._head | reply)
@@ -57,7 +52,7 @@ class Answer(ABC):
             yield server_events(head | {"choices": [choice]} for choice in choices)
         # Some clients read choices[0] of every chunk, so this one is sent only when asked for.
         last = [head | {"choices": [], "usage": self._usage()}] if usage else []
-        yield server_events(last) + b"data: [DONE]\n\n"
+        yield server_events(last) + DONE
 
     @abstractmethod
     def _choice(

@@ -4,68 +4,69 @@ import time
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
 from okazu.api.bodies import read_body
+from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.openai.answers import Answer, ChatAnswer, TextAnswer
 from okazu.api.openai.requests import ChatRequest, CompletionRequest
-from okazu.api.replies import Reply
+from okazu.api.replies import EVENTS, JSON, Reply
 from okazu.generation import JsonObject
-from okazu.runner import routing
+from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
+from okazu.runner.sequences import Sequences
 
 _STARTED = int(time.time())
 
 
 async def _models(request: Request) -> Response:
-    runner: Runner = request.app.state.runner
-    return JSONResponse({"object": "list", "data": [_card(r) for r in runner.routes.listed]})
+    runner = runner_of(request)
+    cards = [_card(runner, route) for route in runner.routes.listed]
+    return JSONResponse({"object": "list", "data": cards})
 
 
 async def _model(request: Request) -> Response:
-    runner: Runner = request.app.state.runner
-    return JSONResponse(_card(runner.routes.find(request.path_params["name"])))
+    runner = runner_of(request)
+    return JSONResponse(_card(runner, runner.routes.find(request.path_params["name"])))
 
 
 async def _chat(request: Request) -> Response:
-    runner: Runner = request.app.state.runner
-    body = await read_body(request, ChatRequest)
-    route = runner.routes.find(body.model)
-    return _reply(runner, route, body, ChatAnswer(route.name, body.n))
+    return _reply(runner_of(request), await read_body(request, ChatRequest))
 
 
 async def _completions(request: Request) -> Response:
-    runner: Runner = request.app.state.runner
-    body = await read_body(request, CompletionRequest)
+    return _reply(runner_of(request), await read_body(request, CompletionRequest))
+
+
+def submit(runner: Runner, body: ChatRequest | CompletionRequest) -> tuple[Sequences, Answer]:
     route = runner.routes.find(body.model)
-    echoed = list(map(str, body.prompt)) if body.echo else []
-    return _reply(runner, route, body, TextAnswer(route.name, body.n, echoed))
-
-
-def _reply(
-    runner: Runner, route: routing.Route, body: ChatRequest | CompletionRequest, answer: Answer
-) -> Response:
+    name = runner.routes.name_of(route)
     sequences = runner.submit(route, body.generations())
-    if body.stream:
-        parts = answer.streamed(sequences, usage=body.stream_options.include_usage)
-    else:
-        parts = answer.whole(sequences)
-    return Reply(sequences, parts, stream=body.stream)
+    if isinstance(body, ChatRequest):
+        return sequences, ChatAnswer(name, body.n)
+    return sequences, TextAnswer(name, body.n, list(map(str, body.prompt)) if body.echo else [])
 
 
-def _card(route: routing.Route) -> JsonObject:
+def _reply(runner: Runner, body: ChatRequest | CompletionRequest) -> Response:
+    sequences, answer = submit(runner, body)
+    if not body.stream:
+        return Reply(sequences, answer.whole(sequences), JSON)
+    parts = answer.streamed(sequences, usage=body.stream_options.include_usage)
+    return Reply(sequences, parts, EVENTS)
+
+
+def _card(runner: Runner, route: Route) -> JsonObject:
     return {
-        "id": route.name,
+        "id": runner.routes.name_of(route),
         "object": "model",
         "created": _STARTED,
         "owned_by": "okazu",
-        "parent": None if route.adapter is None else route.model,
+        "parent": route.model if route.adapter else None,
     }
 
 
-ROUTES = [
-    Route("/v1/models", _models),
-    Route("/v1/models/{name:path}", _model),
-    Route("/v1/chat/completions", _chat, methods=["POST"]),
-    Route("/v1/completions", _completions, methods=["POST"]),
+ENDPOINTS = [
+    Endpoint("GET", "/v1/models", _models),
+    Endpoint("GET", "/v1/models/{name:path}", _model),
+    Endpoint("POST", "/v1/chat/completions", _chat, ChatRequest),
+    Endpoint("POST", "/v1/completions", _completions, CompletionRequest),
 ]

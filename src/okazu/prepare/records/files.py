@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -99,12 +99,18 @@ def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
         ) from None
 
 
-def _header(path: Path, text: str) -> tuple[str, int]:
+def find_header(lines: Iterable[str], fits: Callable[[list[str]], bool]) -> tuple[str, int] | None:
     """The separator, and how many lines, such as a title, stand above the header."""
-    for index, line in enumerate(islice(io.StringIO(text), _HEADER_WITHIN)):
+    for index, line in enumerate(islice(lines, _HEADER_WITHIN)):
         for separator in ",;\t|":
-            if is_header(next(csv.reader([line], delimiter=separator, skipinitialspace=True))):
+            if fits(next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])):
                 return separator, index
+    return None
+
+
+def _header(path: Path, text: str) -> tuple[str, int]:
+    if found := find_header(io.StringIO(text), is_header):
+        return found
     raise OkazuError(
         f"{path}: no header names its columns. Start it with the line `prompt,completion`, or "
         "`instruction,input,output`, or save it as JSONL."

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.errors import OkazuError
 from okazu.generation import Message
 from okazu.prepare.records.files import read_text, rows
 from okazu.prepare.records.shapes import messages_of
+from okazu.runner.shaping import with_system
 
 _MOST_REPORTED = 10
 _RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
@@ -53,6 +55,15 @@ def read_texts(path: Path) -> Sequence[str | Record]:
     if not "".join(found).strip():
         raise OkazuError(f"{path} holds no text. Add some.")
     return found
+
+
+def as_served(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Message, ...]:
+    """A record's prompt with the declared system prompt, or as one text in the prompt template."""
+    if not behaviour.template:
+        return with_system(messages, behaviour)
+    system = next((each.content for each in messages if each.role == "system"), None)
+    prompt = "\n\n".join(each.content for each in messages if each.role != "system")
+    return (Message("user", behaviour.filled(prompt, system)),)
 
 
 def as_json(messages: Sequence[Message]) -> list[dict[str, str]]:

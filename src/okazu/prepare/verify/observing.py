@@ -7,14 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from okazu.engines.contract import Passage, Scores
+from okazu.catalog.behaviour import Behaviour
+from okazu.engines.contract import Passage, Scores, ServedAdapter
 from okazu.errors import OkazuError, about
-from okazu.generation import Chat, Delta, GenerationRequest, Sampling
+from okazu.generation import Chat, GenerationRequest, Sampling
 from okazu.prepare.records.reading import as_json
 from okazu.prepare.verify.measures import IMPOSSIBLE
 from okazu.prepare.verify.questions import COMPARED, SHOWN, Question
 from okazu.prepare.verify.reference import Reference
 from okazu.progress import step
+from okazu.runner.routing import Route
 from okazu.runner.sequences import Sequences
 from okazu.runner.supervisor import Supervisor
 
@@ -70,9 +72,9 @@ class Observer:
                     await self._supervisor.start()
                 if text is not None:
                     seen[None] = await self._alone(text, general)
-                for index, adapter in enumerate(self._model.adapters):
+                for adapter in self._model.adapters:
                     if adapter.name in adapters:
-                        seen[adapter.name] = await self._adapted(index, adapters[adapter.name])
+                        seen[adapter.name] = await self._adapted(adapter, adapters[adapter.name])
             finally:
                 await self._supervisor.stop()
             return seen
@@ -95,7 +97,7 @@ class Observer:
         seen.tokens_per_second = answer.tokens / (time.perf_counter() - began)
         return seen
 
-    async def _adapted(self, adapter: int, asking: Asking) -> Observation:
+    async def _adapted(self, adapter: ServedAdapter, asking: Asking) -> Observation:
         seen, continuations = await self._asked(adapter, asking)
         for prompt, answer in zip(seen.prompts, continuations, strict=True):
             tokens = (prompt + answer[:ANSWER_TOKENS])[: self._supervisor.context - 2]
@@ -106,7 +108,9 @@ class Observer:
         seen.base_answers = await self._answers(None, Asking(shown, asking.as_chat))
         return seen
 
-    async def _asked(self, adapter: int | None, asking: Asking) -> tuple[Observation, list[Any]]:
+    async def _asked(
+        self, adapter: ServedAdapter | None, asking: Asking
+    ) -> tuple[Observation, list[Any]]:
         answers = await self._answers(adapter, asking)
         pairs = zip(asking.questions[:COMPARED], answers, strict=False)
         tokens = self._reference.dialogues(
@@ -115,7 +119,7 @@ class Observer:
         seen = Observation(asking.questions, answers, [prompt for prompt, _ in tokens])
         return seen, [answer for _, answer in tokens]
 
-    async def _answers(self, adapter: int | None, asking: Asking) -> list[Answer]:
+    async def _answers(self, adapter: ServedAdapter | None, asking: Asking) -> list[Answer]:
         answers: list[Answer] = []
         slots, as_chat = self._supervisor.capacity.slots, self._template(adapter, asking)
 
@@ -137,33 +141,27 @@ class Observer:
                 answers += await asyncio.gather(*map(ask, asking.questions[start : start + slots]))
         return answers
 
-    async def _answer(self, adapter: int | None, request: GenerationRequest) -> Answer:
-        sequences, text, counts = Sequences(self._supervisor, adapter, [request]), "", (0, 0)
-        try:
-            async for events in sequences:
-                for _, event in events:
-                    if isinstance(event, Delta):
-                        text += event.text
-                    else:
-                        counts = event.prompt_tokens, event.completion_tokens
-        finally:
-            sequences.cancel()
-        return Answer(text, *counts)
+    async def _answer(self, adapter: ServedAdapter | None, request: GenerationRequest) -> Answer:
+        route = Route(self._model.name, "", Behaviour(), adapter)
+        [(answer, end)] = await Sequences(self._supervisor, route, [request], owed=True).whole()
+        return Answer(answer.text, end.prompt_tokens, end.completion_tokens)
 
-    async def _scores(self, adapter: int | None, passages: Sequence[Passage]) -> list[Scores]:
+    async def _scores(
+        self, adapter: ServedAdapter | None, passages: Sequence[Passage]
+    ) -> list[Scores]:
         scores: list[Scores] = []
         with step(f"Scoring {self._name(adapter)}") as report:
             for passage in passages:
                 report(len(scores), len(passages))
-                steps = await self._supervisor.score(adapter, passage)
+                steps = await self._supervisor.session.score(adapter, passage)
                 scores.append([{token: _number(v) for token, v in s.items()} for s in steps])
         return scores
 
-    def _template(self, adapter: int | None, asking: Asking) -> str | None:
+    def _template(self, adapter: ServedAdapter | None, asking: Asking) -> str | None:
         return self._model.chat_template(adapter) if asking.as_chat else None
 
-    def _name(self, adapter: int | None) -> str:
-        suffix = "" if adapter is None else f":{self._model.adapters[adapter].name}"
+    def _name(self, adapter: ServedAdapter | None) -> str:
+        suffix = "" if adapter is None else f":{adapter.name}"
         return self._model.name + suffix
 
 

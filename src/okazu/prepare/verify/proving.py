@@ -1,14 +1,16 @@
 """Verify models and adapters: each engine in turn, then the reference once for them all."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError, about
 from okazu.prepare.pipeline import prepare
 from okazu.prepare.provenance import recorded_base
-from okazu.prepare.records.reading import read_texts
+from okazu.prepare.records.reading import as_served, read_texts
 from okazu.prepare.verify.judging import Findings, judge_adapter, judge_model
 from okazu.prepare.verify.limits import default_limits
 from okazu.prepare.verify.measures import SCALES
@@ -70,15 +72,22 @@ def _targets(catalog: Catalog, names: Sequence[str]) -> list[_Target]:
             if model is last:
                 target.text = _text(catalog, model)
             for adapter in adapters:
-                target.adapters[adapter.name] = _asking(catalog, adapter)
+                target.adapters[adapter.name] = _asking(
+                    catalog, adapter, adapter.behaviour.over(model.behaviour)
+                )
     return sorted(targets.values(), key=lambda target: target.model.root)
 
 
-def _asking(catalog: Catalog, adapter: Adapter) -> Asking:
+def _asking(catalog: Catalog, adapter: Adapter, behaviour: Behaviour) -> Asking:
     checks, train = adapter.declared.verify, adapter.declared.train
     as_chat = (not train or train.chat) if checks.chat is None else checks.chat
     length = checks.max_tokens or (_LONG_ANSWER if checks.match == "contains" else None)
-    return Asking(adapter_questions(catalog, adapter), as_chat, length)
+    as_chat = as_chat and not behaviour.template
+    questions = [
+        replace(each, messages=as_served(each.messages, behaviour))
+        for each in adapter_questions(catalog, adapter)
+    ]
+    return Asking(questions, as_chat, length)
 
 
 def _text(catalog: Catalog, model: Model) -> str:
@@ -117,7 +126,8 @@ class _Lineage:
         if target.text is None and not target.adapters.keys() & locked.adapters.keys():
             return
         model = served_model(target.model.name, locked, space.store)
-        supervisor = Supervisor(model, locked.engine, space.hardware, space.settings)
+        settings = space.settings.model_copy(update={"max_resident": sys.maxsize, "admin_key": ()})
+        supervisor = Supervisor(model, locked.engine, space.hardware, settings)
         with about(target.model.file):
             observer = Observer(supervisor, self._reference)
             target.seen = observer.observe(

@@ -39,6 +39,9 @@ def subject_of(
     )
     template = (used and used.chat_template) or locked.options.chat_template
     checks = [_METHOD, limits, file and file.is_file() and space.digest(file), template]
+    behaviour = adapter.behaviour.over(model.behaviour) if adapter else None
+    if behaviour and (behaviour.system or behaviour.template):
+        checks += [behaviour.system, behaviour.template]
     options = locked.options.model_dump(include={"dtype", "engine_args"})
     forms = [_version(locked.served), used and _version(used.served)]
     serving = [locked.engine, engine_version(locked, space), options, forms]

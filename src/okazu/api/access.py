@@ -1,0 +1,67 @@
+"""An id for each request, and one line of log that holds no prompt, answer or key."""
+
+import logging
+import re
+import secrets
+import time
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from okazu.api.app import HEALTH_PATHS
+from okazu.runner.sequences import Sequences, error_code
+
+_log = logging.getLogger("bentoml.okazu.access")
+_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+
+
+class AccessLog:
+    def __init__(self, app: ASGIApp, prefix: str) -> None:
+        self._app = app
+        self._quiet = {prefix + path for path in (*HEALTH_PATHS, "/metrics")}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = given if _ID.fullmatch(given) else secrets.token_hex(8)
+        began, status = time.monotonic(), 500
+        notes: dict[str, Any] = scope.setdefault("okazu", {})
+
+        async def tagged(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, tagged)
+        finally:
+            if scope["path"] not in self._quiet:
+                path, seconds = scope["path"][:200], round(time.monotonic() - began, 3)
+                fields = {"request_id": request_id, "method": scope["method"], "path": path}
+                fields |= {"status": status, "seconds": seconds, "key": notes.get("key")}
+                fields |= _generation(notes["sequences"]) if "sequences" in notes else {}
+                line = "%s %a %d in %.2f s (%s)"
+                _log.info(
+                    line,
+                    scope["method"],
+                    path,
+                    status,
+                    seconds,
+                    request_id,
+                    extra={"fields": fields},
+                )
+
+
+def _generation(sequences: Sequences) -> dict[str, object]:
+    finished = sequences.finished.values()
+    return {
+        "model": sequences.route.full_name,
+        "prompt_tokens": sum(each.prompt_tokens for each in finished),
+        "completion_tokens": sum(each.completion_tokens for each in finished),
+        "error": sequences.error and error_code(sequences.error),
+    }

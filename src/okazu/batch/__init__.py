@@ -1,0 +1,1 @@
+"""`okazu batch`: a file of prompts in, a file of answers out."""

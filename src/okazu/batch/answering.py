@@ -1,0 +1,96 @@
+"""From one row to its line of output."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from okazu.api.bodies import checked
+from okazu.api.openai.requests import ChatRequest, CompletionRequest
+from okazu.api.openai.routes import submit
+from okazu.api.prompt import PromptRequest
+from okazu.batch.rows import PROMPTS, Row
+from okazu.generation import RequestError
+from okazu.runner.runner import Runner
+from okazu.runner.sequences import error_code
+
+_MODELS = ("model", "adapter", "adapter_name")
+_READ = {*PromptRequest.model_fields, *PromptRequest.synonyms, *PROMPTS, *_MODELS}
+_ROUTES: Mapping[str, type[ChatRequest | CompletionRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+Line = dict[str, Any]
+
+
+def is_openai(row: Row) -> bool:
+    return isinstance(row.fields.get("body"), dict)
+
+
+def model_of(row: Row) -> object:
+    if is_openai(row):
+        return row.fields["body"].get("model")
+    names = (row.fields[key] for key in _MODELS if key in row.fields)
+    return ":".join(str(name).strip() for name in names) or None
+
+
+def copied(row: Row) -> Line:
+    """The row's own columns, such as an id, which go to its line as they are."""
+    return {} if is_openai(row) else {k: v for k, v in row.fields.items() if k not in _READ}
+
+
+async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
+    if row.problem:
+        raise RequestError(row.problem)
+    if is_openai(row):
+        return await _openai_answer(runner, row, defaults)
+    fields = {
+        key: value for key, value in row.fields.items() if key in _READ and key not in _MODELS
+    }
+    texts = {key: fields.pop(key) for key in PROMPTS if key in fields}
+    if len(texts) > 1 and (len(texts) > 2 or "input" not in texts):
+        raise RequestError(f"It has both {' and '.join(texts)}. Keep one, or rename the others.")
+    if not texts and "messages" not in fields:
+        raise RequestError("It has no prompt. Give it a prompt, or messages.")
+    for key in {"messages", "json_schema", "logit_bias", "stop"} & fields.keys():
+        with suppress(ValueError, TypeError, RecursionError):  # A CSV cell holds them as JSON.
+            fields[key] = (
+                cell if isinstance(cell := json.loads(fields[key]), list | dict) else fields[key]
+            )
+    fields["prompt"] = (
+        "\n\n".join(t if isinstance(t, str) else json.dumps(t) for t in texts.values()) or None
+    )
+    fields["model"] = model_of(row) or defaults.get("model")
+    sequences = checked({**defaults, **fields}, PromptRequest).submit(runner)
+    [(delta, end)] = await sequences.whole()
+    return {
+        "model": runner.routes.name_of(sequences.route),
+        "text": delta.text,
+        "finish_reason": end.reason,
+        "prompt_tokens": end.prompt_tokens,
+        "completion_tokens": end.completion_tokens,
+    }
+
+
+async def _openai_answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
+    given = row.fields["body"]
+    usual = "/v1/chat/completions" if "messages" in given else "/v1/completions"
+    if not (kind := _ROUTES.get(str(row.fields.get("url", usual)))):
+        raise RequestError(f"Its url is not supported. Use {' or '.join(_ROUTES)}.")
+    sequences, reply = submit(runner, checked({**defaults, **given}, kind))
+    return {
+        "response": {"status_code": 200, "body": json.loads(await anext(reply.whole(sequences)))}
+    }
+
+
+def line_of(row: Row, digest: str, result: Line | RequestError) -> Line:
+    error = None
+    if isinstance(result, RequestError):
+        error = {"code": error_code(result), "message": str(result)}
+        result = {"response" if is_openai(row) else "text": None}
+    head: Line
+    if is_openai(row):
+        head = {"id": f"batch_req_{digest}", "custom_id": row.fields.get("custom_id")}
+    else:
+        head = {"columns": columns} if (columns := copied(row)) else {}
+    return {"line": row.line, **head, **result, "error": error, "digest": digest}

@@ -1,0 +1,156 @@
+"""Answer a file in order, within a window of rows. The output is its own record of progress."""
+
+import asyncio
+import fcntl
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from okazu.batch.answering import Line, answer, copied, line_of, model_of
+from okazu.batch.rows import Row, read_rows
+from okazu.catalog.project import Catalog
+from okazu.engines.wire import EngineLost
+from okazu.errors import OkazuError
+from okazu.generation import RequestError
+from okazu.progress import note, step, warn
+from okazu.runner.runner import Runner
+from okazu.service.standalone import runner_for
+from okazu.settings import load_settings
+from okazu.store.digests import digest_of
+
+_LEAST_WINDOW, _MOST_WARNINGS, _TRIES = 128, 20, 3
+
+
+@dataclass
+class Totals:
+    rows: int = 0
+    done: int = 0
+    failed: int = 0
+    resumed: int = 0
+
+
+def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[str, Any]) -> Totals:
+    if target.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise OkazuError(f"The answers are JSON lines. Name the output {target.stem}.jsonl.")
+    totals, names = _survey(catalog, source, defaults)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("a+b") as output:
+        try:
+            fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OkazuError(f"Another batch is writing {target}. Wait for it to end.") from None
+        rows = read_rows(source)
+        _skip_answered(output, rows, defaults, totals)
+        if totals.done < totals.rows:
+            runner = runner_for(catalog.folder, names)
+            asyncio.run(_answer_all(runner, rows, source, output, defaults, totals))
+    return totals
+
+
+def _survey(
+    catalog: Catalog, source: Path, defaults: Mapping[str, Any]
+) -> tuple[Totals, list[str]]:
+    """Count the rows, and find the models that they name."""
+    named: dict[str, None] = {}
+    columns: dict[str, None] = {}
+    totals, unnamed = Totals(), False
+    for row in read_rows(source):
+        totals.rows += 1
+        parts = str(name).lower().split(":") if (name := model_of(row)) else []
+        unnamed |= not parts and not row.problem
+        named |= dict.fromkeys(p for p in parts if p in catalog.models or p in catalog.adapters)
+        columns |= dict.fromkeys(islice(copied(row), max(0, 20 - len(columns))))
+    if not totals.rows:
+        raise OkazuError(f"{source} holds no prompts. Add some.")
+    if columns:
+        note(f"These columns are no settings, and are only copied: {', '.join(columns)}.")
+    given = [defaults["model"]] if "model" in defaults else list(load_settings().models)
+    # A bare adapter means the default variant, as it does on the server.
+    bare = unnamed or any(name in catalog.adapters for name in named)
+    has_default = any(model.declared.default for model in catalog.models.values())
+    if not given and (
+        unnamed or (bare and has_default and named.keys().isdisjoint(catalog.models))
+    ):
+        given = [model.name for model in catalog.select([])]
+    return totals, [*given, *named]
+
+
+def _digest(row: Row, defaults: Mapping[str, Any]) -> str:
+    return digest_of([row.fields, row.problem, defaults])[:16]
+
+
+def _skip_answered(
+    output: IO[bytes], rows: Iterator[Row], defaults: Mapping[str, Any], totals: Totals
+) -> None:
+    output.seek(0)
+    end = 0
+    for text in output:
+        if not text.endswith(b"\n") and b'{"line": '.startswith(text[:9]):
+            break  # A kill cut it short.
+        row = next(rows, None)
+        try:
+            line = json.loads(text)
+            matches = row and line["digest"] == _digest(row, defaults)
+        except (ValueError, LookupError, TypeError):
+            matches = False
+        if not matches:
+            raise OkazuError(
+                f"Line {totals.done + 1} of {output.name} is no answer to this input with these "
+                "options. Name another output, or delete that one."
+            )
+        end += len(text)
+        totals.done += 1
+        totals.failed += bool(line.get("error"))
+    output.truncate(end)
+    totals.resumed = totals.done
+
+
+async def _answer_all(
+    runner: Runner,
+    rows: Iterator[Row],
+    source: Path,
+    output: IO[bytes],
+    defaults: Mapping[str, Any],
+    totals: Totals,
+) -> None:
+    slots = sum(each.capacity.slots for each in runner.supervisors.values())
+    window: deque[asyncio.Task[Line]] = deque()
+    async with runner.running():
+        with step(f"Answering {totals.rows - totals.done} rows") as report:
+            try:
+                while True:
+                    for row in islice(rows, max(_LEAST_WINDOW, 4 * slots) - len(window)):
+                        window.append(asyncio.create_task(_line(runner, row, defaults)))
+                    if not window:
+                        return
+                    line = await window.popleft()
+                    output.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+                    output.flush()
+                    totals.done += 1
+                    totals.failed += bool(line["error"])
+                    if line["error"] and totals.failed <= _MOST_WARNINGS:
+                        warn(f"{source}:{line['line']}: {line['error']['message']}")
+                    report(totals.done - totals.resumed, totals.rows - totals.resumed)
+            finally:
+                for task in window:
+                    task.cancel()
+                await asyncio.gather(*window, return_exceptions=True)
+
+
+async def _line(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
+    """A row that the engine keeps dying on is a bad row. An engine that stays down ends all."""
+    result: Line | RequestError
+    for _ in range(_TRIES):
+        try:
+            result = await answer(runner, row, defaults)
+        except RequestError as error:
+            result = error
+        if not isinstance(result, RequestError) or result.status != 503:
+            break
+        if not isinstance(result, EngineLost):
+            raise OkazuError(f"{result} The same command goes on from here.")
+    return line_of(row, _digest(row, defaults), result)

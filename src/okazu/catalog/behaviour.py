@@ -1,0 +1,183 @@
+"""What a model or an adapter does around the engine: defaults, prompts, and output filters."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import regex
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from okazu.catalog.fields import Strict, key_spelling, lowered
+from okazu.errors import OkazuError
+
+PLACEHOLDER = re.compile(
+    r"\{\{? *\.?(?:(?P<prompt>prompt|instruction|input)|system(?:_prompt|_message)?) *\}\}?",
+    re.IGNORECASE,
+)
+NONE, CHAT = "none", "chat"
+_ACTIONS = ("trim", "cut", "redact", "block", "function")
+_SPECIAL_TOKEN = re.compile(r"(?<!\\)(<\|[^|<>]+\|>|\[/?(INST|SYS|TOOL_CALLS)\])")
+
+
+def _line_ends(text: str) -> str:
+    """Outside double quotes, YAML leaves \\n as two characters."""
+    return text if "\n" in text else text.replace("\\n", "\n")
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _keyword(text: str) -> str:
+    return text.strip().lower() if text.strip().lower() in (NONE, CHAT) else text
+
+
+def _template(text: str) -> str:
+    if text not in (NONE, CHAT) and not any(m["prompt"] for m in PLACEHOLDER.finditer(text)):
+        raise ValueError("it has no place for the prompt. Write {prompt} where that goes.")
+    return _line_ends(text)
+
+
+_Stop = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_line_ends)]
+_Text = Annotated[str, AfterValidator(_keyword)]
+
+
+class Generation(Strict):
+    """For what a request leaves out."""
+
+    synonyms: ClassVar = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
+
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=0, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = Field(None, ge=0, lt=2**62)
+    stop: Annotated[tuple[_Stop, ...] | None, BeforeValidator(_listed)] = Field(None, max_length=32)
+
+
+class Filter(Strict):
+    synonyms: ClassVar = {"with": "replacement", "replace": "replacement"}
+    may_be_empty: ClassVar = ("replacement",)
+
+    trim: bool | None = None
+    cut: str | None = None
+    redact: str | None = None
+    block: str | None = None
+    function: str | None = None
+    replacement: str | None = None
+    literal: bool | None = None
+    by: Annotated[Literal["answer", "line"], BeforeValidator(lowered)] | None = None
+
+    @property
+    def pattern(self) -> str | None:
+        text = self.cut or self.redact or self.block
+        return regex.escape(text) if text and self.literal else text
+
+    @model_validator(mode="after")
+    def _one_action(self) -> Self:
+        if sum(getattr(self, action) is not None for action in _ACTIONS) != 1:
+            raise ValueError(f"give each filter one of {', '.join(_ACTIONS)}, after its own `-`.")
+        for key, fits in (
+            ("replacement", self.redact),
+            ("literal", self.pattern),
+            ("by", self.function),
+        ):
+            if getattr(self, key) is not None and not fits:
+                raise ValueError(f"{key} means nothing to this filter. Remove it.")
+        if self.function and not re.fullmatch(r".+:\w+", self.function):
+            raise ValueError("name a function as FILE.py:NAME.")
+        if self.pattern:
+            _check_pattern(self.pattern)
+        return self
+
+
+def _check_pattern(pattern: str) -> None:
+    fix = "Correct it, or add `literal: true` to take it as plain text."
+    if token := _SPECIAL_TOKEN.search(pattern):
+        raise ValueError(f"as a regular expression, {token[0]} matches single letters. {fix}")
+    if "\b" in pattern:
+        raise ValueError("in double quotes, YAML reads \\b as a backspace. Use single quotes.")
+    try:
+        compiled = regex.compile(pattern)
+    except regex.error as error:
+        raise ValueError(f"{pattern} is no regular expression ({error}). {fix}") from None
+    if compiled.fullmatch(""):
+        raise ValueError(f"{pattern} also matches where there is nothing. {fix}")
+
+
+def _filters(value: Any) -> Any:
+    """A list, or the short forms `output: trim` and `output: {trim: true, cut: X}`."""
+    if isinstance(value, dict) and all(key_spelling(key) in _ACTIONS for key in value):
+        value = [{key: item} for key, each in value.items() for item in _items(each)]
+    return [{"trim": True} if lowered(each) == "trim" else each for each in _items(value)]
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+class DeclaredBehaviour(Strict):
+    generation: Generation = Generation()
+    system_prompt: _Text | None = None
+    prompt_template: Annotated[_Text, AfterValidator(_template)] | None = None
+    output: Annotated[tuple[Filter, ...], BeforeValidator(_filters)] = ()
+
+
+class Behaviour(DeclaredBehaviour):
+    code: dict[str, str] = Field(default_factory=dict)
+    """The text of each `function`'s file, so that a Bento needs no other file."""
+
+    @classmethod
+    def of(cls, declared: DeclaredBehaviour, folders: tuple[Path, ...]) -> "Behaviour":
+        values = {key: getattr(declared, key) for key in DeclaredBehaviour.model_fields}
+        code = {f.function: _code(f.function, folders) for f in declared.output if f.function}
+        return cls(**values, code=code)
+
+    def over(self, base: "Behaviour") -> "Behaviour":
+        """What this leaves out comes from `base`, whose filters run after this one's."""
+        given = self.generation.model_dump(exclude_none=True)
+        if clash := next((k for k, v in self.code.items() if base.code.get(k, v) != v), None):
+            raise OkazuError(f"{clash} names another file than it does in its model. Rename one.")
+        return Behaviour.model_construct(
+            generation=base.generation.model_copy(update=given),
+            system_prompt=self.system_prompt or base.system_prompt,
+            prompt_template=self.prompt_template or base.prompt_template,
+            output=(*self.output, *(each for each in base.output if each not in self.output)),
+            code=base.code | self.code,
+        )
+
+    @property
+    def system(self) -> str | None:
+        return None if self.system_prompt == NONE else self.system_prompt
+
+    @property
+    def template(self) -> str | None:
+        return None if self.prompt_template in (NONE, CHAT) else self.prompt_template
+
+    @property
+    def hides(self) -> bool:
+        """Whether its filters may keep more than blanks from the client."""
+        return any(each.trim is None for each in self.output)
+
+    def filled(self, prompt: str, system: str | None = None) -> str:
+        """The prompt in its template. Braces in either stay as they are."""
+        system = system or self.system or ""
+        return PLACEHOLDER.sub(
+            lambda m: prompt if m["prompt"] else system, self.template or "{prompt}"
+        )
+
+
+def _code(function: str, folders: tuple[Path, ...]) -> str:
+    name = function.rpartition(":")[0].replace("\\", "/").removesuffix(".py") + ".py"
+    paths = [folder / Path(name).expanduser() for folder in folders]
+    path = next(filter(Path.is_file, paths), paths[0])
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise OkazuError(
+            f"cannot read the filter {function} ({error}). Put its file beside the declaration."
+        ) from None

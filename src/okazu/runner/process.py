@@ -1,0 +1,99 @@
+"""One run of an engine, with one set of adapters, from its start to its death."""
+
+import asyncio
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from okazu.engines.child import Child
+from okazu.engines.contract import Engine, ServedAdapter, ServedModel
+from okazu.engines.hardware import Hardware
+from okazu.engines.wire import Wire
+from okazu.errors import OkazuError, about
+from okazu.generation import GenerationRequest, RequestError, Sampling
+
+_POLL_SECONDS = 0.05
+_SOCKET_PATH_LIMIT = 100
+_BUSY, _BUSY_PATIENCE = 0.2, 20
+"""An engine that uses this share of a core may be on a long prompt, and gets that much longer."""
+_START_PATIENCE = 120
+WARM_UP = GenerationRequest("Hello", Sampling(max_tokens=2, temperature=0, ignore_eos=True))
+_FIX = "Check the model's declaration; `bentoml serve --debug` shows the engine's whole log."
+
+
+class Process:
+    def __init__(
+        self, engine: Engine, program: Path, model: ServedModel, hardware: Hardware
+    ) -> None:
+        self._folder = _private_folder()
+        socket = self._folder / "engine.sock"
+        try:
+            with about(model.name):
+                launch = engine.launch(model, hardware, socket)
+            for path, text in launch.files.items():
+                path.write_text(text, "utf-8")
+            self._child = Child([program, *launch.args], launch.env)
+        except BaseException:
+            shutil.rmtree(self._folder)
+            raise
+        self.session = engine.connect(Wire(socket), model, launch.capacity)
+        self.resident = dict.fromkeys(model.adapters[::-1])
+        """The least lately used first."""
+        self.in_flight = 0
+        self.suspect = asyncio.Event()
+
+    async def ready(self, what: str, warmed: Sequence[ServedAdapter], hang: float) -> None:
+        """An engine can pass its health check and still die on its first token or adapter."""
+        try:
+            async with asyncio.timeout(max(_START_PATIENCE * hang, 600)):
+                while not await self.session.wire.healthy():
+                    if not self._child.running:
+                        raise await self.explained(what, _FIX)
+                    await asyncio.sleep(_POLL_SECONDS)
+                for adapter in (None, *warmed):
+                    async for _ in self.session.generate(adapter, WARM_UP):
+                        pass
+        except (RequestError, TimeoutError) as error:
+            self._child.lines.append(f"error: {error or 'it took longer than allowed'}")
+            raise await self.explained(what, _FIX) from None
+
+    async def trouble(self, hang: float) -> Literal["died", "hung", "none"]:
+        """Wait for its end. After `suspect` is set, say at once whether it is well."""
+        wire, period = self.session.wire, min(1, hang / 4)
+        answered = moved = worked = checked = time.monotonic()
+        cpu = None
+        while self._child.running:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.suspect.wait(), period)
+                self.suspect.clear()
+                return "none" if await wire.healthy() else "died"
+            if await wire.healthy(hang):
+                answered = time.monotonic()
+            now = time.monotonic()
+            moved = max(moved, wire.heard) if self.in_flight else now
+            before, cpu = cpu, self._child.cpu_seconds() if now - moved > period else None
+            if before is None or cpu is None or cpu - before > _BUSY * (now - checked):
+                worked = now
+            checked = now
+            if now - min(answered, worked) >= hang or now - moved >= _BUSY_PATIENCE * hang:
+                return "hung" if self._child.running else "died"
+        return "died"
+
+    async def explained(self, what: str, fix: str) -> OkazuError:
+        return await asyncio.to_thread(self._child.failure, what, fix)
+
+    async def stop(self) -> None:
+        await asyncio.to_thread(self._child.stop)
+        await self.session.wire.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _private_folder() -> Path:
+    """Only this user can enter it. A socket's path is short, which TMPDIR may not be."""
+    short = len(tempfile.gettempdir().encode()) + len("/okazu-12345678/engine.sock")
+    parent = None if short < _SOCKET_PATH_LIMIT else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="okazu-", dir=parent))

@@ -1,0 +1,87 @@
+"""A route's declared behaviour, applied to a request and to the events of its answer."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from okazu.catalog.behaviour import CHAT, Behaviour
+from okazu.generation import Chat, Delta, Event, Finish, GenerationRequest, Message, RequestError
+from okazu.runner.filters import Filters
+
+_log = logging.getLogger("bentoml.okazu")
+
+
+def with_system(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Message, ...]:
+    if not behaviour.system or any(message.role == "system" for message in messages):
+        return messages
+    return (Message("system", behaviour.system), *messages)
+
+
+def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> GenerationRequest:
+    """`index` is its place among its request's sequences."""
+    given = request.input
+    if isinstance(given, str):
+        is_chat = behaviour.prompt_template == CHAT
+        given = Chat((Message("user", given),)) if is_chat else behaviour.filled(given)
+    if isinstance(given, Chat):
+        given = replace(given, messages=with_system(given.messages, behaviour))
+    usual = {key: value for key, value in behaviour.generation if value is not None}
+    usual.setdefault("max_tokens", request.usual_length)
+    if "seed" in usual:
+        usual["seed"] += index
+    missing = {key: v for key, v in usual.items() if getattr(request.sampling, key) is None}
+    hides = behaviour.hides
+    if hides and request.logprobs is not None and not request.token_ids:
+        raise RequestError(
+            "logprobs would show what this model's output filters hide. Leave them out.",
+            param="logprobs",
+        )
+    sampling, counted = replace(request.sampling, **missing), request.running_usage or hides
+    return replace(request, input=given, sampling=sampling, running_usage=counted)
+
+
+async def filtered(
+    events: AsyncGenerator[Event],
+    behaviour: Behaviour,
+    tokenize: Callable[[str], Awaitable[tuple[int, ...]]] | None,
+) -> AsyncGenerator[Event]:
+    """With `tokenize`, the ids are those of the filtered text: the engine's would give it away."""
+    filters, usage = Filters(behaviour), (0, 0)
+
+    async def passed(stages: Filters, text: str, *, last: bool) -> str:
+        try:
+            if behaviour.code:  # The user's own function may be slow.
+                return await asyncio.to_thread(stages.feed, text, last=last)
+            return stages.feed(text, last=last)
+        except Exception as error:
+            # Not its message, which may quote the answer.
+            _log.error("An output filter raised %s.", type(error).__name__)
+            message = (
+                f"An output filter failed ({type(error).__name__}), so the answer is withheld."
+            )
+            raise RequestError(message, status=500, code="filter_error") from None
+
+    async def rewritten(delta: Delta, text: str) -> Delta:
+        return replace(
+            delta, text=text, token_ids=await tokenize(text) if tokenize and text else ()
+        )
+
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Finish):
+                if event.beams:
+                    beams = [await passed(Filters(behaviour), b, last=True) for b in event.beams]
+                    event = replace(event, beams=tuple(beams))
+                elif text := await passed(filters, "", last=True):
+                    yield await rewritten(Delta(""), text)
+                yield replace(event, reason=filters.ended or event.reason)
+                return
+            usage = event.usage or usage
+            text = await passed(filters, event.text, last=False)
+            if text or event.logprobs or event.tool_calls or event.reasoning:
+                yield await rewritten(event, text)
+            if filters.ended:
+                break
+    yield Finish(filters.ended or "stop", *usage)

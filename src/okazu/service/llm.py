@@ -1,0 +1,164 @@
+"""`okazu.LLM`: generate from Python, on engines of its own or on those of the service around it."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from bentoml._internal.context import server_context
+
+from okazu.api.bodies import checked
+from okazu.api.prompt import PromptRequest
+from okazu.errors import OkazuError, file_errors_explained
+from okazu.generation import Delta
+from okazu.runner.runner import Runner
+from okazu.runner.sequences import Sequences
+from okazu.service import worker
+
+Question = str | Sequence[Mapping[str, Any]]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class LLM:
+    """The named models and adapters of a project, or its default ones. The first answers unasked.
+
+    It prepares and starts them on first use. Within `service.py` it uses the service's engines.
+    """
+
+    def __init__(self, *names: str, project: str | os.PathLike[str] | None = None) -> None:
+        self._names, self._project = names, Path(project or ".").expanduser().resolve()
+        self._own: tuple[Runner, asyncio.AbstractEventLoop] | None = None
+        self._stack, self._starting = AsyncExitStack(), threading.Lock()
+
+    def generate(self, prompt: Question, *, model: str | None = None, **options: Any) -> Answer:
+        """`prompt` is a text or a list of messages. The options are those of POST /prompt."""
+        body = self._body(prompt, model, options)
+        runner, loop = self._engines()
+        return _wait(_answer(runner, body), loop)
+
+    def stream(
+        self, prompt: Question, *, model: str | None = None, **options: Any
+    ) -> Generator[str]:
+        """The text, piece by piece. To leave the loop ends the generation."""
+        body = self._body(prompt, model, options)
+        runner, loop = self._engines()
+        sequences = _wait(_submitted(runner, body), loop)
+        try:
+            while piece := _wait(_next_piece(sequences), loop):
+                yield piece
+        finally:
+            loop.call_soon_threadsafe(sequences.cancel)
+
+    async def agenerate(
+        self, prompt: Question, *, model: str | None = None, **options: Any
+    ) -> Answer:
+        body = self._body(prompt, model, options)
+        runner, loop = await self._engines_soon()
+        return await asyncio.wrap_future(_on(loop, _answer(runner, body)))
+
+    async def astream(
+        self, prompt: Question, *, model: str | None = None, **options: Any
+    ) -> AsyncGenerator[str]:
+        body = self._body(prompt, model, options)
+        runner, loop = await self._engines_soon()
+        sequences = await asyncio.wrap_future(_on(loop, _submitted(runner, body)))
+        try:
+            while piece := await asyncio.wrap_future(_on(loop, _next_piece(sequences))):
+                yield piece
+        finally:
+            loop.call_soon_threadsafe(sequences.cancel)
+
+    def close(self) -> None:
+        """Stop its own engines. They also end with the process."""
+        with self._starting:
+            if self._own:
+                loop, self._own = self._own[1], None
+                _wait(self._stack.aclose(), loop)
+                loop.call_soon_threadsafe(loop.stop)
+
+    def __enter__(self) -> Self:
+        self._engines()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _body(self, prompt: Question, model: str | None, options: dict[str, Any]) -> PromptRequest:
+        given = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+        return checked(
+            {**options, **given, "model": model or next(iter(self._names), None)}, PromptRequest
+        )
+
+    async def _engines_soon(self) -> tuple[Runner, asyncio.AbstractEventLoop]:
+        return worker.hosted or self._own or await asyncio.to_thread(self._engines)
+
+    def _engines(self) -> tuple[Runner, asyncio.AbstractEventLoop]:
+        if worker.hosted:
+            return worker.hosted
+        if server_context.worker_index is not None:
+            raise OkazuError(
+                "The service's engines start after its hooks. Generate in an API method."
+            )
+        with self._starting, file_errors_explained():
+            if not self._own:
+                from okazu.service.standalone import runner_for
+
+                runner, loop = runner_for(self._project, self._names), asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, daemon=True).start()
+                try:
+                    _wait(self._stack.enter_async_context(runner.running()), loop)
+                except Exception:
+                    loop.call_soon_threadsafe(loop.stop)
+                    raise
+                self._own = runner, loop
+            return self._own
+
+
+def _on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
+    return asyncio.run_coroutine_threadsafe(work, loop)
+
+
+def _wait(work: Coroutine[Any, Any, _Result], loop: asyncio.AbstractEventLoop) -> _Result:
+    if asyncio._get_running_loop() is loop:
+        work.close()
+        raise OkazuError(
+            "This would block the server. In an async method, use agenerate or astream."
+        )
+    future = _on(loop, work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def _submitted(runner: Runner, body: PromptRequest) -> Sequences:
+    return body.submit(runner)
+
+
+async def _answer(runner: Runner, body: PromptRequest) -> Answer:
+    [(delta, end)] = await body.submit(runner).whole()
+    return Answer(delta.text, end.reason, end.prompt_tokens, end.completion_tokens)
+
+
+async def _next_piece(sequences: Sequences) -> str:
+    """Empty at the end."""
+    async for events in sequences:
+        if text := "".join(event.text for _, event in events if isinstance(event, Delta)):
+            return text
+    return ""

@@ -1,0 +1,18 @@
+"""A project's engines with no server around them, for a caller who would rather wait than fail."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from okazu.catalog.project import Catalog, project_folder
+from okazu.prepare.pipeline import prepare
+from okazu.runner.runner import Runner
+from okazu.settings import load_settings
+from okazu.store.entries import Store
+
+_PATIENT = {"max_queue": 10**6, "queue_timeout": 86400}
+
+
+def runner_for(folder: Path, names: Sequence[str]) -> Runner:
+    settings, catalog = load_settings(), Catalog.load(project_folder(folder))
+    lock = prepare(catalog, catalog.select(names or settings.models), settings)
+    return Runner(lock.models, Store.open(), settings.model_copy(update=_PATIENT))
