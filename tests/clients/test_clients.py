@@ -37,7 +37,8 @@ def test_openllms_client_runs_the_docs_example_and_its_other_calls(server, versi
     more = f"""
 import asyncio, openllm_client
 print(client.health(), client._metadata.model_id)
-print(client.generate({CRON_PROMPT!r}, adapter_name="plain", temperature=0, stop=["*"]).outputs[0].text)
+reply = client.generate({CRON_PROMPT!r}, adapter_name="plain", temperature=0, stop=["*"])
+print(reply.outputs[0].text)
 async def main():
     other = openllm_client.AsyncHTTPClient("http://localhost:3000")
     print((await other.generate(prompt, adapter_name="cron", temperature=0)).outputs[0].text)

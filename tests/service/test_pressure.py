@@ -1,6 +1,5 @@
 """Overload, faults and changing adapters, on a fake engine that names the weights that it used."""
 
-import itertools
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -131,12 +130,13 @@ def test_replacements_under_load_fail_no_request_and_mix_no_weights(project, fak
         assert len(set(expected)) == 2
 
         def load():
-            for asked in itertools.count(1):
+            asked = 0
+            while not done.is_set():
                 first, answer = ended[0], server.answer("cron", prompt, max_tokens=4)
                 # The weights of some version between its sending and its answer.
                 assert answer in {expected[each % 2] for each in range(first, began[0] + 1)}
-                if done.is_set():
-                    return asked
+                asked += 1
+            return asked
 
         users = [pool.submit(load) for _ in range(4)]
         try:

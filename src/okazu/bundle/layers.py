@@ -6,15 +6,15 @@ BentoML ends an image with one layer of code and weights, so a new adapter ships
 import json
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import bentoml
 from bentoml._internal.container import construct_containerfile, enable_buildkit
-from bentoml._internal.log import configure_logging
 
-from okazu.bundle.building import bentoml_errors
 from okazu.bundle.cargo import source_folder
 from okazu.errors import OkazuError
 from okazu.store.contents import Contents
@@ -37,24 +37,29 @@ def containerize(
     bento: bentoml.Bento, backend: str, tags: Sequence[str], options: dict[str, Any]
 ) -> None:
     Contents.of(source_folder(bento)).check(Store.open())
-    configure_logging()  # type: ignore[no-untyped-call]
     builder = bentoml.container.get_backend(backend)
     if backend in ("buildah", "podman"):
         # OCI's own format has no place for a health check.
         options = {"format": "docker", "layers": True} | options
     if not builder.binary or not shutil.which(builder.binary):
         raise OkazuError(f"{backend} is not installed. Install it, or give another --backend.")
-    with (
-        bentoml_errors(f"Check that {backend} is running, and can reach the package indexes."),
-        construct_containerfile(bento, enable_buildkit(builder=builder)) as (context, file),
-    ):
-        _rearrange(Path(context), Path(file))
-        builder.build(context_path=context, file=file, tag=tuple(tags), **options)
+    with construct_containerfile(bento, enable_buildkit(builder=builder)) as (context, usual):
+        # Not in place of the usual one, which is in the engine's layer and would rebuild that.
+        file = Path(context, "Dockerfile")
+        file.write_text(_rearranged(Path(context), Path(usual).read_text("utf-8")), "utf-8")
+        given = builder.construct_build_args(
+            context_path=context, file=file, tag=(*tags,), **options
+        )
+        command = [builder.binary, *builder.build_cmd, *given]
+        if subprocess.run(command, env=builder.env | os.environ, stdout=sys.stderr).returncode:
+            raise OkazuError(
+                f"{backend} failed, for the cause above. Check that it is running, and can reach "
+                "the base image and the package indexes."
+            )
 
 
-def _rearrange(context: Path, dockerfile: Path) -> None:
-    """Move each layer's files to a folder of its own within the build context."""
-    text = dockerfile.read_text("utf-8")
+def _rearranged(context: Path, text: str) -> str:
+    """Move each layer's files to a folder of its own in the context, and return the Dockerfile."""
     if text.count(_LAST_COPY) != 1:
         raise OkazuError(
             "This BentoML lays out its images another way. Use `bentoml containerize`."
@@ -80,4 +85,4 @@ def _rearrange(context: Path, dockerfile: Path) -> None:
             copies.append(f"COPY --chown=bentoml:bentoml {json.dumps([path.name, path.name])}\n")
     start = Contents.of(context / "src").needs.start_seconds
     health = f"HEALTHCHECK --start-period={start}s --interval=10s CMD {json.dumps(HEALTH_CHECK)}\n"
-    dockerfile.write_text(text.replace(_LAST_COPY, "".join(copies)) + "\n" + health, "utf-8")
+    return text.replace(_LAST_COPY, "".join(copies)) + "\n" + health
