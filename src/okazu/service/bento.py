@@ -37,7 +37,6 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         self._adds_prompt = not hasattr(self.inner, "prompt")
         if self._adds_prompt:
             self.inner.prompt = prompt_api()
-            self.inner.prompt.__set_name__(self.inner, "prompt")
         super().__attrs_post_init__()
         self._caller_module = self.inner.__module__
         self._project = (
