@@ -1,21 +1,24 @@
-"""The servers that are compared. All load the same files from the same project."""
+"""The servers that are compared. All load the same files, from one project."""
 
+import json
 import os
 import shutil
 import socket
-import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import aiohttp
 import httpx
+import psutil
 
-from okazu.engines.child import Child
+from okazu.bench.sending import Target
+from okazu.engines import transformers, vllm
+from okazu.engines.child import OFFLINE, Child, run_tool
 from okazu.engines.hardware import Hardware
+from okazu.engines.installs.environments import BUILD
+from okazu.engines.installs.folders import filled
 from okazu.engines.table import ENGINES
 from okazu.runner.runner import served_model
 from okazu.settings import load_settings
@@ -23,89 +26,147 @@ from okazu.store.entries import Store
 from okazu.store.lock import Lock
 
 ROOT = Path(__file__).parents[1]
-ADAPTERS = 8
+PEERS = Path(__file__).with_name("peers")
+ADAPTERS = [f"a{index}" for index in range(8)]
+_BASE = "source: HuggingFaceTB/SmolLM2-135M-Instruct\n"
+# vLLM does not start here without these, and they keep it off the network.
+_VLLM = OFFLINE | {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 @dataclass(frozen=True)
 class Server:
-    url: str
-    fields: Callable[[int], dict]
-    """What a request needs to reach the adapter of this number."""
-    socket: str | None = None
+    target: Target
+    process: psutil.Process | None = None
+    start_seconds: float = 0
 
-    def connector(self):
-        # llama-server closes a connection after a stream, without saying so.
-        if self.socket:
-            return aiohttp.UnixConnector(self.socket, limit=0, force_close=True)
-        return aiohttp.TCPConnector(limit=0, force_close=True)
+    @property
+    def root(self):
+        return self.target.url.removesuffix("/v1")
 
 
-def write_project(folder, engine):
-    """The example adapters under eight names. To an engine, each name is another adapter."""
-    shutil.copy(ROOT / "service.py", folder)
+def write_project(folder, engines=("llamacpp",), adapters=ADAPTERS):
+    """A model named after each engine. To an engine, each adapter's name is another adapter."""
     for name in ("models", "adapters"):
-        (folder / name).mkdir()
-    weights = "quantize: q8_0" if engine == "llamacpp" else ""
-    declaration = f"source: HuggingFaceTB/SmolLM2-135M-Instruct\nengine: {engine}\n{weights}\n"
-    (folder / "models/base.yaml").write_text(declaration)
-    for index in range(ADAPTERS):
+        (folder / name).mkdir(parents=True)
+    shutil.copy(ROOT / "service.py", folder)
+    (folder / "models/base.yaml").write_text(_BASE)
+    (folder / "models/llamacpp.yaml").write_text("base: base\nquantize: q8_0")
+    for engine in ("vllm", "transformers"):
+        (folder / f"models/{engine}.yaml").write_text(f"base: base\nengine: {engine}")
+    for index, name in enumerate(adapters):
         source = ROOT / "adapters" / ("support", "cron")[index % 2]
-        (folder / f"adapters/a{index}.yaml").write_text(f"base: base\nsource: {source}\n")
-    os.environ["BENTOML_HOME"] = str(folder / "bentoml")
-    subprocess.run([sys.executable, "-m", "okazu", "prepare"], cwd=folder, check=True)
+        (folder / f"adapters/{name}.yaml").write_text(f"base: base\nsource: {source}\n")
+    command = [sys.executable, "-m", "okazu", "prepare", *engines]
+    if psutil.Popen(command, cwd=folder).wait():
+        sys.exit(1)
+    return folder
 
 
 @contextmanager
-def okazu(project):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "okazu", "serve", "--port", str(port)]
+def okazu(project, engine="llamacpp", **env):
+    port, began = _free_port(), time.perf_counter()
+    command = [sys.executable, "-m", "okazu", "serve", engine, "--port", str(port)]
     with (project / "serve.log").open("w") as log:
-        process = subprocess.Popen(command, cwd=project, stdout=log, stderr=log)
-    server = Server(f"http://127.0.0.1:{port}", lambda adapter: {"model": f"a{adapter}"})
+        process = psutil.Popen(command, cwd=project, stdout=log, stderr=log, env=os.environ | env)
     try:
-        _wait(server, "/readyz", lambda: process.poll() is None)
-        yield server
+        _wait(port, "/readyz", lambda: process.poll() is None, (project / "serve.log").read_text)
+        yield Server(Target(f"http://127.0.0.1:{port}/v1"), process, time.perf_counter() - began)
     finally:
         process.terminate()
         process.wait()
 
 
+def same_flags(project, engine):
+    """The engine alone, with all that okazu gives it but the socket."""
+    model, hardware, port = _model(project, engine), Hardware.detect(), _free_port()
+    launch = ENGINES[engine].engine.launch(model, hardware, project / "engine.sock")
+    args = list(launch.args)
+    at = args.index(str(project / "engine.sock"))
+    args[at - 1 : at + 1] = _address(port)
+    names = {each.name: {"model": f"{each.name}-{each.version}"} for each in model.adapters}
+    fields = _by_id if engine == "llamacpp" else names.get
+    return _peer([_program(engine), *args], launch.env, port, fields)
+
+
+def llama_server(project, flags="", program=None, **env):
+    model, port = _model(project, "llamacpp"), _free_port()
+    files = ",".join(str(adapter.path) for adapter in model.adapters)
+    command = [program or _program("llamacpp"), "--model", model.weights, "--lora", files]
+    return _peer([*command, *_address(port), *flags.split()], env, port, _by_id)
+
+
+def packaged_llama_server():
+    def install(folder):
+        command = [BUILD.python(settings), "-P", PEERS / "conda_llama.py", folder / "env"]
+        run_tool("Installing conda-forge's llama.cpp", command, fix="Check the network.")
+
+    settings = load_settings()
+    return filled(settings.home / "benchmark-llamacpp", install) / "env/bin/llama-server"
+
+
+def vllm_server(project, flags="", **env):
+    model, port = _model(project, "vllm"), _free_port()
+    command = [_program("vllm"), "-P", "-m", vllm.ENTRY, "--model", model.weights, *_address(port)]
+    command += ["--enable-lora", "--lora-modules", *(f"{a.name}={a.path}" for a in model.adapters)]
+    return _peer([*command, *flags.split()], _VLLM | env, port, lambda name: {"model": name})
+
+
+def script(project, engine, name, **env):
+    model, port = _model(project, engine), _free_port()
+    adapters = json.dumps({each.name: str(each.path) for each in model.adapters})
+    command = [_program(engine), "-P", PEERS / name, port, model.weights, adapters]
+    return _peer(command, _VLLM | transformers.ENV | env, port, lambda name: {"model": name})
+
+
 @contextmanager
-def bare(project, *, defaults=False):
-    """The engine alone: with the flags that okazu gives it, or llama-server with its own."""
-    locked, hardware = Lock.of(project).models["base"], Hardware.detect()
-    model = served_model("base", locked, Store(project / "bentoml/models"))
-    engine, path = ENGINES[locked.engine].engine, project / "engine.sock"
-    launch = engine.launch(model, hardware, path)
-    args = launch.args
-    if defaults:
-        files = ",".join(str(adapter.path) for adapter in model.adapters)
-        args = ["--model", model.weights, "--lora", files, "--host", path]
-
-    def fields(index):
-        if locked.engine == "llamacpp":
-            return {"lora": [{"id": index, "scale": 1}]}
-        return {"model": f"a{index}-{model.adapters[index].version}"}
-
-    path.unlink(missing_ok=True)
-    program = engine.install(load_settings(), hardware)
-    child = Child([program, *args], {} if defaults else launch.env)
-    server = Server("http://localhost", fields, str(path))
+def _peer(command, env, port, fields):
+    child = Child(command, env)
     try:
-        _wait(server, "/health", lambda: child.running)
-        yield server
+        _wait(port, "/health", lambda: child.running, lambda: "\n".join(child.lines))
+        yield Server(Target(f"http://127.0.0.1:{port}/v1", timeout=3600, model_fields=fields))
     finally:
         child.stop()
 
 
-def _wait(server, route, running):
-    with httpx.Client(transport=httpx.HTTPTransport(uds=server.socket)) as client:
+def _by_id(name):
+    return {"lora": [{"id": ADAPTERS.index(name), "scale": 1}]}
+
+
+def _model(project, engine):
+    return served_model(engine, Lock.of(project).models[engine], Store.open())
+
+
+def _program(engine):
+    return ENGINES[engine].engine.install(load_settings(), Hardware.detect())
+
+
+def _address(port):
+    return ["--host", "127.0.0.1", "--port", port]
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def _wait(port, route, running, log):
+    with httpx.Client() as client:
         while running():
-            try:
-                if client.get(server.url + route).is_success:
+            with suppress(httpx.TransportError):
+                if client.get(f"http://127.0.0.1:{port}{route}").is_success:
                     return
-            except httpx.TransportError:
-                pass
-            time.sleep(0.2)
-    raise RuntimeError("the server ended before it was ready")
+            time.sleep(0.05)
+    raise RuntimeError(f"the server ended before it was ready:\n{log()[-3000:]}")
+
+
+def fake_engine(project, token_seconds):
+    """The variables that put the tests' fake engine in llama-server's place."""
+    program = project / "llama-server"
+    program.write_text(f"#!{sys.executable}\n{(ROOT / 'tests/harness/fake_engine.py').read_text()}")
+    program.chmod(0o755)
+    return {"OKAZU_LLAMA_SERVER": str(program), "FAKE_TOKEN_SECONDS": str(token_seconds)}

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -44,6 +45,9 @@ def file_errors_explained() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise
+    except shutil.Error as error:  # It holds the errors of a copied tree as text.
+        cause = error.args[0][0][2] if isinstance(error.args[0], list) else error
+        raise OkazuError(f"A copy failed: {cause}. Check the free space, in TMPDIR too.") from error
     except OSError as error:
         path = error.filename2 or error.filename
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

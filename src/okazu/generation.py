@@ -82,6 +82,8 @@ class GenerationRequest:
     """Whether to report the ids of the prompt and the answer. It goes with `logprobs`."""
     running_usage: bool = False
     beams: Beams | None = None
+    verbatim: bool = False
+    """Whether a text goes to the engine without the declared prompt template."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,14 @@ def test_a_stream_gives_the_same_text_and_usage(server):
     assert whole.usage.total_tokens == whole.usage.prompt_tokens + whole.usage.completion_tokens
 
 
+def test_each_chunk_has_the_usage_so_far_when_asked(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(server.ask("cron", CRON_PROMPT, stream=True, stream_options=options))
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and counts[0] < counts[-1]
+    assert len({chunk.usage.prompt_tokens for chunk in chunks}) == 1
+
+
 def test_every_chunk_has_a_choice_unless_usage_is_asked_for(server):
     assert {len(chunk.choices) for chunk in server.ask("cron", CRON_PROMPT, stream=True)} == {1}
 

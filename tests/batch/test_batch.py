@@ -27,15 +27,23 @@ def lines_of(file):
         ("a.tsv", "prompt\tmodel\nGrüße, 狐\tcron\ntwo\t\n".encode("utf-16")),
         ("a.jsonl", JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
         ("a.txt", JSONL.encode()),
+        ("a.txt", "Prompt\tModel\r\nGrüße, 狐\tcron\r\ntwo\t\r\n".encode("utf-16")),
+        ("a.csv", f"Prompt,\n{CSV}".encode()),
         ("a.json", JSONL.encode()),
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.json", json.dumps(ROWS).encode()),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert [row.fields for row in read_rows(tmp_path / name)] == ROWS
+
+
+def test_an_unclosed_quote_costs_one_row_and_a_lone_column_keeps_its_commas(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt\n"open\na, b\nc\n')
+    rows = [(row.line, row.fields.get("prompt")) for row in read_rows(tmp_path / "a.csv")]
+    assert rows == [(2, None), (3, "a, b"), (4, "c")]
 
 
 def test_each_row_gets_its_model_in_order_and_a_bad_row_is_reported(project):
@@ -77,6 +85,9 @@ def test_after_a_kill_no_row_is_lost_or_repeated(project, fake):
     totals = json.loads(okazu(project, "batch", "in.txt", output, "--json", **fake).stdout)
     assert 0 < totals["resumed"] < 600
     assert [line["text"] for line in lines_of(output)] == [f"base row {n}" for n in range(600)]
+    assert "and weights" in refusal(
+        project, "batch", "in.txt", output, OKAZU_MODELS="smollm2-q4", **fake
+    )
 
 
 @pytest.mark.full

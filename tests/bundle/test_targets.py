@@ -62,7 +62,7 @@ def test_skypilot_parses_the_task(written):
     script = (
         "import sky, yaml; config = yaml.safe_load(open('task.yaml'));"
         "task = sky.Task.from_yaml_config(config, secrets_overrides=[('OKAZU_API_KEY', 'k')]);"
-        "print(task.service.readiness_path, [each.accelerators for each in task.resources])"
+        "print(task.service.readiness_path, [next(iter(task.resources)).accelerators])"
     )
     python = environment("skypilot==0.14.1") / "python"
     env = {"SKYPILOT_DISABLE_USAGE_COLLECTION": 1, "HOME": folder}
@@ -76,10 +76,11 @@ def test_bentocloud_gets_the_bento_its_weights_and_the_config(shipped, tmp_path)
     assert "bentoml cloud login" in okazu(project, "deploy", *options).stdout
     with bentocloud() as cloud:
         run(tmp_path, BENTOML, "deploy", "-f", "deployment.yaml", **cloud.env)
+        assert "already has a deployment" in refusal(project, "deploy", *options, **cloud.env)
         okazu(project, "deploy", *options, "--name", "second", "--replicas", 2, **cloud.env)
     assert cloud.uploads.keys() == {str(each.tag) for each in (bento, *bento.info.all_models)}
     assert max(cloud.uploads.values()) > 50e6
-    first, second = cloud.deployments["okazu"], cloud.deployments["second"]
+    first, second = cloud.deployments["smollm2-q4"], cloud.deployments["second"]
     assert (first["bento"], first["secrets"]) == (str(bento.tag), ["keys"])
     assert first["access_authorization"]
     assert second["services"]["okazu"]["scaling"] == {"min_replicas": 2, "max_replicas": 4}

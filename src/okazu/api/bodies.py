@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -18,6 +19,7 @@ ANY = object()
 """As a neutral value: the field changes no answer, whatever it holds."""
 _MOST_ARRIVING, _SMALL_BODY = 128 * 2**20, 2**16
 _arriving = 0
+_QUICK_BODY, _CHECKER = 2**12, ThreadPoolExecutor(2)
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -44,7 +46,7 @@ class Fields(BaseModel):
         for synonym, name in cls.synonyms.items():
             if synonym in present:
                 present[name] = present.pop(synonym)
-        if unknown := next((name for name in present if name not in known), None):
+        if (unknown := next((name for name in present if name not in known), None)) is not None:
             nearest = (
                 "" if unknown in cls.neutral else did_you_mean(unknown, [*known, *cls.synonyms])
             )
@@ -54,7 +56,10 @@ class Fields(BaseModel):
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
     """The content type is not read, because `curl -d` sends JSON as a form."""
-    return parsed(await _bytes(request), kind)
+    body = await _bytes(request)
+    if len(body) > _QUICK_BODY:  # A large schema takes seconds to check.
+        return await asyncio.get_running_loop().run_in_executor(_CHECKER, parsed, body, kind)
+    return parsed(body, kind)
 
 
 def checked(values: object, kind: type[Body]) -> Body:

@@ -14,7 +14,9 @@ from okazu.api.openai.requests import MAX_MESSAGES
 from okazu.api.replies import TEXT, Reply
 from okazu.api.sampling import SamplingFields
 from okazu.api.schemas import Schema
+from okazu.engines.contract import ServedModel
 from okazu.generation import Chat, GenerationRequest, Message, RequestError
+from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
 
@@ -33,13 +35,27 @@ class PromptRequest(SamplingFields):
         route = runner.routes.find(self.model)
         if bool(self.prompt) == bool(self.messages) or (self.messages and self.raw):
             raise RequestError("Give either a prompt, or messages without raw.", param="prompt")
-        given: str | Chat
-        if self.prompt:
-            given = runner.question(route, self.prompt, self.system, raw=self.raw)
-        else:
-            opening = [Message("system", self.system)] if self.system else []
-            given = Chat((*opening, *(message.translated() for message in self.messages)))
-        return runner.submit(route, [GenerationRequest(given, self.sampling(), self.json_schema)])
+        given = self._input(route, runner.supervisors[route.model].model)
+        request = GenerationRequest(given, self.sampling(), self.json_schema, verbatim=True)
+        return runner.submit(route, [request])
+
+    def _input(self, route: Route, model: ServedModel) -> str | Chat:
+        """A text is a user's message, unless the model takes plain prompts."""
+        behaviour, opening = (
+            route.behaviour,
+            [Message("system", self.system)] if self.system else [],
+        )
+        if not self.prompt:
+            return Chat((*opening, *(message.translated() for message in self.messages)))
+        if not self.raw and not behaviour.template and model.chat_template(route.adapter):
+            return Chat((*opening, Message("user", self.prompt)))
+        if self.system and (self.raw or not behaviour.has_place_for_system):
+            raise RequestError(
+                "This prompt is sent as plain text, which has no place for a system prompt. Leave "
+                "that out, or send messages.",
+                param="system",
+            )
+        return self.prompt if self.raw else behaviour.filled(self.prompt, self.system)
 
 
 async def _prompt(request: Request) -> Response:

@@ -51,6 +51,13 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 
 
+# vLLM's beam search drops these. Each is taken at the values that change nothing.
+_NO_BEAMS = {
+    "top_p": (1,), "top_k": (0, -1), "min_p": (0,), "presence_penalty": (0,),
+    "frequency_penalty": (0,), "repetition_penalty": (1,),
+}  # fmt: skip
+
+
 class SamplingFields(Fields):
     max_tokens: Count | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -112,6 +119,12 @@ class BeamFields(SeveralFields):
                 raise ValueError("best_of and length_penalty go with use_beam_search. Set that")
         elif max(self.n, self.best_of or 1) > MAX_BEAMS:
             raise ValueError(f"a beam search keeps up to {MAX_BEAMS} beams. Lower n and best_of")
+        elif self.logit_bias or any(
+            getattr(self, name) not in (None, *values) for name, values in _NO_BEAMS.items()
+        ):
+            raise ValueError(
+                f"a beam search takes no logit_bias, {', '.join(_NO_BEAMS)}. Leave them out"
+            )
         return self
 
     def copies(self, request: GenerationRequest) -> list[GenerationRequest]:

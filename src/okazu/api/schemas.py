@@ -9,13 +9,14 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 from pydantic_core import from_json, to_json
 
-MAX_DEPTH, MAX_BYTES = 64, 200_000
+MAX_DEPTH, MAX_BYTES, MAX_PARTS = 64, 200_000, 5000
 
 
 def _bounded(value: dict[str, Any]) -> dict[str, Any]:
     if len(to_json(value)) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES // 1000} kB. Shorten it")
     level: list[Any] = [value]
+    parts = 0
     for _ in range(MAX_DEPTH):
         for each in level:
             reference = each.get("$ref") if isinstance(each, dict) else None
@@ -25,6 +26,8 @@ def _bounded(value: dict[str, Any]) -> dict[str, Any]:
             item for each in level for item in (each.values() if isinstance(each, dict) else each)
         )
         level = [item for item in inner if isinstance(item, dict | list)]
+        if (parts := parts + len(level)) > MAX_PARTS:
+            raise ValueError(f"it has over {MAX_PARTS} objects and lists. Shorten it")
     if level:
         raise ValueError(f"it is nested over {MAX_DEPTH} levels deep. Flatten it with $defs")
     return value
@@ -47,6 +50,8 @@ def _check(text: bytes) -> None:
         validator.check_schema(schema)
     except OverflowError:
         raise ValueError("a pattern repeats something too many times. Lower the count") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply. Flatten it") from None
     except jsonschema.SchemaError as error:
         where = error.json_path[:200]
         if error.validator == "format":

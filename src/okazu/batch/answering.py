@@ -48,6 +48,8 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
         key: value for key, value in row.fields.items() if key in _READ and key not in _MODELS
     }
     texts = {key: fields.pop(key) for key in PROMPTS if key in fields}
+    if isinstance(texts.get("prompt"), list) and "messages" not in fields:
+        fields["messages"] = texts.pop("prompt")
     if len(texts) > 1 and (len(texts) > 2 or "input" not in texts):
         raise RequestError(f"It has both {' and '.join(texts)}. Keep one, or rename the others.")
     if not texts and "messages" not in fields:

@@ -2,8 +2,11 @@
 
 import csv
 import json
+import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -43,11 +46,16 @@ def _rows(path: Path, file: TextIO) -> Iterator[Row]:
     first = start.lstrip().partition("\n")[0].strip()
     if "\0" in start:
         raise OkazuError(f"{path} is not a text file. Save it as JSONL, CSV or text, in UTF-8.")
-    if suffix in (".csv", ".tsv"):
+    # Excel saves a table with tabs as .txt.
+    cells = re.split("[\t,;]", first)
+    is_table = (
+        len(cells) > 1 and _names_a_prompt(cells) and not any(" " in c.strip() for c in cells)
+    )
+    if suffix in (".csv", ".tsv") or is_table:
         return _table(path, file)
     is_json = suffix in (".json", ".jsonl", ".ndjson")
     is_record = first.startswith("{") and bool(_KEYS & _parsed(0, first).fields.keys())
-    if is_json and not is_record and (suffix == ".json" or first in ("[", "{")):
+    if not is_record and (suffix == ".json" or first in ("[", "{")):
         return (_row(line, value) for line, value in _document(path))
     if is_json or is_record:
         return (
@@ -98,33 +106,78 @@ def _row(line: int, value: object) -> Row:
     return Row(line, {key_spelling(k): v for k, v in value.items() if v is not None and v != ""})
 
 
+def _names_a_prompt(cells: list[str]) -> bool:
+    return bool(_KEYS & set(map(key_spelling, cells)))
+
+
+def _header(file: TextIO) -> tuple[str, int] | None:
+    """A lone word such as `Prompt` may be a title, so a header of several columns comes first."""
+    for fits in (
+        lambda cells: sum(map(bool, cells)) > 1 and _names_a_prompt(cells),
+        _names_a_prompt,
+    ):
+        file.seek(0)
+        found = files.find_header(file, fits)
+        file.seek(0)
+        if found:
+            return found
+    return None
+
+
+class _Lines:
+    """Lines for csv.reader, which can be given back after a quote that never closes."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self.number = file, 0
+        self._again: deque[str] = deque()
+        self.start_row()
+
+    def start_row(self) -> None:
+        self.taken: list[str] = []
+        self._size = 0
+
+    def give_back(self) -> None:
+        self._again.extendleft(reversed(self.taken[1:]))
+        self.number -= len(self.taken[1:])
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        if self._size > MAX_BODY_BYTES:
+            raise csv.Error("a quote is not closed")
+        self.taken.append(self._again.popleft() if self._again else next(self._file))
+        self.number, self._size = self.number + 1, self._size + len(self.taken[-1])
+        return self.taken[-1]
+
+
 def _table(path: Path, file: TextIO) -> Iterator[Row]:
-    found = files.find_header(file, lambda cells: bool(_KEYS & set(map(key_spelling, cells))))
-    if not found:
+    if not (found := _header(file)):
         raise OkazuError(
             f"{path}: no header names a prompt column. Start it with the line `prompt` or "
             "`prompt,model`, or name it .txt for one prompt a line."
         )
-    separator, skipped = found
-    file.seek(0)
-    reader = csv.reader(
-        islice(file, skipped, None), delimiter=separator, skipinitialspace=True, strict=True
-    )
-    header = [key_spelling(name) or f"column_{n}" for n, name in enumerate(next(reader), 1)]
+    (separator, skipped), lines = found, _Lines(file)
+    parse = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    names = next(parse([*islice(lines, skipped + 1)][-1:]))
+    header = [key_spelling(name) or f"column_{n}" for n, name in enumerate(names, 1)]
     if len(set(header)) < len(header):
         raise OkazuError(f"{path}: two columns have the same name. Rename one.")
     while True:
-        line = skipped + reader.line_num + 1
+        line = lines.number + 1
+        lines.start_row()
         try:
-            if (cells := next(reader, None)) is None:
+            if (cells := next(parse(lines, strict=True), None)) is None:
                 return
+            if len(header) == 1 < len(cells):  # With one column, nothing tells the separator.
+                cells = ["".join(lines.taken).removesuffix("\n")]
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"it has {len(cells)} cells, but the header has {len(header)}")
         except csv.Error as error:
-            last = skipped + reader.line_num
-            where = f"Lines {line} to {last} are" if last > line else "It is"
+            if not str(error).startswith("it has"):
+                lines.give_back()
             fix = f"Quote a cell that holds {separator!r} or quotes, and double those inside."
-            yield Row(line, problem=f"{where} no CSV row ({error}). {fix}")
+            yield Row(line, problem=f"It is no CSV row ({error}). {fix}")
             continue
         if any(cell.strip() for cell in cells):
             yield _row(line, dict(zip(header, cells, strict=False)))

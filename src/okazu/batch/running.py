@@ -4,13 +4,14 @@ import asyncio
 import fcntl
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from okazu.batch.answering import Line, answer, copied, line_of, model_of
+from okazu.batch.answering import Line, answer, copied, is_openai, line_of, model_of
 from okazu.batch.rows import Row, read_rows
 from okazu.catalog.project import Catalog
 from okazu.engines.wire import EngineLost
@@ -36,6 +37,10 @@ class Totals:
 def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[str, Any]) -> Totals:
     if target.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise OkazuError(f"The answers are JSON lines. Name the output {target.stem}.jsonl.")
+    if target.exists() and not target.is_file():
+        raise OkazuError(
+            f"{target} is no plain file, so a batch could not go on in it. Name a file."
+        )
     totals, names = _survey(catalog, source, defaults)
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("a+b") as output:
@@ -43,11 +48,12 @@ def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[st
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise OkazuError(f"Another batch is writing {target}. Wait for it to end.") from None
-        rows = read_rows(source)
-        _skip_answered(output, rows, defaults, totals)
+        rows, runner = read_rows(source), runner_for(catalog.folder, names)
+        digest = partial(_digest, runner, defaults, {})
+        _skip_answered(output, rows, digest, totals)
         if totals.done < totals.rows:
-            runner = runner_for(catalog.folder, names)
-            asyncio.run(_answer_all(runner, rows, source, output, defaults, totals))
+            line = partial(_line, runner, defaults, digest)
+            asyncio.run(_answer_all(runner, map(line, rows), source, output, totals))
     return totals
 
 
@@ -60,6 +66,8 @@ def _survey(
     totals, unnamed = Totals(), False
     for row in read_rows(source):
         totals.rows += 1
+        if is_openai(row) and defaults.keys() & {"system", "raw"}:
+            raise OkazuError("OpenAI's rows say all themselves. Leave out --system and --raw.")
         parts = str(name).lower().split(":") if (name := model_of(row)) else []
         unnamed |= not parts and not row.problem
         named |= dict.fromkeys(p for p in parts if p in catalog.models or p in catalog.adapters)
@@ -68,23 +76,30 @@ def _survey(
         raise OkazuError(f"{source} holds no prompts. Add some.")
     if columns:
         note(f"These columns are no settings, and are only copied: {', '.join(columns)}.")
-    given = [defaults["model"]] if "model" in defaults else list(load_settings().models)
-    # A bare adapter means the default variant, as it does on the server.
-    bare = unnamed or any(name in catalog.adapters for name in named)
-    has_default = any(model.declared.default for model in catalog.models.values())
-    if not given and (
-        unnamed or (bare and has_default and named.keys().isdisjoint(catalog.models))
-    ):
-        given = [model.name for model in catalog.select([])]
-    return totals, [*given, *named]
+    given = defaults["model"].lower().split(":") if "model" in defaults else load_settings().models
+    # A bare adapter means the default variant of its base, as it does on the server.
+    roots = {catalog.adapters[name].root for name in (*given, *named) if name in catalog.adapters}
+    usual = [m.name for m in catalog.models.values() if m.declared.default and m.root in roots]
+    if any(name in catalog.models for name in given):
+        usual = []
+    elif unnamed and not given:
+        usual = [model.name for model in catalog.select([])]
+    return totals, [*given, *usual, *named]
 
 
-def _digest(row: Row, defaults: Mapping[str, Any]) -> str:
-    return digest_of([row.fields, row.problem, defaults])[:16]
+def _digest(runner: Runner, defaults: Mapping[str, Any], setups: dict[str, str], row: Row) -> str:
+    """Of all that decides the answer: the row, the options, the weights and their behaviour."""
+    name = model_of(row) or defaults.get("model") or next(iter(runner.locked))
+    if (route := runner.routes.get(str(name))) and route.full_name not in setups:
+        weights = [runner.locked[route.model].served, route.tag]
+        setups[route.full_name] = digest_of(
+            [weights, route.behaviour.model_dump(exclude_none=True)]
+        )
+    return digest_of([row.fields, row.problem, defaults, route and setups[route.full_name]])[:16]
 
 
 def _skip_answered(
-    output: IO[bytes], rows: Iterator[Row], defaults: Mapping[str, Any], totals: Totals
+    output: IO[bytes], rows: Iterator[Row], digest: Callable[[Row], str], totals: Totals
 ) -> None:
     output.seek(0)
     end = 0
@@ -94,13 +109,13 @@ def _skip_answered(
         row = next(rows, None)
         try:
             line = json.loads(text)
-            matches = row and line["digest"] == _digest(row, defaults)
+            matches = row and line["digest"] == digest(row)
         except (ValueError, LookupError, TypeError):
             matches = False
         if not matches:
             raise OkazuError(
                 f"Line {totals.done + 1} of {output.name} is no answer to this input with these "
-                "options. Name another output, or delete that one."
+                "options and weights. Name another output, or delete that one."
             )
         end += len(text)
         totals.done += 1
@@ -111,10 +126,9 @@ def _skip_answered(
 
 async def _answer_all(
     runner: Runner,
-    rows: Iterator[Row],
+    lines: Iterator[Coroutine[Any, Any, Line]],
     source: Path,
     output: IO[bytes],
-    defaults: Mapping[str, Any],
     totals: Totals,
 ) -> None:
     slots = sum(each.capacity.slots for each in runner.supervisors.values())
@@ -123,8 +137,8 @@ async def _answer_all(
         with step(f"Answering {totals.rows - totals.done} rows") as report:
             try:
                 while True:
-                    for row in islice(rows, max(_LEAST_WINDOW, 4 * slots) - len(window)):
-                        window.append(asyncio.create_task(_line(runner, row, defaults)))
+                    room = max(_LEAST_WINDOW, 4 * slots) - len(window)
+                    window.extend(map(asyncio.create_task, islice(lines, room)))
                     if not window:
                         return
                     line = await window.popleft()
@@ -141,7 +155,9 @@ async def _answer_all(
                 await asyncio.gather(*window, return_exceptions=True)
 
 
-async def _line(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
+async def _line(
+    runner: Runner, defaults: Mapping[str, Any], digest: Callable[[Row], str], row: Row
+) -> Line:
     """A row that the engine keeps dying on is a bad row. An engine that stays down ends all."""
     result: Line | RequestError
     for _ in range(_TRIES):
@@ -153,4 +169,4 @@ async def _line(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
             break
         if not isinstance(result, EngineLost):
             raise OkazuError(f"{result} The same command goes on from here.")
-    return line_of(row, _digest(row, defaults), result)
+    return line_of(row, digest(row), result)

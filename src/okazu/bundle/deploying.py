@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import bentoml
 from bentoml._internal.cloud.config import CloudClientConfig
-from bentoml.exceptions import CloudRESTApiClientError
+from bentoml.exceptions import CloudRESTApiClientError, NotFound
 
 from okazu.bundle.building import bentoml_errors
 from okazu.bundle.cargo import source_folder
@@ -18,6 +19,7 @@ from okazu.progress import warn
 from okazu.store.contents import Contents
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
+from okazu.store.lock import Lock
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ def order_for(
             raise OkazuError(
                 f"--{option.replace('_', '-')} means nothing to {target}. Leave it out."
             )
-    name = name or re.sub(r"[^a-z0-9]+", "-", bento.tag.name)
+    first = next(iter(Lock.of(source_folder(bento)).models))
+    stem = first if bento.tag.name == "okazu" else bento.tag.name  # Every project starts as okazu.
+    name = name or re.sub(r"[^a-z0-9]+", "-", stem)[:40].strip("-")
     if not _NAME.fullmatch(name):
         raise OkazuError(f"{name!r} cannot name a deployment. Give a --name such as my-model.")
     for text, pattern, option in ((image, _IMAGE, "--image"), (secret, _SECRET, "--secret")):
@@ -96,8 +100,14 @@ def logged_in() -> bool:
     return True
 
 
-def deploy_to_bentocloud(folder: Path) -> str:
+def deploy_to_bentocloud(folder: Path, name: str, *, update: bool) -> str:
     """Push the Bento, create or update its deployment, and return the address of its console."""
     with bentoml_errors("Check `bentoml cloud current-context`, and the config."):
+        with suppress(NotFound):
+            if not update and bentoml.deployment.get(name):
+                raise OkazuError(
+                    f"BentoCloud already has a deployment {name}. To replace it, give --name "
+                    f"{name}; or else another --name."
+                )
         deployment = bentoml.deployment.apply(config_file=str(folder.resolve() / bentocloud.CONFIG))
     return str(deployment.admin_console)

@@ -15,6 +15,7 @@ from typing import Any
 import bentoml
 from bentoml._internal.container import construct_containerfile, enable_buildkit
 
+from okazu.bundle.building import bentoml_errors
 from okazu.bundle.cargo import source_folder
 from okazu.errors import OkazuError
 from okazu.store.contents import Contents
@@ -43,7 +44,12 @@ def containerize(
         options = {"format": "docker", "layers": True} | options
     if not builder.binary or not shutil.which(builder.binary):
         raise OkazuError(f"{backend} is not installed. Install it, or give another --backend.")
-    with construct_containerfile(bento, enable_buildkit(builder=builder)) as (context, usual):
+    secrets = {env.name: env.value for env in bento.info.envs if env.stage == "build"}
+    options["secret"] = [*options.get("secret", ()), *(f"id={n},env={n}" for n in secrets)] or None
+    with (
+        bentoml_errors("Check the Bento's envs."),
+        construct_containerfile(bento, enable_buildkit(builder=builder)) as (context, usual),
+    ):
         # Not in place of the usual one, which is in the engine's layer and would rebuild that.
         file = Path(context, "Dockerfile")
         file.write_text(_rearranged(Path(context), Path(usual).read_text("utf-8")), "utf-8")
@@ -51,7 +57,9 @@ def containerize(
             context_path=context, file=file, tag=(*tags,), **options
         )
         command = [builder.binary, *builder.build_cmd, *given]
-        if subprocess.run(command, env=builder.env | os.environ, stdout=sys.stderr).returncode:
+        if subprocess.run(
+            command, env={**builder.env, **secrets, **os.environ}, stdout=sys.stderr
+        ).returncode:
             raise OkazuError(
                 f"{backend} failed, for the cause above. Check that it is running, and can reach "
                 "the base image and the package indexes."

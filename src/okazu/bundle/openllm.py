@@ -6,6 +6,7 @@ from pathlib import Path
 
 import bentoml
 
+from okazu.errors import OkazuError
 from okazu.store.documents import write_atomically
 
 
@@ -20,6 +21,8 @@ def publish(bento: bentoml.Bento, repo: Path) -> None:
 def _copy(entry: Path, repo: Path, store: str) -> None:
     target = repo / "bentoml" / store / entry.parent.name / entry.name
     target.parent.mkdir(parents=True, exist_ok=True)
+    if store == "bentos" and target.exists():
+        raise OkazuError(f"{target} is published already. Delete it, or give another --version.")
     if not target.exists():
         with tempfile.TemporaryDirectory(dir=repo, prefix=".okazu-") as draft:
             shutil.copytree(entry, Path(draft, "entry"), symlinks=True)

@@ -33,7 +33,12 @@ def _keyword(text: str) -> str:
 
 
 def _template(text: str) -> str:
-    if text not in (NONE, CHAT) and not any(m["prompt"] for m in PLACEHOLDER.finditer(text)):
+    places = sorted(
+        {each["prompt"].lower() for each in PLACEHOLDER.finditer(text) if each["prompt"]}
+    )
+    if len(places) > 1:
+        raise ValueError(f"a request has one prompt, not {' and '.join(places)}. Keep one place.")
+    if text not in (NONE, CHAT) and not places:
         raise ValueError("it has no place for the prompt. Write {prompt} where that goes.")
     return _line_ends(text)
 
@@ -103,7 +108,7 @@ def _check_pattern(pattern: str) -> None:
         raise ValueError("in double quotes, YAML reads \\b as a backspace. Use single quotes.")
     try:
         compiled = regex.compile(pattern)
-    except regex.error as error:
+    except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"{pattern} is no regular expression ({error}). {fix}") from None
     if compiled.fullmatch(""):
         raise ValueError(f"{pattern} also matches where there is nothing. {fix}")
@@ -162,6 +167,15 @@ class Behaviour(DeclaredBehaviour):
     def hides(self) -> bool:
         """Whether its filters may keep more than blanks from the client."""
         return any(each.trim is None for each in self.output)
+
+    @property
+    def withholds(self) -> bool:
+        """Whether its filters may be there to keep something secret."""
+        return any(each.redact or each.block or each.function for each in self.output)
+
+    @property
+    def has_place_for_system(self) -> bool:
+        return any(not each["prompt"] for each in PLACEHOLDER.finditer(self.template or ""))
 
     def filled(self, prompt: str, system: str | None = None) -> str:
         """The prompt in its template. Braces in either stay as they are."""

@@ -30,7 +30,8 @@ class Strict(BaseModel):
                     f"{synonym} is {cls.synonyms[synonym]} again. Keep one of the two."
                 )
             values[cls.synonyms[synonym]] = values.pop(synonym)
-        if unknown := next((key for key in values if key not in cls.model_fields), None):
+        unknown = next((key for key in values if key not in cls.model_fields), None)
+        if unknown is not None:
             raise ValueError(f"unknown key {unknown}. {did_you_mean(unknown, cls.model_fields)}")
         unset = ("", "~", "null", "Null", "NULL")
         return {

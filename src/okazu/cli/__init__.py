@@ -4,7 +4,19 @@ from typing import Any
 
 import click
 
-from okazu.cli import batch, doctor, live, making, project, proofs, reports, serve, shipping, talk
+from okazu.cli import (
+    batch,
+    bench,
+    doctor,
+    live,
+    making,
+    project,
+    proofs,
+    reports,
+    serve,
+    shipping,
+    talk,
+)
 from okazu.errors import shown_plainly
 
 
@@ -23,7 +35,7 @@ class _Commands(click.Group):
         *(project.init, project.add, project.prepare, reports.list_, reports.show, project.remove),
         *(making.train, making.merge, proofs.verify, making.export),
         *(serve.serve, talk.query, talk.chat, batch.batch, live.live),
-        *(shipping.build, shipping.containerize, shipping.deploy, doctor.doctor),
+        *(shipping.build, shipping.containerize, shipping.deploy, bench.bench, doctor.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -87,7 +87,7 @@ def containerize(
     bento = building.find_bento(tag) if tag else building.build_bento(this_project())
     tags = tags or (str(bento.tag),)
     layers.containerize(bento, backend, tags, options)
-    click.echo(f"Built the image {tags[0]}. Next: okazu deploy compose --image {tags[0]}")
+    click.echo(f"Built the image. Next: okazu deploy compose --bento {bento.tag} --image {tags[0]}")
 
 
 @click.command()
@@ -97,7 +97,7 @@ def containerize(
 )
 @click.option("--bento", "tag", help="Default: the newest one of this project, or a new one.")
 @click.option("--image", help="The image as the target pulls it. Default: the Bento's tag.")
-@click.option("--name", help="The deployment's name. Default: the Bento's.")
+@click.option("--name", help="The deployment's name. Default: the Bento's, or its model's.")
 @click.option("--replicas", type=click.IntRange(1, 1000), help="Default: 1; compose on CPUs, 2.")
 @click.option("--max-replicas", type=click.IntRange(1, 1000), help="Default: two more.")
 @click.option("--secret", help="The name of a secret in Kubernetes or BentoCloud.")
@@ -125,7 +125,8 @@ def deploy(
         f"cores, {needs.memory_gib} GiB{gpus}, and runs {needs.concurrency} requests at once."
     )
     if target == "bentocloud" and not dry_run and deploying.logged_in():
-        click.echo(f"Deployed {order.name}. Follow it at {deploying.deploy_to_bentocloud(folder)}")
+        console = deploying.deploy_to_bentocloud(folder, order.name, update=bool(options["name"]))
+        click.echo(f"Deployed {order.name}. Follow it at {console}")
     else:
         steps = [f"cd {shlex.quote(str(folder))}", *plan.steps.splitlines()]
         click.echo("\n  ".join(["Next:", *steps]))

@@ -1,9 +1,24 @@
 """An engine takes one chat template. Adapters with their own become branches of that one."""
 
+import re
 from collections.abc import Sequence
+
+import jinja2
+
+from okazu.errors import OkazuError
 
 SWITCH = "okazu_template"
 """The template variable that picks a branch: 0 for the model's, and 1 for the first of the rest."""
+
+
+def check_template(template: str) -> None:
+    """One that does not parse would take the others down with it."""
+    # `generation` is transformers' own tag.
+    plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except (jinja2.TemplateSyntaxError, RecursionError) as error:
+        raise OkazuError(f"The chat template is no valid Jinja ({error}). Mend it.") from None
 
 
 def switching(usual: str, others: Sequence[str]) -> str:

@@ -33,6 +33,7 @@ from okazu.generation import Beams, Chat, Event, Finish, GenerationRequest, Json
 from okazu.settings import Settings
 from okazu.store.digests import digest_of
 
+ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 _BASE = "base"
 _GPU_SLOTS, _GPU_MEMORY, _BATCH_ADAPTERS = 256, 0.9, 8
 _CPU_LOADS = 8
@@ -134,7 +135,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     args = [
         # -P keeps the project's own files, such as a tokenizers.py, off vLLM's import path.
-        *("-P", "-m", "vllm.entrypoints.launchers.api_server.entry"),
+        *("-P", "-m", ENTRY),
         *("--model", str(model.weights), "--served-model-name", _BASE, "--uds", str(socket)),
         *("--dtype", dtype, "--tensor-parallel-size", str(options.tensor_parallel)),
         # "auto" is the longest context that fits beside the weights.

@@ -9,6 +9,7 @@ from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.engines.llamacpp import offloads_to_gpu
 from okazu.engines.table import ENGINES, unused_options
+from okazu.engines.templates import check_template
 from okazu.errors import OkazuError, about
 from okazu.prepare import forms
 from okazu.prepare.making import adapter_of, variant_of, weights_of
@@ -66,6 +67,16 @@ def locked_model(catalog: Catalog, model: Model, space: Workspace) -> LockedMode
     engine, names = place(catalog, model, weights, facts, space)
     for option in unused_options(engine, model.options):
         warn(f"{model.file}: {option} has no effect on the engine {engine}.")
+    declared: list[Model | Adapter] = [model, *(catalog.adapters[name] for name in names)]
+    for each in declared:
+        own = each.behaviour
+        if own.system or own.template:
+            both = own.over(model.behaviour)
+            if both.system and both.template and not both.has_place_for_system:
+                space.warn(
+                    f"{each.file}: prompt_template has no {{system_prompt}}, so only chats get the "
+                    "system prompt."
+                )
     adapters = {
         name: _lock_adapter(catalog.adapters[name], entries[name], model, root, engine, space)
         for name in names
@@ -94,7 +105,9 @@ def _lock_adapter(
         served = forms.adapter_form(
             adapter.name, entry, root, ENGINES[engine].loads, model.options.trust_remote_code, space
         )
-    own = own_template(adapter, entry, model, root)
+        own = own_template(adapter, entry, model, root)
+        if own:
+            check_template(own)
     behaviour = None if adapter.behaviour == Behaviour() else adapter.behaviour
     return LockedAdapter(tag=entry.tag, served=served.tag, chat_template=own, behaviour=behaviour)
 

@@ -92,5 +92,6 @@ class Admission:
             turn = self._waiting.pop(ticket)
             if not turn.done():  # A cancelled one is about to leave.
                 turn.set_result(None)
-        if self._waiting and not self._running:
+        first = next(iter(self._waiting), None)
+        if first and first.adapter and first.adapter not in self._resident:
             self.attention.set()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.table import ENGINES
+from okazu.engines.templates import check_template
 from okazu.errors import OkazuError
 from okazu.generation import RequestError
 from okazu.runner.process import WARM_UP
@@ -30,14 +31,19 @@ async def put_adapter(
     adapter, routes = served_adapter(name, entry, locked.chat_template), []
     try:
         await asyncio.to_thread(check_digests, [entry], _PREPARE)
+        _check_code(runner, locked.behaviour or Behaviour())
+        check_template(locked.chat_template or "")
         for model in (model for model in models if not misfits[model]):
-            _check_code(runner, locked.behaviour)
             routes.append(runner.adapter_route(model, adapter, locked))
     except OkazuError as error:
         raise RequestError(str(error), status=409) from None
     for route in routes:
-        plain = replace(route, behaviour=Behaviour())
-        await Sequences(runner.supervisors[route.model], plain, [WARM_UP], owed=True).whole()
+        supervisor, plain = runner.supervisors[route.model], replace(route, behaviour=Behaviour())
+        supervisor.changes += 1
+        try:
+            await Sequences(supervisor, plain, [WARM_UP], owed=True).whole()
+        finally:
+            supervisor.changes -= 1
     for route in routes:
         runner.supervisors[route.model].adapters[name] = adapter
         runner.routes.put(route)
@@ -69,12 +75,14 @@ def _misfit(runner: Runner, model: str, entry: Entry) -> str | None:
     return None
 
 
-def _check_code(runner: Runner, behaviour: Behaviour | None) -> None:
-    """A key to change adapters is no key to run code."""
-    known = {code for route in runner.routes.listed for code in route.behaviour.code.values()}
-    for each in behaviour.output if behaviour else ():
-        if behaviour and each.function and behaviour.code.get(each.function) not in known:
+def _check_code(runner: Runner, behaviour: Behaviour) -> None:
+    """A key to change adapters is no key to run code: only what the server started with runs."""
+    models = runner.locked.values()
+    own = [each.behaviour for model in models for each in model.adapters.values() if each.behaviour]
+    known = {pair for each in (*own, *(m.behaviour for m in models)) for pair in each.code.items()}
+    for name in {*behaviour.code, *(each.function for each in behaviour.output if each.function)}:
+        if (name, behaviour.code.get(name)) not in known:
             raise OkazuError(
-                f"The filter {each.function} is new code, which a running server does not take. "
+                f"The filter {name[:100]} is new code, which a running server does not take. "
                 "Restart the server, or build it into the Bento."
             )

@@ -12,7 +12,7 @@ from okazu.engines.hardware import Hardware
 from okazu.engines.sizing import shares
 from okazu.engines.table import check_fields
 from okazu.errors import about
-from okazu.generation import Chat, GenerationRequest, Message, RequestError
+from okazu.generation import Chat, GenerationRequest, RequestError
 from okazu.runner.checks import check_request
 from okazu.runner.filters import Filters
 from okazu.runner.metrics import metrics_text
@@ -96,20 +96,6 @@ class Runner:
         except RequestError as error:
             tally.errors[error_code(error)] += 1
             raise
-
-    def question(self, route: Route, text: str, system: str | None, *, raw: bool) -> str | Chat:
-        """A text that is a user's message, unless the model takes plain prompts."""
-        model = self.supervisors[route.model].model
-        if not raw and not route.behaviour.template and model.chat_template(route.adapter):
-            opening = (Message("system", system),) if system else ()
-            return Chat((*opening, Message("user", text)))
-        if system:
-            raise RequestError(
-                "A system prompt goes with a chat, but this prompt is sent as plain text. Leave it "
-                "out, or send messages.",
-                param="system",
-            )
-        return text
 
     async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
         supervisor = self.supervisors[route.model]

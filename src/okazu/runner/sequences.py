@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import aclosing
 
@@ -20,11 +21,12 @@ from okazu.runner.scheduler import Ticket
 from okazu.runner.shaping import filtered
 from okazu.runner.supervisor import Supervisor
 
-_OWED_SECONDS = 3600
+_OWED_SECONDS, _MOST_EXTENSIONS = 3600, 4
+_MOST_EVENTS = 64
 
 
 class Sequences:
-    """Iterate for lists of (index, event): all that has come since the last one. Always `cancel`.
+    """Iterate for lists of (index, event): what has come since the last one. Always `cancel`.
 
     Events are buffered, up to the answers' own length, so a slow reader holds no slot. It would
     otherwise hold up every other adapter too.
@@ -41,7 +43,7 @@ class Sequences:
         """An `owed` request is the operator's own, and so outlasts a full queue."""
         self._supervisor, self.route = supervisor, route
         self._tally = supervisor.tally.adapters[route.adapter.name if route.adapter else ""]
-        self._buffer: list[tuple[int, Event]] = []
+        self._buffer: deque[tuple[int, Event]] = deque()
         self.error: Exception | None = None
         self.finished: dict[int, Finish] = {}
         self._changed = asyncio.Event()
@@ -67,8 +69,8 @@ class Sequences:
                 raise StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
-        events, self._buffer = self._buffer, []
-        return events
+        # Only so many at once, for a reader that has fallen far behind.
+        return [self._buffer.popleft() for _ in range(min(len(self._buffer), _MOST_EVENTS))]
 
     async def whole(self) -> list[tuple[Delta, Finish]]:
         """Each sequence's answer, in order."""
@@ -86,7 +88,11 @@ class Sequences:
         if len(self.finished) < len(self._tasks):
             self._fail(client_left())
 
-    def _expire(self) -> None:
+    def _expire(self, extensions: int = 0) -> None:
+        if self._supervisor.changes and extensions < _MOST_EXTENSIONS:
+            later = asyncio.get_running_loop().call_later
+            self._deadline = later(self._timeout, self._expire, extensions + 1)
+            return
         message = (
             f"The request waited {self._timeout:g} s for its turn. Try again later, or raise "
             "OKAZU_QUEUE_TIMEOUT."

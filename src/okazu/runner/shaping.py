@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -11,24 +12,28 @@ from okazu.generation import Chat, Delta, Event, Finish, GenerationRequest, Mess
 from okazu.runner.filters import Filters
 
 _log = logging.getLogger("bentoml.okazu")
+# Not the loop's own threads, which a stuck function would keep from restarting an engine.
+_THREADS, _MOST_SECONDS = ThreadPoolExecutor(16), 10
 
 
 def with_system(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Message, ...]:
-    if not behaviour.system or any(message.role == "system" for message in messages):
+    if not behaviour.system or any(m.role == "system" and m.content for m in messages):
         return messages
-    return (Message("system", behaviour.system), *messages)
+    return (Message("system", behaviour.system), *(m for m in messages if m.role != "system"))
 
 
 def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> GenerationRequest:
     """`index` is its place among its request's sequences."""
     given = request.input
-    if isinstance(given, str):
+    if isinstance(given, str) and not request.verbatim:
         is_chat = behaviour.prompt_template == CHAT
         given = Chat((Message("user", given),)) if is_chat else behaviour.filled(given)
     if isinstance(given, Chat):
         given = replace(given, messages=with_system(given.messages, behaviour))
     usual = {key: value for key, value in behaviour.generation if value is not None}
     usual.setdefault("max_tokens", request.usual_length)
+    if request.beams:
+        usual.pop("stop", None)
     if "seed" in usual:
         usual["seed"] += index
     missing = {key: v for key, v in usual.items() if getattr(request.sampling, key) is None}
@@ -37,6 +42,10 @@ def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> Gene
         raise RequestError(
             "logprobs would show what this model's output filters hide. Leave them out.",
             param="logprobs",
+        )
+    if behaviour.withholds and isinstance(given, Chat) and given.tools:
+        raise RequestError(
+            "A tool call would pass by this model's output filters. Leave out tools.", param="tools"
         )
     sampling, counted = replace(request.sampling, **missing), request.running_usage or hides
     return replace(request, input=given, sampling=sampling, running_usage=counted)
@@ -53,7 +62,8 @@ async def filtered(
     async def passed(stages: Filters, text: str, *, last: bool) -> str:
         try:
             if behaviour.code:  # The user's own function may be slow.
-                return await asyncio.to_thread(stages.feed, text, last=last)
+                work = _THREADS.submit(stages.feed, text, last=last)
+                return await asyncio.wait_for(asyncio.wrap_future(work), _MOST_SECONDS)
             return stages.feed(text, last=last)
         except Exception as error:
             # Not its message, which may quote the answer.
@@ -64,9 +74,9 @@ async def filtered(
             raise RequestError(message, status=500, code="filter_error") from None
 
     async def rewritten(delta: Delta, text: str) -> Delta:
-        return replace(
-            delta, text=text, token_ids=await tokenize(text) if tokenize and text else ()
-        )
+        ids = await tokenize(text) if tokenize and text else ()
+        reasoning = "" if behaviour.withholds else delta.reasoning
+        return replace(delta, text=text, token_ids=ids, reasoning=reasoning)
 
     async with aclosing(events):
         async for event in events:

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from okazu.engines.contract import ServedAdapter, ServedModel, Session
@@ -43,6 +43,8 @@ class Supervisor:
         self.capacity, self.context = plan.capacity, plan.context
         self.admission = Admission(plan.capacity, settings.patience, settings.max_queue)
         self.tally = ModelTally()
+        self.changes = 0
+        """Live changes under way, for which the queue may be held past its deadline."""
         self._process: Process | None = None
         self._backoff = 0.0
 
@@ -175,25 +177,29 @@ class Supervisor:
                     await asyncio.sleep(1)
                 except RequestError as error:
                     self._give_up(adapter, error)
-            if self._cold() and self.admission.is_idle:
+            if self._cold() and self.admission.is_idle and not self.admission.attention.is_set():
                 return "adapters"
 
     async def _swapped_in(self, adapter: ServedAdapter, process: Process) -> bool:
         limit = self.settings.max_resident
-        if len(process.resident) >= limit and set(process.resident) <= set(self.admission.needed()):
+        if len(process.resident) >= limit and process.resident.keys() <= self._ahead_of(adapter):
             return False
         if not await process.session.load(adapter):
             return False
         process.resident[adapter] = None
-        needed = set(self.admission.needed())
-        idle = [each for each in process.resident if each not in needed and each != adapter]
-        idle.sort(key=lambda each: self.adapters.get(each.name) == each)  # replaced ones first
+        kept, needed = self._ahead_of(adapter) | {adapter}, set(self.admission.needed())
+        idle = [each for each in process.resident if each not in kept]
+        idle.sort(key=lambda each: (each in needed, self.adapters.get(each.name) == each))
         evicted = idle[: max(0, len(process.resident) - limit)]
         for each in evicted:
             del process.resident[each]
         for each in evicted:
             await process.session.unload(each)
         return True
+
+    def _ahead_of(self, adapter: ServedAdapter) -> set[ServedAdapter]:
+        """Those of the requests that run, and of those that wait in front of this one's."""
+        return set(takewhile(lambda each: each != adapter, self.admission.needed()))
 
     async def _restart_for_adapters(self) -> None:
         """If the engine will not start with them all, try the first alone, and then blame it."""

@@ -15,7 +15,7 @@ from bentoml._internal.utils.uri import join_paths
 from bentoml.images import Image
 from starlette.applications import Starlette
 
-from okazu.api.app import ENDPOINTS, add_admin_routes, create_app, no_such_route
+from okazu.api.app import add_admin_routes, create_app, no_such_route
 from okazu.errors import shown_plainly
 from okazu.service.lifeline import report_failure
 from okazu.service.logs import format_logs
@@ -57,16 +57,14 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         assert isinstance(app, Starlette)
         if self._adds_prompt and is_main:
             app.router.routes[:] = [r for r in app.routes if getattr(r, "name", "") != "prompt"]
-        own = {join_paths(prefix, each.route) for each in self.apis.values()}
-        own -= {f"{prefix}/prompt"} if self._adds_prompt else set()
-        ours = {prefix + each.path for each in ENDPOINTS} - own
-        app.user_middleware = arranged(
-            app.user_middleware,
-            settings,
-            prefix,
-            fixed_paths=set(self.schema()["paths"]),
-            is_ours=lambda path: path in ours or path.startswith(f"{prefix}/admin/"),
-        )
+        mounted = [each for each, _, _ in self.mount_apps if each is not self._api]
+        own = [
+            route
+            for route in app.routes
+            if getattr(route, "name", "") in self.apis or getattr(route, "app", None) in mounted
+        ]
+        paths = set(self.schema()["paths"])
+        app.user_middleware = arranged(app.user_middleware, settings, prefix, paths, own)
         app.add_exception_handler(404, no_such_route)
         return app
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from starlette.middleware import Middleware
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from okazu.api.access import AccessLog
@@ -15,18 +16,22 @@ def arranged(
     settings: Settings,
     prefix: str,
     fixed_paths: Collection[str],
-    is_ours: Callable[[str], bool],
+    users_routes: Sequence[BaseRoute],
 ) -> list[Middleware]:
     """Keys are checked first, but for CORS: a browser's preflight request carries none."""
+
+    def is_users(scope: Scope) -> bool:
+        return any(route.matches(scope)[0] is Match.FULL for route in users_routes)
+
     cors, rest = [], []
     for each in stack:
         match getattr(each.cls, "__name__", ""):
             case "CORSMiddleware":
                 cors.append(each)
-            case "TimeoutMiddleware":  # A long answer is no failure.
-                rest.append(Middleware(_Where, each, lambda path: not is_ours(path)))
+            case "TimeoutMiddleware":  # A long answer is no failure, and its timers linger.
+                rest.append(Middleware(_Where, each, is_users))
             case "RunnerTrafficMetricsMiddleware":  # It keeps a series for every path that it sees.
-                rest.append(Middleware(_Where, each, fixed_paths.__contains__))
+                rest.append(Middleware(_Where, each, lambda scope: scope["path"] in fixed_paths))
             case "OpenTelemetryMiddleware":  # It would open a span for every token.
                 each.kwargs["exclude_spans"] = ["send", "receive"]
                 rest.append(each)
@@ -38,14 +43,14 @@ def arranged(
 
 
 class _Where:
-    """A middleware for some paths only."""
+    """A middleware for some requests only."""
 
     def __init__(
-        self, app: ASGIApp, middleware: Middleware, applies: Callable[[str], bool]
+        self, app: ASGIApp, middleware: Middleware, applies: Callable[[Scope], bool]
     ) -> None:
         self._app, self._applies = app, applies
         self._wrapped = middleware.cls(app, *middleware.args, **middleware.kwargs)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        applies = self._applies(scope.get("path", ""))
+        applies = scope["type"] == "http" and self._applies(scope)
         await (self._wrapped if applies else self._app)(scope, receive, send)

@@ -47,7 +47,7 @@ def unpack(read: Callable[[int], bytes], folder: Path) -> Entry:
         draft.mkdir()
         try:
             _extract(_Metered(read), draft)
-        except (tarfile.TarError, RecursionError) as error:
+        except (tarfile.TarError, RecursionError, ValueError) as error:
             raise OkazuError(f"The upload is no plain tar archive ({error}). {_FIX}") from None
         manifest = _checked(draft)
         path = folder / file_digest(draft / MANIFEST)[:20]

@@ -39,17 +39,25 @@ class Answer(ABC):
         reply = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
         yield to_json(self._head | reply)
 
-    async def streamed(self, sequences: Sequences, *, usage: bool) -> AsyncIterator[bytes]:
+    async def streamed(
+        self, sequences: Sequences, *, usage: bool, counted: bool
+    ) -> AsyncIterator[bytes]:
+        """With `counted`, each chunk has its sequence's usage so far."""
         head = self._head | {"object": self.chunk_object}
         async for events in sequences:
-            choices = []
+            chunks = []
             for index, event in events:
                 if isinstance(event, Finish):
                     self._finished[index] = event
-                    choices.append(self._choice(index, _NOTHING, event.reason, streamed=True))
+                    choice = self._choice(index, _NOTHING, event.reason, streamed=True)
+                    so_far: tuple[int, int] | None = event.prompt_tokens, event.completion_tokens
                 else:
-                    choices.append(self._choice(index, event, None, streamed=True))
-            yield server_events(head | {"choices": [choice]} for choice in choices)
+                    choice, so_far = self._choice(index, event, None, streamed=True), event.usage
+                chunk: dict[str, object] = {**head, "choices": [choice]}
+                if counted and so_far:
+                    chunk["usage"] = _usage(*so_far)
+                chunks.append(chunk)
+            yield server_events(chunks)
         # Some clients read choices[0] of every chunk, so this one is sent only when asked for.
         last = [head | {"choices": [], "usage": self._usage()}] if usage else []
         yield server_events(last) + DONE
@@ -63,11 +71,7 @@ class Answer(ABC):
     def _usage(self) -> JsonObject:
         prompt = sum(f.prompt_tokens for index, f in self._finished.items() if index % self._n == 0)
         answers = sum(finish.completion_tokens for finish in self._finished.values())
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": answers,
-            "total_tokens": prompt + answers,
-        }
+        return _usage(prompt, answers)
 
 
 class ChatAnswer(Answer):
@@ -122,6 +126,10 @@ class TextAnswer(Answer):
             "top_logprobs": [{t.token: t.logprob for t in (*e.alternatives, e)} for e in tokens],
             "text_offset": offsets,
         }
+
+
+def _usage(prompt: int, answers: int) -> JsonObject:
+    return {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}
 
 
 def _chat_logprobs(tokens: Sequence[TokenLogprob]) -> Iterator[JsonObject]:

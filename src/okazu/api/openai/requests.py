@@ -8,11 +8,12 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import to_json
 
 from okazu.api.bodies import Fields
 from okazu.api.openai.messages import ChatMessage, DeclaredTool, NamedTool
 from okazu.api.sampling import Alternatives, Prompt, SeveralFields, read_prompts
-from okazu.api.schemas import Bounded, Schema
+from okazu.api.schemas import MAX_PARTS, Bounded, Schema
 from okazu.generation import Chat, GenerationRequest, JsonObject
 
 MAX_MESSAGES, MAX_TOOLS = 10_000, 512
@@ -57,6 +58,10 @@ class GenerationFields(SeveralFields):
     service_tier: Any = None
     store: bool = False
 
+    @property
+    def counted(self) -> bool:
+        return self.stream and self.stream_options.continuous_usage_stats
+
     def _schema(self) -> JsonObject | None:
         if named := self.response_format.json_schema:
             return named.content
@@ -72,6 +77,13 @@ class ChatRequest(GenerationFields):
     top_logprobs: Alternatives = 0
     chat_template_kwargs: Bounded | None = None
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _quick_to_check(cls, value: object) -> object:
+        if to_json(value).count(b"{") > 4 * MAX_PARTS:
+            raise ValueError(f"they have over {4 * MAX_PARTS} objects in all. Send fewer")
+        return value
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -104,7 +116,8 @@ class ChatRequest(GenerationFields):
         messages = tuple(message.translated() for message in self.messages)
         chat = Chat(messages, tuple(tools), choice, parallel, self.chat_template_kwargs)
         logprobs = self.top_logprobs if self.logprobs else None
-        return self.copies(GenerationRequest(chat, self.sampling(), self._schema(), logprobs))
+        fields = self.sampling(), self._schema(), logprobs
+        return self.copies(GenerationRequest(chat, *fields, running_usage=self.counted))
 
 
 class CompletionRequest(GenerationFields):
@@ -130,5 +143,8 @@ class CompletionRequest(GenerationFields):
 
     def generations(self) -> list[GenerationRequest]:
         fields = self.sampling(), self._schema(), self.logprobs
-        requests = (GenerationRequest(each, *fields, usual_length=16) for each in self.prompt)
+        requests = (
+            GenerationRequest(each, *fields, usual_length=16, running_usage=self.counted)
+            for each in self.prompt
+        )
         return [copy for request in requests for copy in self.copies(request)]

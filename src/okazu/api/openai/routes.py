@@ -50,7 +50,9 @@ def _reply(runner: Runner, body: ChatRequest | CompletionRequest) -> Response:
     sequences, answer = submit(runner, body)
     if not body.stream:
         return Reply(sequences, answer.whole(sequences), JSON)
-    parts = answer.streamed(sequences, usage=body.stream_options.include_usage)
+    parts = answer.streamed(
+        sequences, usage=body.stream_options.include_usage, counted=body.counted
+    )
     return Reply(sequences, parts, EVENTS)
 
 

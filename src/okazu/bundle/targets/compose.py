@@ -53,13 +53,13 @@ def plan(order: Order) -> Plan:
         "compose.yaml": yaml_text({"name": order.name, "services": services | {"nginx": nginx}}),
         "nginx.conf": _NGINX.format(servers=servers, port=PORT, timeout=LONGEST_ANSWER_SECONDS),
     }
-    return Plan(files, f"{KEY}=... docker compose up --detach")
+    return Plan(files, f"{KEY}=... docker compose up --detach  # On a smaller host, set CORES too.")
 
 
 def _replica(order: Order, index: int) -> dict[str, object]:
     needs = order.needs
     resources: dict[str, object] = {
-        "limits": {"cpus": str(needs.cores), "memory": f"{needs.memory_gib}G"}
+        "limits": {"cpus": f"${{CORES:-{needs.cores}}}", "memory": f"{needs.memory_gib}G"}
     }
     replica: dict[str, object] = {
         "image": order.image,

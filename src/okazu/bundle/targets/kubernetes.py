@@ -25,7 +25,9 @@ def plan(order: Order) -> Plan:
         "template": {"metadata": {"labels": labels}, "spec": _pod(order, key)},
     }
     service = {"selector": labels, "ports": [{"name": "http", "port": PORT, "targetPort": "http"}]}
-    scraping = {"port": "http", "interval": "15s", "authorization": {"credentials": key}}
+    # An entry of its own, because OKAZU_API_KEY may hold several keys.
+    authorization = {"credentials": key | {"key": "METRICS_KEY"}}
+    scraping = {"port": "http", "interval": "15s", "authorization": authorization}
     files = {
         "okazu.yaml": yaml_text(
             resource("apps/v1", "Deployment", deployment),
@@ -42,7 +44,8 @@ def plan(order: Order) -> Plan:
         ),
     }
     steps = (
-        f"kubectl create secret generic {key['name']} --from-literal={KEY}=...\n"
+        f"kubectl create secret generic {key['name']} --from-literal={KEY}=KEY1,KEY2 "
+        "--from-literal=METRICS_KEY=KEY2\n"
         "kubectl apply -f okazu.yaml\n"
         "kubectl apply -f monitor.yaml  # to scale, with Prometheus Operator and prometheus-adapter"
     )

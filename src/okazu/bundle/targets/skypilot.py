@@ -13,6 +13,8 @@ def plan(order: Order) -> Plan:
         "memory": f"{needs.memory_gib}+",
         "disk_size": 100 + needs.disk_gib,  # The clouds' own machine images are large.
         "ports": PORT,
+        # Those that rent whole machines, on which Docker runs.
+        "any_of": [{"infra": cloud} for cloud in ("aws", "gcp", "azure", "lambda")],
     }
     # Not as `image_id`, which needs an image in which SkyPilot can be root.
     run = ["docker", "run", "--rm", "--init", "-p", f"{PORT}:{PORT}", "-e", KEY]

@@ -72,6 +72,7 @@ class Environment:
 TOOLS = Environment("tools", "the preparing tools (transformers, PEFT)", cpu_torch=True)
 TRANSFORMERS = Environment("transformers", "the transformers engine")
 TRAINING = Environment("training", "the training and quantizing tools (TRL, LLM Compressor)")
+PLOTS = Environment("plots", "matplotlib")
 BUILD = Environment("build", "the build tools (CMake, Ninja)")
 VLLM_CUDA = Environment("vllm-cuda", "vLLM for CUDA (several GB)")
 VLLM_CPU = Environment(

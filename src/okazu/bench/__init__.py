@@ -1,0 +1,1 @@
+"""`okazu bench`: load on any OpenAI-compatible server, its figures, and their plots."""
