@@ -104,8 +104,9 @@ def many_adapters(folder, rounds=5):
         ratios = sorted(b / a for a, b in zip(few, many, strict=True))
         met &= statistics.median(ratios) <= 1.2
         print(
-            f"{name}: {statistics.median(many):.2f} s with 1,000, {statistics.median(few):.2f} s with "
-            f"10; {statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            f"{name}: {statistics.median(many):.2f} s with 1,000, against "
+            f"{statistics.median(few):.2f} s with 10: {statistics.median(ratios):.2f} times "
+            f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
         )
     print(f"a cold adapter's latency: {statistics.median(cold):.2f} s")
     return met

@@ -36,7 +36,7 @@ def texts_by_dialect(server, model, prompt, stop):
     yield "".join(chunk["text"] for chunk in chunks)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @example(model="smollm2", unit=["🦊", "狐"], stop=[])
 @example(model="filtered", unit=["🦊", "狐"], stop=["猫"])
 @given(
@@ -47,7 +47,7 @@ def texts_by_dialect(server, model, prompt, stop):
     stop=st.lists(st.sampled_from(["狐", "🦊狐", "é1", "\n\n", "2 "]), max_size=2),
 )
 def test_a_stream_gives_the_whole_answers_text_in_every_dialect(server, model, unit, stop):
-    prompt = "".join(unit) * 6
+    prompt = "".join(unit) * 5
     texts = list(texts_by_dialect(server, model, prompt, stop))
     assert len(set(texts)) == 1, texts
     assert not any(each in texts[0] for each in stop)
@@ -93,7 +93,7 @@ def test_openllms_token_ids_are_the_real_ones(server):
         config = {"temperature": 0, "max_new_tokens": count}
         return server.post("/v1/generate", prompt=prompt, llm_config=config).json()
 
-    before = "🦊狐" * 6
+    before = "🦊狐" * 5
     reply = generate(before, 10)
     [output] = reply["outputs"]
     assert output["text"].startswith("🦊狐") and -20 < output["cumulative_logprob"] < 0

@@ -25,6 +25,7 @@ def server(tmp_path_factory, entries):
     (project / "adapters/html.yaml").write_text(
         "base: smollm2\nsource: ./cron\noutput: {function: filters:html}"
     )
+    append(project / "adapters/cron.yaml", "prompt_template: chat")
     append(project / "models/smollm2-q8.yaml", "slots: 2")
     okazu(project, "verify", "smollm2-q8:plain", "--engine", "llamacpp")
     with serving(project, "smollm2-q8", "--engine", "llamacpp", OKAZU_API_KEY="key") as server:

@@ -46,6 +46,8 @@ async def main():
     print([(chunk.text, chunk.token_ids) async for chunk in stream])
 asyncio.run(main())
 """
+    if version == "0.4.44":
+        more += "assert client.helpers.messages([dict(role='user', content='Hi')]).endswith('>\\n')"
     expected = [*promised(code), "True smollm2-q8", "30 6 ", CRON, "[('3', 35), ('0', 32)]"]
     assert printed(server, OPENLLM[version], code + more) == expected
 

@@ -8,7 +8,7 @@ from tests.harness.projects import CRON, CRON_PROMPT
 from tests.harness.tools import program
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")

@@ -161,7 +161,7 @@ $("prompt").onkeydown = (event) => {
   $("composer").requestSubmit();
 };
 $("stop").onclick = () => running?.abort();
-document.onkeydown = (event) => event.key === "Escape" && running?.abort();
+document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
 $("clear").onclick = () => {
   running?.abort();
   history = [];
