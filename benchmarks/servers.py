@@ -25,6 +25,9 @@ from okazu.settings import load_settings
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 
+# What is imported and converted is kept, but not in the user's own store.
+_HOME = load_settings().home / "benchmark-store"
+os.environ["BENTOML_HOME"] = str(_HOME)
 ROOT = Path(__file__).parents[1]
 PEERS = Path(__file__).with_name("peers")
 ADAPTERS = [f"a{index}" for index in range(8)]
@@ -59,8 +62,10 @@ def write_project(folder, engines=("llamacpp",), adapters=ADAPTERS):
     for engine in ("vllm", "transformers"):
         (folder / f"models/{engine}.yaml").write_text(f"base: base\nengine: {engine}")
     for index, name in enumerate(adapters):
-        source = ROOT / "adapters" / ("support", "cron")[index % 2]
-        (folder / f"adapters/{name}.yaml").write_text(f"base: base\nsource: {source}\n")
+        (source := folder / "adapters" / name).mkdir()
+        for file in (ROOT / "adapters" / ("support", "cron")[index % 2]).iterdir():
+            (source / file.name).symlink_to(file)
+        (folder / f"adapters/{name}.yaml").write_text(f"base: base\nsource: ./{name}\n")
     command = [sys.executable, "-m", "okazu", "prepare", *engines]
     if psutil.Popen(command, cwd=folder).wait():
         sys.exit(1)
@@ -138,7 +143,7 @@ def _by_id(name):
 
 
 def _model(project, engine):
-    return served_model(engine, Lock.of(project).models[engine], Store.open())
+    return served_model(engine, Lock.of(project).models[engine], Store(_HOME / "models"))
 
 
 def _program(engine):

@@ -48,7 +48,7 @@ def test_compose_accepts_its_file_and_needs_the_key(written):
 def test_kubernetes_schemas_accept_the_manifests(written):
     folder = written("kubernetes", "--image", "example.invalid/a:1", "--secret", "keys")
     validate = environment("kubernetes-validate==1.37.0") / "kubernetes-validate"
-    assert run(folder, validate, "--strict", "okazu.yaml").stdout.count("Validated") == 4
+    assert run(folder, validate, "--strict", "okazu.yaml").stdout.count("passed for") == 4
     deployment, *_, scaler = yaml.safe_load_all((folder / "okazu.yaml").read_text())
     [container] = deployment["spec"]["template"]["spec"]["containers"]
     assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "keys"
@@ -132,7 +132,9 @@ def test_the_openllm_cli_lists_and_serves_a_published_bento(project, tmp_path):
     okazu(
         project, "build", "smollm2-q4", "--name", "own", "--version", "v1", "--openllm-repo", repo
     )
-    openllm = environment("openllm==0.6.30", "typer==0.15.3", "click==8.1.8") / "openllm"
+    openllm = (
+        environment("openllm==0.6.30", "typer==0.15.3", "click==8.1.8", "setuptools<81") / "openllm"
+    )
     env = {"OPENLLM_TEST_REPO": repo, "OPENLLM_HOME": tmp_path / "home", **INDEX}
     assert "own:v1" in run(tmp_path, openllm, "model", "list", **env).stdout
     port = free_port()

@@ -32,6 +32,7 @@ def bentocloud():
     def answer(method, path, body):
         if path.endswith("/upload"):
             seen.uploads[":".join(path.split("/")[4:7:2])] = len(body)
+            stored[path.removesuffix("/upload")]["upload_status"] = "success"
             return {}
         if path == "/api/v1/clusters":
             return {"start": 0, "count": 1, "total": 1, "items": [_CLUSTER]}

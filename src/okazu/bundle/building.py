@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import bentoml
+import httpx
 from bentoml.bentos import build_bentofile
 from bentoml.exceptions import BentoMLException
 
@@ -15,7 +16,7 @@ from okazu.errors import OkazuError
 def bentoml_errors(fix: str) -> Iterator[None]:
     try:
         yield
-    except (BentoMLException, ValueError) as error:
+    except (BentoMLException, ValueError, httpx.HTTPError) as error:
         cause = "\n".join(str(error).strip().splitlines()[-10:]).rstrip(".")
         raise OkazuError(f"{cause}. {fix}") from None
 

@@ -9,12 +9,9 @@ from pathlib import Path
 import click
 from bentoml._internal.configuration.containers import BentoMLContainer
 
-from okazu.catalog.project import Catalog
 from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError, shown_plainly
-from okazu.prepare.pipeline import prepare
-from okazu.prepare.verify.subjects import with_evidence
-from okazu.prepare.workspace import open_workspace
+from okazu.prepare.readiness import ready_to_serve
 from okazu.progress import warn
 from okazu.runner.runner import Runner
 from okazu.service.handover import hand_over
@@ -39,21 +36,11 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
         for warning in unknown_variables():
             warn(warning)
         _check_address(settings)
-        served = _locked(project, settings) if frozen else _prepared(project, settings)
+        served = _locked(project, settings) if frozen else ready_to_serve(project, settings)
         Runner(served, Store.open(), settings)  # It refuses what could not start.
     os.environ["OKAZU_MODELS"] = ",".join(served)
     hand_over(served)
     accept_failure_reports()
-
-
-def _prepared(project: Path, settings: Settings) -> dict[str, LockedModel]:
-    catalog = Catalog.load(project)
-    served = prepare(catalog, catalog.select(settings.models), settings).models
-    with open_workspace(project, settings) as space:
-        return {
-            name: with_evidence(catalog, catalog.models[name], locked, space)
-            for name, locked in served.items()
-        }
 
 
 def _locked(project: Path, settings: Settings) -> dict[str, LockedModel]:
