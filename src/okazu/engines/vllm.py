@@ -36,7 +36,7 @@ from okazu.store.digests import digest_of
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 _BASE = "base"
 _GPU_SLOTS, _GPU_MEMORY, _BATCH_ADAPTERS = 256, 0.9, 8
-_CPU_LOADS = 8
+_CPU_LOADS, _SLOTS_PER_CORE = 8, 16
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 # The better-known classes that lack vLLM's SupportsLoRA. With another, vLLM fails at start.
@@ -120,7 +120,9 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         widened = dtype == "float32" and model.facts.weight_type != "float32"
         loaded = replace(model, size=model.size * 2) if widened else model
         cache = cache_plan(loaded, hardware, declared, width)
-        slots, context, args = cache.slots, cache.context, ["--enforce-eager"]
+        # Its cache is paged, so short sequences share what a few long ones would fill.
+        usual = max(cache.slots, min(_SLOTS_PER_CORE * len(hardware.cores), _GPU_SLOTS))
+        slots, context, args = options.slots or usual, cache.context, ["--enforce-eager"]
         env = {
             "VLLM_CPU_KVCACHE_SPACE": str(math.ceil(cache.size / 2**30 / options.tensor_parallel)),
             # Left alone, vLLM keeps a core idle, which halves the speed of a small machine.

@@ -37,7 +37,7 @@ class Supervisor:
         self.model = replace(model, room=settings.max_resident if changing else 0)
         with about(model.name):
             self._program = self._engine.install(settings, hardware)
-            # The sizes hold for any set of adapters, so no restart changes them.
+            # What fits with the largest adapters fits with any.
             largest = sorted(model.adapters, key=lambda each: -each.size)
             plan = self._engine.launch(self._with(largest), hardware, Path("engine.sock"))
         self.capacity, self.context = plan.capacity, plan.context
@@ -138,10 +138,9 @@ class Supervisor:
         cold = set(self._cold())
         needed = (each for each in self.admission.needed() if each not in cold)
         model = self._with(chain(wanted, needed, kept, self.adapters.values()))
-        options = {"slots": self.capacity.slots}
-        if not self._hardware.gpus:
-            options["context_length"] = self.context
-        model = replace(model, options=model.options.model_copy(update=options))
+        if not self._hardware.gpus:  # Requests were checked against this context.
+            options = model.options.model_copy(update={"context_length": self.context})
+            model = replace(model, options=options)
         await self.stop()
         process = Process(self._engine, self._program, model, self._hardware)
         try:
