@@ -24,4 +24,6 @@ def __getattr__(name: str) -> object:
     # Importing BentoML takes a second, which `okazu query` and `okazu --help` need not pay.
     if module := {"Service": "bento", "LLM": "llm", "Answer": "llm"}.get(name):
         return getattr(importlib.import_module(f"okazu.service.{module}"), name)
+    if name == "ray_application":  # Serve configs name it. It is not in __all__: it needs Ray.
+        return importlib.import_module("okazu.cluster.application").ray_application
     raise AttributeError(f"module 'okazu' has no attribute {name!r}")

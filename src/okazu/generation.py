@@ -174,3 +174,17 @@ def context_exceeded(cause: str) -> RequestError:
 def client_left() -> RequestError:
     """Only the access log ever shows it. 499 is nginx's status for this."""
     return RequestError("The client closed the connection.", status=499)
+
+
+def queue_full() -> RequestError:
+    message = "The queue is full. Try again shortly, or raise OKAZU_MAX_QUEUE."
+    return RequestError(message, status=429, code="queue_full")
+
+
+def queue_timeout(seconds: float) -> RequestError:
+    return RequestError(
+        f"The request waited {seconds:g} s for its turn. Try again later, or raise "
+        "OKAZU_QUEUE_TIMEOUT.",
+        status=503,
+        code="queue_timeout",
+    )

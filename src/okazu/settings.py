@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -88,9 +88,9 @@ class Settings(BaseSettings):
     training_python: _Path | None = None
 
 
-def load_settings() -> Settings:
+def load_settings(**given: Any) -> Settings:
     try:
-        settings = Settings()
+        settings = Settings(**given)
     except ValidationError as error:
         problem = error.errors()[0]
         variable = f"OKAZU_{problem['loc'][0]}".upper()

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.processes import serving
+from tests.harness.cluster import ray_cluster
+from tests.harness.processes import okazu, serving
 from tests.harness.projects import append, example_project
 
 SETTINGS = {"OKAZU_ADMIN_KEY": "admin", "OKAZU_HANG_TIMEOUT": 8, "OKAZU_QUEUE_TIMEOUT": 600}
@@ -38,7 +39,11 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(
     scope="package",
-    params=["llamacpp", "vllm", pytest.param("transformers", marks=pytest.mark.full)],
+    params=[
+        "llamacpp",
+        "vllm",
+        *(pytest.param(each, marks=pytest.mark.full) for each in ("transformers", "ray")),
+    ],
 )
 def server(request, tmp_path_factory, entries):
     """The example project in float32. Without tools, its template writes what SmolLM2's does."""
@@ -49,6 +54,14 @@ def server(request, tmp_path_factory, entries):
     for name, text in DECLARED.items():
         (project / f"adapters/{name}.yaml").write_text(f"base: smollm2\nsource: ./cron\n{text}")
     (project / "filters.py").write_text("def shout(text):\n    return f'<{text}>'\n")
+    if request.param == "ray":
+        append(project / "models/smollm2.yaml", "threads: 1")
+        okazu(project, "build", "--engine", "llamacpp")
+        with ray_cluster(2, 2) as cluster:
+            cluster.deploy(project, "--replicas", 2, "--max-replicas", 2, **SETTINGS)
+            cluster.engine_name, cluster.project, cluster.replicas = "llamacpp", project, 2
+            yield cluster
+        return
     with serving(project, "--engine", request.param, **SETTINGS) as server:
         server.engine_name, server.project = request.param, project
         yield server

@@ -45,7 +45,7 @@ def test_an_adapter_is_added_replaced_and_removed_under_load(server):
     with pytest.raises(openai.NotFoundError):
         server.answer("new", CRON_PROMPT)
     restarts = server.metric("okazu_restarts_total", cause="adapters")
-    assert restarts == (0 if server.engine_name == "vllm" else 2)
+    assert restarts == (0 if server.engine_name == "vllm" else 2 * server.replicas)
 
 
 @pytest.mark.recovery
@@ -53,10 +53,7 @@ def test_an_adapter_is_added_replaced_and_removed_under_load(server):
 def test_an_engine_that_dies_or_freezes_mid_stream_recovers(server, number):
     stream = server.ask("smollm2", "Count.", stream=True, **ENDLESS)
     next(stream)
-    # The one that computes, which vLLM keeps below its server.
-    max(server.worker().children(recursive=True), key=lambda p: p.cpu_times().user).send_signal(
-        number
-    )
+    server.computing().send_signal(number)
     with pytest.raises(openai.APIError, match="stopped before the answer was complete"):
         for chunk in stream:
             assert chunk.choices[0].finish_reason is None

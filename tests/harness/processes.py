@@ -86,6 +86,8 @@ def is_gone(process):
 
 
 class Server:
+    replicas = 1
+
     def __init__(self, process, port, log, key):
         self.process, self._log = process, log
         self.url, self.key = f"http://127.0.0.1:{port}", key
@@ -100,6 +102,12 @@ class Server:
 
     def engine(self):
         return next(each for each in self.family() if each.name() == "llama-server")
+
+    def computing(self):
+        """The engine's process that is at work now. vLLM keeps it below its server."""
+        before = {each: each.cpu_times().user for each in self.family()}
+        time.sleep(0.3)
+        return max(before, key=lambda each: each.cpu_times().user - before[each])
 
     def worker(self):
         [worker] = self.process.children()

@@ -17,8 +17,8 @@ _ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 
 
 class AccessLog:
-    def __init__(self, app: ASGIApp, prefix: str) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, prefix: str, tags_replies: bool = True) -> None:
+        self._app, self._tags_replies = app, tags_replies
         self._quiet = {prefix + path for path in (*HEALTH_PATHS, "/metrics")}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,7 +34,9 @@ class AccessLog:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if self._tags_replies:
+                    tag = b"x-request-id", request_id.encode()
+                    message["headers"] = [*message["headers"], tag]
             await send(message)
 
         try:
@@ -44,7 +46,7 @@ class AccessLog:
                 path, seconds = scope["path"][:200], round(time.monotonic() - began, 3)
                 fields = {"request_id": request_id, "method": scope["method"], "path": path}
                 fields |= {"status": status, "seconds": seconds, "key": notes.get("key")}
-                fields |= _generation(notes["sequences"]) if "sequences" in notes else {}
+                fields |= notes.get("generation") or generation_fields(notes)
                 line = "%s %a %d in %.2f s (%s)"
                 _log.info(
                     line,
@@ -57,7 +59,10 @@ class AccessLog:
                 )
 
 
-def _generation(sequences: Sequences) -> dict[str, object]:
+def generation_fields(notes: dict[str, Any]) -> dict[str, object]:
+    sequences: Sequences | None = notes.get("sequences")
+    if not sequences:
+        return {}
     finished = sequences.finished.values()
     return {
         "model": sequences.route.full_name,

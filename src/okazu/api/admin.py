@@ -14,6 +14,7 @@ from okazu.generation import RequestError, client_left
 from okazu.runner.live import put_adapter, remove_adapter
 from okazu.runner.runner import Runner
 from okazu.store.archives import MAX_BYTES
+from okazu.store.entries import Entry
 from okazu.store.lock import LockedAdapter
 
 _uploads = Uploads()
@@ -44,22 +45,25 @@ async def _list(request: Request) -> Response:
 
 
 async def _upload(request: Request) -> Response:
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        message = f"The upload is over {MAX_BYTES // 2**30} GB. Build it into the Bento instead."
-        raise RequestError(message, status=413, code="request_too_large")
     supervisors = runner_of(request).supervisors.values()
     used = (
         a for s in supervisors for a in (*s.adapters.values(), *s.resident, *s.admission.needed())
     )
     _uploads.tidy({adapter.version for adapter in used})
+    return JSONResponse({"tag": (await received(request, _uploads)).tag}, 201)
+
+
+async def received(request: Request, uploads: Uploads) -> Entry:
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        message = f"The upload is over {MAX_BYTES // 2**30} GB. Build it into the Bento instead."
+        raise RequestError(message, status=413, code="request_too_large")
     try:
         with file_errors_explained():
-            entry = await _uploads.receive(request.stream())
+            return await uploads.receive(request.stream())
     except (ClientDisconnect, TimeoutError):
         raise client_left() from None
     except OkazuError as error:
         raise RequestError(str(error)) from None
-    return JSONResponse({"tag": entry.tag}, 201)
 
 
 async def _put(request: Request) -> Response:

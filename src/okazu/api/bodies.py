@@ -56,7 +56,7 @@ class Fields(BaseModel):
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
     """The content type is not read, because `curl -d` sends JSON as a form."""
-    body = await _bytes(request)
+    body = await read_bytes(request)
     if len(body) > _QUICK_BODY:  # A large schema takes seconds to check.
         return await asyncio.get_running_loop().run_in_executor(_CHECKER, parsed, body, kind)
     return parsed(body, kind)
@@ -84,7 +84,7 @@ def parsed(text: bytes | bytearray, kind: type[Body]) -> Body:
         raise _explained(error.errors(include_url=False)[0]) from None
 
 
-async def _bytes(request: Request) -> bytearray:
+async def read_bytes(request: Request) -> bytearray:
     global _arriving
     too_large = RequestError(
         f"The body is over {MAX_BODY_BYTES // 2**20} MB. Split the request.",

@@ -11,7 +11,7 @@ from okazu.api.bodies import SLOW_CLIENT_SECONDS
 from okazu.store.archives import unpack
 from okazu.store.entries import Entry
 
-_UNUSED_SECONDS = 600
+UNUSED_SECONDS = 600
 
 
 class Uploads:
@@ -39,7 +39,11 @@ class Uploads:
 
     def tidy(self, versions_in_use: Collection[str]) -> None:
         for tag, entry in list(self.entries.items()):
-            is_old = time.time() - entry.path.stat().st_mtime > _UNUSED_SECONDS
+            is_old = time.time() - entry.path.stat().st_mtime > UNUSED_SECONDS
             if is_old and entry.version not in versions_in_use:
                 del self.entries[tag]
                 shutil.rmtree(entry.path)
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()

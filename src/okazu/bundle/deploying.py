@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import bentoml
@@ -12,7 +12,8 @@ from bentoml.exceptions import CloudRESTApiClientError, NotFound
 
 from okazu.bundle.building import bentoml_errors
 from okazu.bundle.cargo import source_folder
-from okazu.bundle.targets import bentocloud, compose, kubernetes, skypilot
+from okazu.bundle.exports import Export, export_of, upload
+from okazu.bundle.targets import bentocloud, compose, kubernetes, ray, skypilot
 from okazu.bundle.targets.order import Order, Plan
 from okazu.errors import OkazuError
 from okazu.progress import warn
@@ -35,11 +36,22 @@ TARGETS: Mapping[str, _Target] = {
     "kubernetes": _Target(kubernetes.plan, ("image", "max_replicas", "secret"), pulls=True),
     "skypilot": _Target(skypilot.plan, ("image", "max_replicas"), pulls=True),
     "bentocloud": _Target(bentocloud.plan, ("max_replicas", "secret")),
+    "ray": _Target(
+        ray.plan, ("image", "max_replicas", "secret", "storage", "address", "host", "port")
+    ),
 }
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?")
 _IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
 _SECRET = re.compile(r"\w[\w.-]*", re.ASCII)
 _HEAD = "# Written by `okazu deploy`, which replaces it unless you have edited it ({digest}).\n"
+
+
+def check_options(target: str, options: Mapping[str, object]) -> None:
+    for option, value in options.items():
+        if value is not None and option not in ("name", "replicas", *TARGETS[target].options):
+            raise OkazuError(
+                f"--{option.replace('_', '-')} means nothing to {target}. Leave it out."
+            )
 
 
 def order_for(
@@ -51,12 +63,10 @@ def order_for(
     replicas: int | None,
     max_replicas: int | None,
     secret: str | None,
+    storage: str | None,
+    host: str | None,
+    port: int | None,
 ) -> Order:
-    for option, value in {"image": image, "max_replicas": max_replicas, "secret": secret}.items():
-        if value is not None and option not in TARGETS[target].options:
-            raise OkazuError(
-                f"--{option.replace('_', '-')} means nothing to {target}. Leave it out."
-            )
     first = next(iter(Lock.of(source_folder(bento)).models))
     stem = first if bento.tag.name == "okazu" else bento.tag.name  # Every project starts as okazu.
     name = name or re.sub(r"[^a-z0-9]+", "-", stem)[:40].strip("-")
@@ -72,7 +82,9 @@ def order_for(
     if max_replicas and max_replicas < replicas:
         raise OkazuError(f"--max-replicas is below the {replicas} of --replicas. Raise it.")
     tag, most = str(bento.tag), max_replicas or replicas + 2
-    return Order(name, tag, bento.info.entry_service, image or tag, needs, replicas, most, secret)
+    order = Order(name, tag, bento.info.entry_service, image or tag, needs, replicas, most, secret)
+    export = export_of(bento, storage) if storage else None
+    return replace(order, export=export, host=host or order.host, port=port or order.port)
 
 
 def write_files(plan: Plan, folder: Path, *, force: bool) -> list[Path]:
@@ -90,6 +102,12 @@ def write_files(plan: Plan, folder: Path, *, force: bool) -> list[Path]:
 
 def _headed(text: str) -> str:
     return _HEAD.format(digest=digest_of(text)[:8]) + text
+
+
+def export_for_ray(bento: bentoml.Bento, export: Export) -> None:
+    if own := [each["name"] for each in bento.info.schema["routes"] if each["name"] != "prompt"]:
+        warn(f"Ray serves okazu's routes only, and not {', '.join(own)} of service.py.")
+    upload(bento, export)
 
 
 def logged_in() -> bool:

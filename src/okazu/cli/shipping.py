@@ -93,7 +93,7 @@ def containerize(
 @click.command()
 @click.argument(
     "target",
-    type=click.Choice(["compose", "kubernetes", "skypilot", "bentocloud"], case_sensitive=False),
+    type=click.Choice(["compose", "kubernetes", "skypilot", "bentocloud", "ray"], case_sensitive=False),
 )
 @click.option("--bento", "tag", help="Default: the newest one of this project, or a new one.")
 @click.option("--image", help="The image as the target pulls it. Default: the Bento's tag.")
@@ -101,30 +101,45 @@ def containerize(
 @click.option("--replicas", type=click.IntRange(1, 1000), help="Default: 1; compose on CPUs, 2.")
 @click.option("--max-replicas", type=click.IntRange(1, 1000), help="Default: two more.")
 @click.option("--secret", help="The name of a secret in Kubernetes or BentoCloud.")
+@click.option("--address", help="Ray's head, as HOST:6379. Default: the cluster of this machine.")
+@click.option("--storage", help="A folder or URL that every Ray node reads. Default: in --out.")
+@click.option("--host", help="Where Ray's head listens. Default: 127.0.0.1.")
+@click.option("--port", type=click.IntRange(1, 65535), help="Of Ray's head. Default: 3000.")
 @click.option(
     "--out", type=click.Path(file_okay=False, path_type=Path), help="Default: deploy/TARGET."
 )
 @click.option("--force", is_flag=True, help="Replace files that you have edited.")
-@click.option("--dry-run", is_flag=True, help="Only write the files, even when logged in.")
+@click.option("--dry-run", is_flag=True, help="Write the files, and deploy nothing.")
 def deploy(
     target: str, tag: str | None, out: Path | None, force: bool, dry_run: bool, **options: Any
 ) -> None:
     """Write what a target needs, sized from the model.
 
-    For bentocloud, it also deploys, if you are logged in.
+    It also deploys to Ray, and to BentoCloud if you are logged in.
     """
     from okazu.bundle import deploying
 
-    order = deploying.order_for(target, _bento(tag), **options)
-    plan, needs = deploying.TARGETS[target].plan(order), order.needs
+    deploying.check_options(target, options)
+    address = options.pop("address")
     folder = out or Path(os.path.relpath(this_project() / "deploy" / target))
+    if target == "ray":
+        options["storage"] = options["storage"] or str(folder / "bentos")
+    bento = _bento(tag)
+    order = deploying.order_for(target, bento, **options)
+    plan, needs = deploying.TARGETS[target].plan(order), order.needs
     files = deploying.write_files(plan, folder, force=force)
     gpus = f", {needs.gpus} GPU(s) of {needs.gpu_gib} GiB or more" if needs.gpus else ""
     click.echo(
         f"Wrote {', '.join(map(str, files))} for {order.bento}.\nEach replica takes {needs.cores} "
         f"cores, {needs.memory_gib} GiB{gpus}, and runs {needs.concurrency} requests at once."
     )
-    if target == "bentocloud" and not dry_run and deploying.logged_in():
+    if order.export:
+        deploying.export_for_ray(bento, order.export)
+    if target == "ray" and not dry_run:
+        from okazu.cluster.driver import run
+
+        click.echo(f"Deployed {order.name}. It answers at {run(order, address)}")
+    elif target == "bentocloud" and not dry_run and deploying.logged_in():
         console = deploying.deploy_to_bentocloud(folder, order.name, update=bool(options["name"]))
         click.echo(f"Deployed {order.name}. Follow it at {console}")
     else:

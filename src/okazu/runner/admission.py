@@ -6,7 +6,7 @@ from collections.abc import Container
 from copy import copy
 
 from okazu.engines.contract import Capacity, ServedAdapter
-from okazu.generation import RequestError
+from okazu.generation import RequestError, queue_full
 from okazu.runner.scheduler import Ticket, release
 
 
@@ -25,6 +25,9 @@ class Admission:
     def is_idle(self) -> bool:
         return not self._running
 
+    def is_loaded(self, adapter: ServedAdapter | None) -> bool:
+        return not adapter or adapter in self._resident
+
     def needed(self) -> list[ServedAdapter]:
         """The adapters of what runs, then of what waits, in order."""
         return list(dict.fromkeys(t.adapter for t in (*self._running, *self._waiting) if t.adapter))
@@ -42,15 +45,11 @@ class Admission:
                 "Split it, or raise OKAZU_MAX_QUEUE."
             )
         if len(self._waiting) + len(self._running) + count > limit and not owed:
-            raise RequestError(
-                "The queue is full. Try again shortly, or raise OKAZU_MAX_QUEUE.",
-                status=429,
-                code="queue_full",
-            )
+            raise queue_full()
         loop, now = asyncio.get_running_loop(), time.monotonic()
         turns = {Ticket(adapter, now): loop.create_future() for _ in range(count)}
         self._waiting |= turns
-        if adapter and adapter not in self._resident:
+        if not self.is_loaded(adapter):
             self.attention.set()
         self._release()
         return turns
@@ -93,5 +92,5 @@ class Admission:
             if not turn.done():  # A cancelled one is about to leave.
                 turn.set_result(None)
         first = next(iter(self._waiting), None)
-        if first and first.adapter and first.adapter not in self._resident:
+        if first and not self.is_loaded(first.adapter):
             self.attention.set()

@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
+from types import SimpleNamespace
+from typing import cast
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -36,6 +38,7 @@ class Tally:
     queue_depth: int = 0
     running: int = 0
     requests: int = 0
+    cold_requests: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     errors: Counter[str] = field(default_factory=Counter)
@@ -53,12 +56,14 @@ class ModelTally:
 
 def metrics_text(models: Mapping[str, ModelTally]) -> str:
     # prometheus_client's own counters would go to BentoML's files, which no other host reads.
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Tallies(models))
-    return generate_latest(registry).decode()
+    return exposition(_Tallies(models).collect())
 
 
-class _Tallies(Collector):
+def exposition(families: Iterable[Metric]) -> str:
+    return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: families))).decode()
+
+
+class _Tallies:
     def __init__(self, models: Mapping[str, ModelTally]) -> None:
         self._models = models
 
@@ -70,6 +75,7 @@ class _Tallies(Collector):
             (GaugeMetricFamily, "queue_depth", "Sequences that wait for their turn."),
             (GaugeMetricFamily, "running", "Sequences in the engine."),
             (CounterMetricFamily, "requests", "Requests, with those that failed."),
+            (CounterMetricFamily, "cold_requests", "Requests whose adapter was not loaded."),
             (CounterMetricFamily, "prompt_tokens", "Tokens read, for finished sequences."),
             (CounterMetricFamily, "completion_tokens", "Tokens written, for finished sequences."),
         ):

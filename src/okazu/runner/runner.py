@@ -12,7 +12,7 @@ from okazu.engines.hardware import Hardware
 from okazu.engines.sizing import shares
 from okazu.engines.table import check_fields
 from okazu.errors import about
-from okazu.generation import Chat, GenerationRequest, RequestError
+from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout
 from okazu.runner.checks import check_request
 from okazu.runner.filters import Filters
 from okazu.runner.metrics import metrics_text
@@ -26,11 +26,17 @@ from okazu.store.lock import LockedAdapter, LockedModel
 
 
 class Runner:
-    def __init__(self, locked: Mapping[str, LockedModel], store: Store, settings: Settings) -> None:
+    def __init__(
+        self,
+        locked: Mapping[str, LockedModel],
+        store: Store,
+        settings: Settings,
+        hardware: Hardware | None = None,
+    ) -> None:
         """It starts nothing, and refuses what could not start."""
         self.locked, self.store, self.settings = locked, store, settings
         models = [served_model(name, model, store) for name, model in locked.items()]
-        hardware = Hardware.detect()
+        hardware = hardware or Hardware.detect()
         self.routes, self.supervisors = Routes(), {}
         for model, share in zip(models, shares(models, settings.max_resident), strict=True):
             own, part = locked[model.name], replace(hardware, share=share)
@@ -87,6 +93,7 @@ class Runner:
         supervisor = self.supervisors[route.model]
         tally = supervisor.tally.adapters[route.adapter.name if route.adapter else ""]
         tally.requests += 1
+        tally.cold_requests += not supervisor.admission.is_loaded(route.adapter)
         try:
             requests = [shaped(each, route.behaviour, index) for index, each in enumerate(requests)]
             for request in requests:
@@ -108,7 +115,7 @@ class Runner:
             chat = supervisor.session.model.templated(route.adapter, chat)
             return await supervisor.session.render(chat, for_answer=for_answer)
         except TimeoutError:
-            raise RequestError("Try again later.", status=503, code="queue_timeout") from None
+            raise queue_timeout(self.settings.queue_timeout) from None
         finally:
             supervisor.admission.leave(ticket)
 

@@ -15,6 +15,7 @@ from okazu.generation import (
     RequestError,
     client_left,
     joined,
+    queue_timeout,
 )
 from okazu.runner.routing import Route
 from okazu.runner.scheduler import Ticket
@@ -93,11 +94,7 @@ class Sequences:
             later = asyncio.get_running_loop().call_later
             self._deadline = later(self._timeout, self._expire, extensions + 1)
             return
-        message = (
-            f"The request waited {self._timeout:g} s for its turn. Try again later, or raise "
-            "OKAZU_QUEUE_TIMEOUT."
-        )
-        self._fail(RequestError(message, status=503, code="queue_timeout"))
+        self._fail(queue_timeout(self._timeout))
 
     def _fail(self, error: Exception) -> None:
         if not self.error:

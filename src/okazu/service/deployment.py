@@ -36,14 +36,14 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
         for warning in unknown_variables():
             warn(warning)
         _check_address(settings)
-        served = _locked(project, settings) if frozen else ready_to_serve(project, settings)
+        served = served_by_bento(project, settings) if frozen else ready_to_serve(project, settings)
         Runner(served, Store.open(), settings)  # It refuses what could not start.
     os.environ["OKAZU_MODELS"] = ",".join(served)
     hand_over(served)
     accept_failure_reports()
 
 
-def _locked(project: Path, settings: Settings) -> dict[str, LockedModel]:
+def served_by_bento(project: Path, settings: Settings) -> dict[str, LockedModel]:
     served = Lock.of(project).select(settings.models)
     for name, model in served.items():
         if settings.engine not in (None, model.engine):

@@ -24,3 +24,11 @@ def format_logs(settings: Settings) -> None:
     if settings.log_format == "json" or not (settings.log_format or sys.stdout.isatty()):
         for handler in logging.getLogger("bentoml").handlers:
             handler.setFormatter(_Json())
+
+
+def log_to_stderr(settings: Settings) -> None:
+    """For a process that BentoML did not set up."""
+    log = logging.getLogger("bentoml")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    format_logs(settings)

@@ -7,7 +7,8 @@ from typing import Self
 from okazu.errors import OkazuError
 from okazu.store.digests import digest_of, file_digest
 from okazu.store.documents import Document, Record
-from okazu.store.entries import Entry, Store
+from okazu.store.entries import MANIFEST, Entry, Store
+from okazu.store.manifest import Manifest
 
 CONTENTS_FILE = "okazu.bento.json"
 _FIX = "Import the Bento again after `bentoml models delete {tag}`, or pull its image again."
@@ -47,6 +48,17 @@ class Contents(Document):
                     + _FIX.format(tag=entry.tag)
                 )
         check_digests(entries, _FIX)
+
+    def check_copy(self, tag: str, folder: Path, fix: str) -> None:
+        """Of one entry, before it enters a store."""
+        if not (folder / MANIFEST).exists():
+            raise OkazuError(f"{tag} is missing. {fix}")
+        entry = Entry(folder, Manifest.read(folder / MANIFEST, fix=fix))
+        if fingerprint(entry) != self.entries[tag]:
+            raise OkazuError(f"{tag} is not what this Bento was built with. {fix}")
+        for name, file in entry.manifest.files.items():
+            if not (folder / name).is_file() or file_digest(folder / name) != file.sha256:
+                raise OkazuError(f"{name} of {tag} is missing or was altered. {fix}")
 
 
 def fingerprint(entry: Entry) -> str:

@@ -134,6 +134,15 @@ class Store:
                 self._publish(draft, tag, manifest)
         return self.get(tag)
 
+    def adopt(self, tag: str, copy: Callable[[Path], None]) -> None:
+        """If the entry is missing, `copy` fills an empty folder with another store's."""
+        if self.has(tag):
+            return
+        with self._staging() as draft:
+            if not self.has(tag):
+                copy(draft)
+                self._publish(draft, tag, Manifest.read(draft / MANIFEST, fix="Copy it again."))
+
     def delete(self, tag: str) -> None:
         path = self._path(tag)
         with self._staging() as trash:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from okazu.bundle.targets.order import DRAIN_SECONDS, KEY, PORT, Order, Plan, yaml_text
+from okazu.bundle.targets.order import DRAIN_SECONDS, KEY, PORT, USER, Order, Plan, yaml_text
 
-_USER = 1034  # BentoML's
 _UNLISTED_SECONDS = 10
 """For which a stopping pod still takes requests, while the Service learns of it."""
 
@@ -73,8 +72,8 @@ def _pod(order: Order, key: dict[str, str]) -> dict[str, Any]:
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
+            "runAsUser": USER,
+            "runAsGroup": USER,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "terminationGracePeriodSeconds": _UNLISTED_SECONDS + DRAIN_SECONDS,

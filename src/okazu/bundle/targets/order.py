@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import yaml
 
+from okazu.bundle.exports import Export
 from okazu.store.contents import Needs
 
 PORT = 3000
 DRAIN_SECONDS = 300
 KEY = "OKAZU_API_KEY"
+USER = 1034  # BentoML's
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Order:
     replicas: int
     max_replicas: int
     secret: str | None = None
+    export: Export | None = None
+    host: str = "127.0.0.1"
+    port: int = PORT
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,12 @@ class Plan:
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def yaml_text(*documents: object) -> str:

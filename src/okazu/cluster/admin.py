@@ -1,0 +1,75 @@
+"""The admin routes that change adapters, for all replicas at once."""
+
+import asyncio
+import secrets
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from okazu.api.admin import AdapterRequest, received
+from okazu.api.bodies import parsed, read_bytes
+from okazu.api.uploads import UNUSED_SECONDS, Uploads
+from okazu.cluster.calls import Call
+from okazu.cluster.changes import Change, Journal
+from okazu.cluster.relay import replica_lost
+from okazu.generation import RequestError
+from okazu.store.archives import pack
+
+
+class Admin:
+    def __init__(self, replicas: Any, release: str) -> None:
+        self.journal = Journal(release, secrets.token_hex(8))
+        self._replicas, self._changing = replicas, asyncio.Lock()
+        self._changes: dict[tuple[str, str], Change] = {}
+        self._uploads: dict[str, tuple[Any, float]] = {}
+
+    async def upload(self, request: Request) -> Response:
+        entry = await received(request, uploads := Uploads())
+        with tempfile.NamedTemporaryFile() as archive:
+            await asyncio.to_thread(pack, entry, archive)
+            archive.flush()
+            held = await asyncio.to_thread(lambda: ray.put(Path(archive.name).read_bytes()))
+        uploads.close()
+        now = time.monotonic()
+        self._uploads = {tag: each for tag, each in self._uploads.items() if each[1] > now}
+        self._uploads[entry.tag] = held, now + UNUSED_SECONDS
+        return JSONResponse({"tag": entry.tag}, 201)
+
+    async def change(self, request: Request) -> Response:
+        body, upload = bytes(await read_bytes(request)), None
+        model = request.query_params.get("model")
+        if request.method == "PUT":
+            wanted = parsed(body, AdapterRequest)
+            if wanted.tag not in self._uploads:
+                message = "Each node has a store of its own. Upload it to /admin/entries first."
+                raise RequestError(message, status=404, code="entry_not_found", param="tag")
+            model, upload = wanted.model, self._uploads[wanted.tag][0]
+        call = Call(request.method, request.scope["path"], request.scope["query_string"], body)
+        change = Change(0, request.path_params["name"][:100].lower(), call, upload)
+        # The client may leave, but a change that one replica has made must reach them all.
+        return await asyncio.shield(self._roll_out(change, model or ""))
+
+    async def _roll_out(self, change: Change, model: str) -> Response:
+        async with self._changing:
+            change = replace(change, number=self.journal.last + 1)
+            try:
+                response: Response = await self._replicas.attempt.remote(change, self.journal)
+            except (RayError, RayServeException):
+                raise replica_lost() from None
+            if response.status_code != 200:
+                return response
+            self._changes.pop((change.name, model), None)
+            self._changes[change.name, model] = change
+            changes = ray.put(list(self._changes.values()))
+            self.journal = replace(self.journal, last=change.number, changes=changes)
+            others = self._replicas.broadcast("follow", self.journal)
+            results = await others.results_async(return_exceptions=True)
+            return next((each for each in results if isinstance(each, Response)), response)

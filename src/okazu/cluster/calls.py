@@ -1,0 +1,68 @@
+"""An HTTP request as a value that travels to a replica, and what comes back."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Scope
+
+
+@dataclass(frozen=True)
+class Call:
+    """It has no headers, so no key leaves the gateway."""
+
+    method: str
+    path: str
+    query: bytes = b""
+    body: bytes = b""
+
+    async def answered(self, app: ASGIApp, notes: dict[str, Any]) -> AsyncGenerator[list[Message]]:
+        """The app's messages, as many at once as have come. To close this is to disconnect."""
+        scope: Scope = {"type": "http", "method": self.method, "path": self.path, "headers": []}
+        scope |= {"query_string": self.query, "okazu": notes}
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": self.body})
+        sent: list[Message] = []
+        changed = asyncio.Event()
+
+        async def send(message: Message) -> None:
+            if sent and sent[-1]["type"] == message["type"] == "http.response.body":
+                message = {**message, "body": sent.pop()["body"] + message["body"]}
+            sent.append(message)
+            changed.set()
+
+        task = asyncio.ensure_future(app(scope, inbox.get, send))
+        task.add_done_callback(lambda _: changed.set())
+        try:
+            while sent or not task.done():
+                if not sent:
+                    changed.clear()
+                    await changed.wait()
+                    continue
+                batch, sent = sent, []
+                yield batch
+            task.result()
+        finally:
+            task.cancel()
+
+    async def response(self, app: ASGIApp) -> Response:
+        start, *parts = [each async for batch in self.answered(app, {}) for each in batch]
+        response = Response(b"".join(each["body"] for each in parts), start["status"])
+        response.raw_headers = start["headers"]
+        return response
+
+
+@dataclass(frozen=True)
+class Taken:
+    """A replica's first word, with the full name of the model that the call asked for."""
+
+    model: str | None
+
+
+@dataclass(frozen=True)
+class Part:
+    messages: list[Message]
+    generation: dict[str, object] = field(default_factory=dict)
+    """For the access log, with the last part."""

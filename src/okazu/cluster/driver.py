@@ -1,0 +1,104 @@
+"""Deploy to a running cluster, and wait until every replica serves."""
+
+import ipaddress
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+
+from okazu.bundle.targets import ray as target
+from okazu.bundle.targets.order import Order
+from okazu.errors import OkazuError
+from okazu.progress import step, warn
+from okazu.settings import load_settings
+
+
+def run(order: Order, address: str | None) -> str:
+    """The URL at which it answers."""
+    with _connected(address):
+        import ray
+        from ray import serve
+
+        from okazu.cluster.application import assembled
+
+        wanted = {"CPU": order.needs.cores, "GPU": order.needs.gpus}
+        wanted["memory"] = order.needs.memory_gib * 2**30
+        _check_room(order, wanted)
+        free = ray.available_resources()
+        surge = all(free.get(name, 0) >= count for name, count in wanted.items())
+        serve.start("HeadOnly", {"host": order.host, "port": order.port})
+        # Serve keeps the address with which it first started.
+        http = serve.context._get_global_client().http_config
+        if (http.host, http.port) != (order.host, order.port):
+            warn(f"Serve stays on {http.host}, port {http.port}, until `serve shutdown`.")
+        settings, args = load_settings(), target.arguments(order)
+        keys = {"api_key": settings.api_key, "admin_key": settings.admin_key}
+        args["settings"] |= {name: value for name, value in keys.items() if value}
+        if not settings.api_key and not _is_loopback(http.host):
+            warn("unless the head node has an OKAZU_API_KEY, anyone can use the model. Set one.")
+        application = assembled(args, target.deployments(order, surge=surge))
+        try:
+            with step(f"Starting {order.replicas} replica(s)"):
+                serve.run(application, name=order.name)
+        except (RuntimeError, serve.exceptions.RayServeException) as error:
+            raise OkazuError(f"Ray could not start {order.name}: {_cause(error)}") from None
+        head = next(each for each in ray.nodes() if "node:__internal_head__" in each["Resources"])
+        host = head["NodeManagerAddress"] if http.host == "0.0.0.0" else http.host
+        return f"http://{host}:{http.port}/v1"
+
+
+@contextmanager
+def _connected(address: str | None) -> Iterator[None]:
+    if not find_spec("ray"):
+        raise OkazuError(
+            f'Ray is not installed. Run `pip install "ray[serve]=={target.VERSION}"`, here and on '
+            "every node, or give --dry-run."
+        )
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    if "://" in address:
+        raise OkazuError(
+            f"{address} is not a head node's own address. Run this on a node, with --address "
+            "HOST:6379; or from here run `serve deploy serve.yaml --address http://HOST:8265`."
+        )
+    os.environ.update(target.QUIET)
+    import ray
+    import ray.serve
+
+    logging.getLogger("ray.serve").disabled = True
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise OkazuError(
+            f"Cannot join a Ray cluster: {str(error).partition('. ')[0].rstrip('.')}. Run this on "
+            "a node of one (see docs/scaling.md), or give --dry-run to write the files only."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_room(order: Order, wanted: dict[str, int]) -> None:
+    import ray
+
+    nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
+    room = sum(min(node.get(key, 0) // n for key, n in wanted.items() if n) for node in nodes)
+    if room < order.replicas:
+        warn(
+            f"the cluster has room for {room:g} of {order.replicas} replica(s), so this waits for "
+            "more nodes. Add them, or lower --replicas."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _cause(error: Exception) -> str:
+    """Ray hands over a replica's failure as the text of its traceback."""
+    _, found, ours = str(error).rpartition("OkazuError: ")
+    last = str(error).strip().splitlines()[-1]
+    return ours.strip() if found else f"{last.rstrip('.')}. `serve status` shows more."

@@ -1,0 +1,206 @@
+"""Faults, routing and updates on a real cluster, with the fake engine. tests/api has the real."""
+
+import json
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import openai
+import pytest
+
+from tests.harness.cluster import RAY, ray_cluster
+from tests.harness.processes import okazu, refusal, run, until
+from tests.harness.projects import append, example_project
+
+pytestmark = pytest.mark.full
+SETTINGS = {
+    "OKAZU_API_KEY": "key",
+    "OKAZU_ADMIN_KEY": "admin",
+    "OKAZU_MAX_QUEUE": 8,
+    "OKAZU_MAX_RESIDENT": 4,
+}
+NAMES, SLOTS = [f"a{index}" for index in range(6)], 4
+TWO = ["--replicas", 2, "--max-replicas", 2]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, entries):
+    project = example_project(tmp_path_factory.mktemp("cluster"))
+    append(project / "models/smollm2-q4.yaml", f"slots: {SLOTS}")
+    for name in NAMES:
+        (project / f"adapters/{name}.yaml").write_text("base: smollm2\nsource: ./cron")
+    okazu(project, "build", "smollm2-q4")
+    return project
+
+
+@pytest.fixture(scope="module")
+def cluster(project, fake):
+    """A head that has no room for a replica, and two nodes."""
+    with ray_cluster(0, 2, 2, dashboard=True, FAKE_TOKEN_SECONDS=0.01, **fake) as cluster:
+        cluster.deploy(project, *TWO, **SETTINGS)
+        yield cluster
+
+
+def weights(cluster, name):
+    return cluster.answer(name, "Hi", max_tokens=1).strip()
+
+
+@contextmanager
+def under_load(users, work):
+    """What `work` returned or raised, with the time at which each call began."""
+    done, results = threading.Event(), []
+
+    def user():
+        while not done.is_set():
+            began = time.monotonic()
+            try:
+                results.append((began, work()))
+            except Exception as error:
+                results.append((began, error))
+            time.sleep(0.05)
+
+    with ThreadPoolExecutor(users) as pool:
+        for _ in range(users):
+            pool.submit(user)
+        try:
+            yield results
+        finally:
+            done.set()
+
+
+def test_each_node_has_the_served_entries_in_its_own_store(cluster):
+    assert not list(cluster.nodes[0].store.glob("*"))
+    for node in cluster.nodes[1:]:
+        names = {each.name for each in node.store.iterdir()}
+        assert "smollm2-q4" in names and "smollm2" not in names
+
+
+def test_keys_guard_every_route_but_health(cluster):
+    for route in ("/v1/models", "/metrics", "/admin/adapters", "/nothing"):
+        assert cluster.status(route) == 401
+    assert cluster.call("GET", "/admin/adapters").status_code == 401
+    assert cluster.call("GET", "/admin/adapters", key="admin").status_code == 200
+    assert {cluster.status(route) for route in ("/livez", "/readyz", "/playground")} == {200}
+
+
+def test_the_log_has_the_request_and_not_its_text(cluster):
+    body = {"model": "a0", "prompt": "a private matter", "max_tokens": 3}
+    reply = cluster.call("POST", "/v1/completions", body, headers={"X-Request-ID": "abc"})
+    assert reply.headers["x-request-id"] == "abc"
+    [line] = until(lambda: [each for each in cluster.log.splitlines() if '"abc"' in each])
+    expected = {"model": "smollm2-q4:a0", "completion_tokens": 3, "key": 1}
+    assert expected.items() <= json.loads(line).items()
+    assert "private matter" not in cluster.log
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_the_slot(cluster, stream):
+    before = cluster.metric("okazu_errors_total", code="client_left") if stream else 0
+    if stream:
+        with cluster.ask("a0", "Hi", stream=True, max_tokens=4000) as chunks:
+            next(chunks)
+            assert cluster.metric("okazu_running") == 1
+    else:
+        with pytest.raises(openai.APITimeoutError):
+            cluster.ask("a0", "Hi", max_tokens=4000, timeout=1)
+    until(lambda: cluster.metric("okazu_running") == 0, 10)
+    assert cluster.metric("okazu_errors_total", code="client_left") == before + 1
+
+
+def test_overload_fills_every_replica_and_then_gets_429(cluster):
+    def ask(_):
+        body = {"model": "a0", "prompt": "Hi", "max_tokens": 400}
+        return cluster.call("POST", "/v1/completions", body)
+
+    with ThreadPoolExecutor(30) as pool:
+        pending = pool.map(ask, range(30))
+        until(lambda: cluster.metric("okazu_running") >= 2 * SLOTS - 2)
+        assert cluster.status("/readyz") == 200
+        replies = list(pending)
+    refused = [each for each in replies if each.status_code != 200]
+    assert 8 <= len(replies) - len(refused) <= 2 * SLOTS + 8
+    assert {(each.status_code, each.headers["retry-after"]) for each in refused} == {(429, "1")}
+    assert cluster.metric("okazu_errors_total", code="queue_full") == len(refused)
+
+
+def test_most_requests_land_where_their_adapter_is_loaded(cluster):
+    """Eight adapters, with room for four on each replica. By chance, half would."""
+    names = random.Random(0).choices([*NAMES, "cron", "support"], k=300)
+    before = cluster.metric("okazu_cold_requests_total")
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda name: weights(cluster, name), names))
+    assert all(answer.startswith(name) for name, answer in zip(names, answers, strict=True))
+    cold = cluster.metric("okazu_cold_requests_total") - before
+    print(f"{cold:g} of {len(names)} found their adapter not loaded")
+    assert 0 < cold < 0.2 * len(names)
+
+
+def test_a_killed_node_fails_only_its_own_requests(cluster, project):
+    def ask():
+        chunks = list(cluster.ask("a0", "Hi", stream=True, max_tokens=300))
+        return chunks[-1].choices[0].finish_reason
+
+    with under_load(2 * SLOTS, ask) as results:
+        until(lambda: len(results) >= 2 * SLOTS)
+        time.sleep(1)
+        cluster.kill(cluster.nodes[1])
+        killed = time.monotonic()
+        until(lambda: sum(began > killed for began, _ in results) >= 3 * SLOTS, 120)
+    failed = [(began, each) for began, each in results if each != "length"]
+    assert 0 < len(failed) <= SLOTS
+    for began, error in failed:
+        assert began < killed
+        assert isinstance(error, openai.APIError) and error.code == "engine_stopped"
+
+
+def test_a_live_change_reaches_a_replica_that_starts_later(cluster, project):
+    (project / "adapters/a0.yaml").write_text("base: smollm2\nsource: ./support")
+    old = weights(cluster, "a0")
+    okazu(project, "live", "add", "a0", "--url", cluster.url, OKAZU_ADMIN_KEY="admin")
+    new = weights(cluster, "a0")
+    assert new != old
+    survivor = cluster.nodes[2]
+    cluster.add_node()
+    until(lambda: cluster.metric("okazu_engine_up") == 2, 180)
+    cluster.kill(survivor)
+    assert weights(cluster, "a0") == new
+    cluster.add_node()
+    until(lambda: cluster.metric("okazu_engine_up") == 2, 180)
+
+
+def test_a_new_bento_rolls_out_with_no_failed_request(cluster, project):
+    old = weights(cluster, "a1")
+    (project / "adapters/a1.yaml").write_text("base: smollm2\nsource: ./support")
+    okazu(project, "prepare", "smollm2-q4")
+    okazu(project, "build", "smollm2-q4")
+    with under_load(2, lambda: cluster.answer("a1", "Hi", max_tokens=50).split()[0]) as results:
+        cluster.deploy(project, *TWO, **SETTINGS)
+    with ThreadPoolExecutor(2 * SLOTS) as pool:
+        [new] = set(pool.map(lambda _: weights(cluster, "a1"), range(50)))
+    assert new != old
+    assert old in {each for _, each in results} <= {old, new}
+
+
+def test_a_node_that_cannot_read_the_export_says_so(cluster, project):
+    run(project, RAY.with_name("serve"), "shutdown", "-y", "-a", cluster.dashboard, **cluster.env)
+    okazu(project, "build", "smollm2-q8")
+    # It is in the memory of the command alone.
+    error = cluster.deploy(project, "--storage", "memory://here", command=refusal)
+    assert "Give a --storage that every node can read" in error
+
+
+def test_the_written_config_deploys_and_scales_on_load(cluster, project):
+    serve = [RAY.with_name("serve")]
+    run(project, *serve, "shutdown", "-y", "-a", cluster.dashboard, **cluster.env)
+    okazu(project, "build", "smollm2-q4")
+    cluster.deploy(project, "--dry-run", "--max-replicas", 2)
+    run(project, *serve, "deploy", "deploy/ray/serve.yaml", "-a", cluster.dashboard, **cluster.env)
+    until(lambda: cluster.status("/readyz") == 200, 180)
+    assert httpx.get(f"{cluster.url}/admin/adapters").status_code == 404
+    assert cluster.metric("okazu_engine_up") == 1
+    with under_load(2 * SLOTS, lambda: cluster.answer("a2", "Hi", max_tokens=100)) as results:
+        until(lambda: time.sleep(2) or cluster.metric("okazu_engine_up") == 2, 240)
+    assert all(each.startswith("a2") for _, each in results)
