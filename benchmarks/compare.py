@@ -5,27 +5,29 @@ result is the median of the rounds' ratios, with their range. It exits with 1 if
 """
 
 import argparse
-import asyncio
 import statistics
 import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import servers
 from servers import ADAPTERS
 
-from okazu.bench.figures import Level
 from okazu.bench.load import Load, Spread
-from okazu.bench.sending import send
 from okazu.engines.hardware import Hardware
 
 ONE = ADAPTERS[:1]
+# Where both sides share an engine, and so its cache, they get other prompts of the same length.
+FIXED = {"input": Spread(200, 0), "output": Spread(100, 0)}
 LOADS = {
-    "short": Load(ONE, 40, 1, input=Spread(4, 0), output=Spread(2, 0)),
-    "one user": Load(ONE, 4, 1),
-    "8 users": Load(ONE, 16, 8),
+    "short": Load(ONE, 20, 1, input=Spread(4, 0), output=Spread(2, 0)),
+    "one user": Load(ONE, 2, 1, **FIXED),
+    "8 users": Load(ONE, 8, 8, **FIXED),
+    "8 users, varied": Load(ONE, 16, 8),
+    "one user, varied": Load(ONE, 4, 1),
     "32 users": Load(ONE, 48, 32),
     "mixed": Load(ADAPTERS, 48, 32),
     # For servers that take a request at a time, whose rate does not depend on the queue.
@@ -48,7 +50,6 @@ def instant(project):
 
 SERVERS = {
     "okazu on llama.cpp": servers.okazu,
-    "llama-server, same flags": lambda p: servers.same_flags(p, "llamacpp"),
     "llama-server, conda-forge": lambda p: servers.llama_server(
         p, "", servers.packaged_llama_server()
     ),
@@ -56,7 +57,6 @@ SERVERS = {
     "llama-server, tuned": lambda p: servers.llama_server(p, TUNED_LLAMA),
     "transformers with PEFT": lambda p: servers.script(p, "transformers", "peft_pipeline.py"),
     "okazu on vLLM": lambda p: servers.okazu(p, "vllm"),
-    "vLLM, same flags": lambda p: servers.same_flags(p, "vllm"),
     # Left to compile its graphs, it takes many minutes to start on two cores.
     "vLLM, defaults": lambda p: servers.vllm_server(p, "--enforce-eager"),
     "vLLM, tuned": lambda p: servers.vllm_server(p, TUNED_VLLM, **TUNED_ENV),
@@ -94,18 +94,9 @@ def against(ours, load, peer, limit, measure="tokens/s", their_load=None):
     return Goal((ours, load), (peer, their_load or load), limit, measure)
 
 
-def overhead(ours, bare):
-    return [
-        against(ours, "one user", bare, 0.97),
-        against(ours, "8 users", bare, 0.97),
-        against(ours, "short", bare, 5, "first token, ms"),
-    ]
-
-
 LLAMA, VLLM = "okazu on llama.cpp", "okazu on vLLM"
 GROUPS = {
     "llamacpp": [
-        *overhead(LLAMA, "llama-server, same flags"),
         against(LLAMA, "mixed", "llama-server, conda-forge", 3),
         against(LLAMA, "mixed", "llama-server, native", 1.5),
         against(LLAMA, "mixed", "llama-server, tuned", 1.1),
@@ -113,28 +104,49 @@ GROUPS = {
         against(LLAMA, "mixed", "transformers with PEFT", 3, their_load="mixed, few"),
     ],
     "vllm": [
-        *overhead(VLLM, "vLLM, same flags"),
         against(VLLM, "mixed", "vLLM, defaults", 1.7),
         against(VLLM, "mixed", "vLLM, tuned", 0.97),
         against(VLLM, "mixed", VLLM, 0.9, their_load="32 users"),
-        against(VLLM, "8 users", "FastAPI with LLM.generate", 2, their_load="one user"),
+        against(VLLM, "8 users, varied", "FastAPI with LLM.generate", 2, their_load="one user, varied"),
     ],
     "service": [Goal(("okazu on a fake engine", "instant"), None, 20_000)],
 }
 
 
-def one_round(project, wanted, seed, levels):
-    for name in [name for name in SERVERS if name in wanted][:: -1 if seed % 2 else 1]:
-        with SERVERS[name](project) as server:
-            warm_up = Load(ADAPTERS, 8, 8, input=Spread(8, 0), output=Spread(2, 0))
-            asyncio.run(send(server.target, warm_up))
-            for title in wanted[name]:
-                load = replace(LOADS[title], seed=seed)
-                level = Level(load, asyncio.run(send(server.target, load)))
-                if level.errors:
-                    raise RuntimeError(f"{name}: {next(t for t in level.timings if t.error)}")
-                levels[name, title].append(level)
-                print(f"{name}, {title}: {level.tokens_per_second:.1f} tokens/s", file=sys.stderr)
+def measured(name, server, title, seed):
+    level = server.run(replace(LOADS[title], seed=seed))
+    if level.errors:
+        raise RuntimeError(f"{name}: {next(t for t in level.timings if t.error)}")
+    print(f"{name}, {title}: {level.tokens_per_second:.1f} tokens/s", file=sys.stderr)
+    return level
+
+
+def peers(project, goals, rounds):
+    wanted, levels = defaultdict(dict), defaultdict(list)
+    for name, title in filter(None, (each for g in goals for each in (g.ours, g.theirs))):
+        wanted[name][title] = None
+    for seed in range(rounds):
+        for name in [name for name in SERVERS if name in wanted][:: -1 if seed % 2 else 1]:
+            with SERVERS[name](project) as server:
+                server.warm_up()
+                for title in wanted[name]:
+                    levels[name, title].append(measured(name, server, title, seed))
+    return report(goals, levels)
+
+
+def overhead(project, engine, rounds):
+    """A few per cent show only in many short rounds, so both sides use one engine process."""
+    bare, levels = f"{engine}, bare", defaultdict(list)
+    goals = [against("okazu", title, bare, 0.97) for title in ("one user", "8 users")]
+    goals.append(against("okazu", "short", bare, 5, "first token, ms"))
+    with servers.okazu(project, engine) as server:
+        server.warm_up()
+        sides = [("okazu", server), (bare, servers.engine_within(server, project, engine))]
+        for number, goal in product(range(3 * rounds), goals):
+            for place, (name, side) in enumerate(sides[:: -1 if number % 2 else 1]):
+                title = goal.ours[1]
+                levels[name, title].append(measured(name, side, title, 2 * number + place))
+    return report(goals, levels)
 
 
 def report(goals, levels):
@@ -153,21 +165,18 @@ def report(goals, levels):
 
 
 def main():
+    jobs = {f"bare-{each}": (overhead, each) for each in ("llamacpp", "vllm")}
+    jobs |= {name: (peers, goals) for name, goals in GROUPS.items()}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(jobs)}")
     parser.add_argument("--rounds", type=int, default=3)
     options, met = parser.parse_args(), []
-    if unknown := set(options.groups) - set(GROUPS):
+    if unknown := set(options.groups) - set(jobs):
         parser.error(f"there is no group {unknown.pop()}")
     with tempfile.TemporaryDirectory() as folder:
         project = servers.write_project(Path(folder), ("llamacpp", "vllm", "transformers"))
-        for goals in (GROUPS[group] for group in options.groups or GROUPS):
-            wanted, levels = defaultdict(dict), defaultdict(list)
-            for name, title in filter(None, (each for g in goals for each in (g.ours, g.theirs))):
-                wanted[name][title] = None
-            for seed in range(options.rounds):
-                one_round(project, wanted, seed, levels)
-            met.append(report(goals, levels))
+        for job, subject in map(jobs.get, options.groups or jobs):
+            met.append(job(project, subject, options.rounds))
     sys.exit(not all(met))
 
 

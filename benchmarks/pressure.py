@@ -22,10 +22,6 @@ from okazu.bench.sending import send
 SECONDS, TIMES = 120, 20
 
 
-def run(server, load):
-    return Level(load, asyncio.run(send(server.target, load)))
-
-
 async def watched(server, load, route, seconds):
     """The timings, how long `route` took to answer meanwhile, and the server's memory."""
     sending = asyncio.create_task(send(replace(server.target, timeout=seconds), load))
@@ -65,7 +61,7 @@ def overload(folder):
     project, patience = write_project(folder / "overload"), 45
     with okazu(project, OKAZU_QUEUE_TIMEOUT="20", OKAZU_MAX_QUEUE="128") as server:
         peak = max(
-            (run(server, Load(["a0"], 2 * users, users)) for users in (11, 22)),
+            (server.run(Load(["a0"], 2 * users, users)) for users in (11, 22)),
             key=lambda level: level.tokens_per_second,
         )
         capacity = len(peak.good) / peak.seconds
@@ -92,11 +88,11 @@ def many_adapters(folder, rounds=5):
         for count in sorted(projects, reverse=seed % 2):
             with okazu(projects[count]) as server:
                 latency = statistics.median(
-                    t.ended for t in run(server, replace(busy, seed=seed)).good
+                    t.ended for t in server.run(replace(busy, seed=seed)).good
                 )
                 figures[count] += [(server.start_seconds, latency)] if seed >= 0 else []
                 if count == 1000:
-                    [timing] = run(server, replace(busy, models=["a0999"], requests=1)).good
+                    [timing] = server.run(replace(busy, models=["a0999"], requests=1)).good
                     cold.append(timing.ended)
     met = True
     for index, name in enumerate(("start-up", "a busy adapter's latency")):

@@ -1,5 +1,6 @@
 """The servers that are compared. All load the same files, from one project."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -10,10 +11,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import aiohttp
 import httpx
 import psutil
 
-from okazu.bench.sending import Target
+from okazu.bench.figures import Level
+from okazu.bench.load import Load, Spread
+from okazu.bench.sending import Target, send
 from okazu.engines import transformers, vllm
 from okazu.engines.child import OFFLINE, Child, run_tool
 from okazu.engines.hardware import Hardware
@@ -50,6 +54,12 @@ class Server:
     @property
     def root(self):
         return self.target.url.removesuffix("/v1")
+
+    def run(self, load):
+        return Level(load, asyncio.run(send(self.target, load)))
+
+    def warm_up(self):
+        self.run(Load(ADAPTERS, 16, 8, input=Spread(8, 0), output=Spread(2, 0)))
 
 
 def write_project(folder, engines=("llamacpp",), adapters=ADAPTERS):
@@ -88,18 +98,39 @@ def okazu(project, engine="llamacpp", **env):
 
 def same_flags(project, engine):
     """The engine alone, with all that okazu gives it but the socket."""
-    model, hardware, port = _model(project, engine), Hardware.detect(), _free_port()
+    model, hardware, port = served(project, engine), Hardware.detect(), _free_port()
     launch = ENGINES[engine].engine.launch(model, hardware, project / "engine.sock")
     args = list(launch.args)
     at = args.index(str(project / "engine.sock"))
     args[at - 1 : at + 1] = _address(port)
-    names = {each.name: {"model": f"{each.name}-{each.version}"} for each in model.adapters}
-    fields = _by_id if engine == "llamacpp" else names.get
-    return _peer([_program(engine), *args], launch.env, port, fields)
+    return _peer([_program(engine), *args], launch.env, port, _fields(project, engine))
+
+
+@dataclass(frozen=True)
+class _OnSocket(Target):
+    socket: str = ""
+
+    def session(self):
+        connector = aiohttp.UnixConnector(self.socket, limit=0, force_close=True)
+        headers = {"Content-Type": "application/json"}
+        return aiohttp.ClientSession(connector=connector, headers=headers)
+
+
+def engine_within(server, project, engine):
+    """The very process that this okazu runs, asked directly."""
+    words = (word for each in server.process.children(recursive=True) for word in each.cmdline())
+    path = next(word for word in words if word.endswith("engine.sock"))
+    return Server(_OnSocket("http://engine/v1", model_fields=_fields(project, engine), socket=path))
+
+
+def _fields(project, engine):
+    adapters = served(project, engine).adapters
+    names = {each.name: {"model": f"{each.name}-{each.version}"} for each in adapters}
+    return _by_id if engine == "llamacpp" else names.get
 
 
 def llama_server(project, flags="", program=None, **env):
-    model, port = _model(project, "llamacpp"), _free_port()
+    model, port = served(project, "llamacpp"), _free_port()
     files = ",".join(str(adapter.path) for adapter in model.adapters)
     command = [program or _program("llamacpp"), "--model", model.weights, "--lora", files]
     return _peer([*command, *_address(port), *flags.split()], env, port, _by_id)
@@ -115,14 +146,14 @@ def packaged_llama_server():
 
 
 def vllm_server(project, flags="", **env):
-    model, port = _model(project, "vllm"), _free_port()
+    model, port = served(project, "vllm"), _free_port()
     command = [_program("vllm"), "-P", "-m", vllm.ENTRY, "--model", model.weights, *_address(port)]
     command += ["--enable-lora", "--lora-modules", *(f"{a.name}={a.path}" for a in model.adapters)]
     return _peer([*command, *flags.split()], _VLLM | env, port, lambda name: {"model": name})
 
 
 def script(project, engine, name, **env):
-    model, port = _model(project, engine), _free_port()
+    model, port = served(project, engine), _free_port()
     adapters = json.dumps({each.name: str(each.path) for each in model.adapters})
     command = [_program(engine), "-P", PEERS / name, port, model.weights, adapters]
     return _peer(command, _VLLM | transformers.ENV | env, port, lambda name: {"model": name})
@@ -142,7 +173,7 @@ def _by_id(name):
     return {"lora": [{"id": ADAPTERS.index(name), "scale": 1}]}
 
 
-def _model(project, engine):
+def served(project, engine):
     return served_model(engine, Lock.of(project).models[engine], Store(_HOME / "models"))
 
 

@@ -84,5 +84,6 @@ def ray_cluster(*cpus, dashboard=False, **env):
             cluster.add_node(count, dashboard)
         try:
             yield cluster
-        finally:
+        except BaseException:
             print(cluster.log[-20_000:])
+            raise

@@ -107,7 +107,7 @@ class Replica:
             for change in await journal.changes:
                 if change.number > self._applied and not self._fault:
                     status = (await self._apply(change)).status_code
-                    # What a removal took away may have been added after this replica's Bento.
+                    # A removal takes the addition that it undid out of the journal.
                     if status != 200 and (status, change.call.method) != (404, "DELETE"):
                         self._fault = f"A replica could not load {change.name}. See its log."
                     self._gateway, self._applied = journal.gateway, change.number
