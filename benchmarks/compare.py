@@ -27,7 +27,7 @@ LOADS = {
     "one user": Load(ONE, 2, 1, **FIXED),
     "8 users": Load(ONE, 8, 8, **FIXED),
     "8 users, varied": Load(ONE, 16, 8),
-    "one user, varied": Load(ONE, 4, 1),
+    "few": Load(ONE, 4, 1),
     "32 users": Load(ONE, 48, 32),
     "mixed": Load(ADAPTERS, 48, 32),
     # For servers that take a request at a time, whose rate does not depend on the queue.
@@ -107,7 +107,7 @@ GROUPS = {
         against(VLLM, "mixed", "vLLM, defaults", 1.7),
         against(VLLM, "mixed", "vLLM, tuned", 0.97),
         against(VLLM, "mixed", VLLM, 0.9, their_load="32 users"),
-        against(VLLM, "8 users, varied", "FastAPI with LLM.generate", 2, their_load="one user, varied"),
+        against(VLLM, "8 users, varied", "FastAPI with LLM.generate", 2, their_load="few"),
     ],
     "service": [Goal(("okazu on a fake engine", "instant"), None, 20_000)],
 }

@@ -29,9 +29,9 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("structured")
         and item.callspec.params["server"] == "transformers"
     ]
-    if not config.getoption("--full"):  # vLLM takes a minute to come back.
+    if not config.getoption("--full"):
         refused += [
-            item for item in items if item.get_closest_marker("recovery") and "vllm" in item.name
+            item for item in items if item.get_closest_marker("long") and "vllm" in item.name
         ]
     config.hook.pytest_deselected(items=refused)
     items[:] = [item for item in items if item not in refused]

@@ -94,6 +94,7 @@ def test_logprobs_cover_the_answer_with_the_likeliest_first(server):
         assert bytes(token.bytes).decode() == token.token
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
 def test_a_penalty_turns_an_answer_away_from_repeating_itself(server, penalty):
     prompt, fields = STORY, {"max_tokens": 40}

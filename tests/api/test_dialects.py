@@ -36,6 +36,7 @@ def texts_by_dialect(server, model, prompt, stop):
     yield "".join(chunk["text"] for chunk in chunks)
 
 
+@pytest.mark.long
 @settings(max_examples=3)
 @example(model="smollm2", unit=["🦊", "狐"], stop=[])
 @example(model="filtered", unit=["🦊", "狐"], stop=["猫"])

@@ -11,6 +11,7 @@ import pytest
 from tests.harness.processes import okazu, until
 from tests.harness.projects import CRON, CRON_PROMPT, TICKET, TICKET_PROMPT
 
+pytestmark = pytest.mark.long
 ENDLESS = {"max_tokens": 400, "extra_body": {"ignore_eos": True}}
 
 
@@ -48,7 +49,6 @@ def test_an_adapter_is_added_replaced_and_removed_under_load(server):
     assert restarts == (0 if server.engine_name == "vllm" else 2 * server.replicas)
 
 
-@pytest.mark.recovery
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 def test_an_engine_that_dies_or_freezes_mid_stream_recovers(server, number):
     stream = server.ask("smollm2", "Count.", stream=True, **ENDLESS)

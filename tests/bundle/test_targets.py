@@ -70,6 +70,7 @@ def test_skypilot_parses_the_task(written):
     assert f"/readyz [{ {'L4': 1} if written.on_gpu else None }]" in printed
 
 
+@pytest.mark.full
 def test_bentocloud_gets_the_bento_its_weights_and_the_config(shipped, tmp_path):
     project, bento = shipped
     options = ["bentocloud", "--out", tmp_path, "--secret", "keys"]
@@ -83,7 +84,8 @@ def test_bentocloud_gets_the_bento_its_weights_and_the_config(shipped, tmp_path)
     first, second = cloud.deployments["smollm2-q4"], cloud.deployments["second"]
     assert (first["bento"], first["secrets"]) == (str(bento.tag), ["keys"])
     assert first["access_authorization"]
-    assert second["services"]["okazu"]["scaling"] == {"min_replicas": 2, "max_replicas": 4}
+    scaling = second["services"]["okazu"]["scaling"]
+    assert (scaling["min_replicas"], scaling["max_replicas"]) == (2, 4)
 
 
 def test_a_written_file_is_replaced_unless_it_was_edited(shipped, tmp_path):

@@ -73,7 +73,9 @@ def test_a_replica_asks_for_all_its_gpus(project):
     [application] = yaml.safe_load(spec["serveConfigV2"])["applications"]
     assert application["deployments"][1]["ray_actor_options"]["num_gpus"] == 3
     [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]
-    assert workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 3
+    assert (
+        workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 3
+    )
 
 
 @pytest.mark.parametrize(

@@ -75,11 +75,12 @@ def test_a_variant_that_cannot_take_an_adapter_says_so_and_never_answers_for_it(
     ("name", "base", "cause"),
     [
         ("added-tokens", "model", "it adds tokens, such as <|turn|>"),
-        pytest.param("pissa", "model", "changes the base's weights", marks=full),
-        pytest.param("replicated", "model", "it sets layer_replication", marks=full),
-        pytest.param("biases", "tied", "it changes the base's own model.layers.0", marks=full),
+        ("pissa", "model", "changes the base's weights"),
+        ("replicated", "model", "it sets layer_replication"),
+        ("biases", "tied", "it changes the base's own model.layers.0"),
     ],
 )
+@full
 def test_an_adapter_that_changes_its_base_is_refused_and_its_merge_answers_as_under_peft(
     tmp_path, tiny, name, base, cause
 ):

@@ -37,6 +37,7 @@ def whole_entries(project):
     return sorted(tag.partition(":")[0] for tag in tags)
 
 
+@pytest.mark.full
 def test_a_prepare_killed_while_it_writes_leaves_the_store_whole_and_goes_on(small):
     for half_written in ("tokenizer.json", "adapter_model.safetensors", "model.gguf"):
         process = start_prepare(small)

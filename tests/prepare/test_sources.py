@@ -8,6 +8,7 @@ from tests.harness.processes import free_port, okazu, refusal, serving
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT, append, declare
 
 
+@pytest.mark.full
 def test_a_gated_model_and_an_adapter_come_from_the_hub_with_a_token(tmp_path, tiny):
     project = declare(
         tmp_path, models_m="source: org/gated", adapters_a="base: m\nsource: org/lora"

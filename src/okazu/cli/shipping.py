@@ -93,7 +93,9 @@ def containerize(
 @click.command()
 @click.argument(
     "target",
-    type=click.Choice(["compose", "kubernetes", "skypilot", "bentocloud", "ray"], case_sensitive=False),
+    type=click.Choice(
+        ["compose", "kubernetes", "skypilot", "bentocloud", "ray"], case_sensitive=False
+    ),
 )
 @click.option("--bento", "tag", help="Default: the newest one of this project, or a new one.")
 @click.option("--image", help="The image as the target pulls it. Default: the Bento's tag.")
