@@ -1,5 +1,6 @@
 """A real Ray cluster on this machine. Each node has a model store of its own."""
 
+import secrets
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,19 +19,20 @@ class Cluster(Server):
     def __init__(self, folder, stack, env):
         super().__init__(None, free_port(), None, "none")
         self.folder, self._stack, self.nodes = folder, stack, []
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address = f"127.0.0.2:{free_port()}"
         # Without this file the head asks the clouds' metadata addresses where it is.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {**QUIET, **env, "HOME": folder, "OKAZU_HOME": load_settings().home}
-        # As on a laptop, Ray then takes loopback for each node's address, and looks for no other.
-        self.env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_TMPDIR": folder}
-        self.env["RAY_memory_monitor_refresh_ms"] = 0
+        self.env["RAY_TMPDIR"] = folder
+        self.env["RAY_AUTH_TOKEN"] = secrets.token_hex()
 
     def add_node(self, cpus=2, dashboard=False):
         command = [RAY, "start", "--block", "--num-cpus", cpus, "--memory", 8 * 2**30]
         command += ["--object-store-memory", 2**28, "--disable-usage-stats"]
         command += ["--dashboard-agent-listen-port", 0, "--min-worker-port", 0]
         command += ["--max-worker-port", 0]
+        # For 127.0.0.1 it would take the machine's outward address.
+        command += ["--node-ip-address", f"127.0.0.{2 + len(self.nodes)}"]
         if self.nodes:
             command += ["--address", self.address]
         else:

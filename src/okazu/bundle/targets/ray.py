@@ -148,6 +148,7 @@ def _service(order: Order, image: str, secret: str) -> dict[str, Any]:
     }
     cluster = {
         "rayVersion": VERSION,
+        "authOptions": {"mode": "token"},  # Ray does not start without one.
         "enableInTreeAutoscaling": True,
         "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": head},
         "workerGroupSpecs": [workers],
