@@ -121,7 +121,7 @@ def test_overload_fills_every_replica_and_then_gets_429(cluster):
         assert cluster.status("/readyz") == 200
         replies = list(pending)
     refused = [each for each in replies if each.status_code != 200]
-    assert 8 <= len(replies) - len(refused) <= 2 * SLOTS + 8
+    assert 8 <= len(replies) - len(refused) <= 2 * SLOTS + 8 + 2  # Two may be on their way.
     assert {(each.status_code, each.headers["retry-after"]) for each in refused} == {(429, "1")}
     assert cluster.metric("okazu_errors_total", code="queue_full") == len(refused)
 

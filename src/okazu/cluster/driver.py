@@ -42,7 +42,10 @@ def run(order: Order, address: str | None) -> str:
             with step(f"Starting {order.replicas} replica(s)"):
                 serve.run(application, name=order.name)
         except (RuntimeError, serve.exceptions.RayServeException) as error:
-            raise OkazuError(f"Ray could not start {order.name}: {_cause(error)}") from None
+            status = serve.status().applications.get(order.name)
+            reports = [each.message for each in status.deployments.values()] if status else []
+            cause = _cause("\n".join([str(error), *reports]))
+            raise OkazuError(f"Ray could not start {order.name}: {cause}") from None
         head = next(each for each in ray.nodes() if "node:__internal_head__" in each["Resources"])
         host = head["NodeManagerAddress"] if http.host == "0.0.0.0" else http.host
         return f"http://{host}:{http.port}/v1"
@@ -97,8 +100,8 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _cause(error: Exception) -> str:
+def _cause(report: str) -> str:
     """Ray hands over a replica's failure as the text of its traceback."""
-    _, found, ours = str(error).rpartition("OkazuError: ")
-    last = str(error).strip().splitlines()[-1]
+    _, found, ours = report.rpartition("OkazuError: ")
+    last = report.strip().splitlines()[-1]
     return ours.strip() if found else f"{last.rstrip('.')}. `serve status` shows more."

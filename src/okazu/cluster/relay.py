@@ -83,7 +83,8 @@ class Relay:
             finally:
                 self.waiting[name] -= 1
                 if not taken:
-                    parts.cancel()
+                    with suppress(RayError, RayServeException):  # It raises its refusal again.
+                        parts.cancel()
             if model and taken and taken.model:
                 self._names[model] = taken.model
             return parts
