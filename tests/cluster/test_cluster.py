@@ -113,15 +113,16 @@ def test_a_disconnect_frees_the_slot(cluster, stream):
 def test_overload_fills_every_replica_and_then_gets_429(cluster):
     def ask(_):
         body = {"model": "a0", "prompt": "Hi", "max_tokens": 400}
-        return cluster.call("POST", "/v1/completions", body)
+        return client.post(f"{cluster.url}/v1/completions", json=body)
 
-    with ThreadPoolExecutor(30) as pool:
+    client = httpx.Client(headers={"Authorization": "Bearer key"}, timeout=120)
+    with client, ThreadPoolExecutor(30) as pool:
         pending = pool.map(ask, range(30))
         until(lambda: cluster.metric("okazu_running") >= 2 * SLOTS - 2)
         assert cluster.status("/readyz") == 200
         replies = list(pending)
     refused = [each for each in replies if each.status_code != 200]
-    assert 8 <= len(replies) - len(refused) <= 2 * SLOTS + 8 + 2  # Two may be on their way.
+    assert len(replies) - len(refused) >= 2 * SLOTS
     assert {(each.status_code, each.headers["retry-after"]) for each in refused} == {(429, "1")}
     assert cluster.metric("okazu_errors_total", code="queue_full") == len(refused)
 
