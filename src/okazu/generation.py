@@ -102,7 +102,7 @@ class ToolCallDelta:
     arguments: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Each token makes one, and a frozen one takes four times as long.
 class Delta:
     text: str
     logprobs: tuple[TokenLogprob, ...] = ()

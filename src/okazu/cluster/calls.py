@@ -20,7 +20,12 @@ class Call:
 
     async def answered(self, app: ASGIApp, notes: dict[str, Any]) -> AsyncGenerator[list[Message]]:
         """The app's messages, as many at once as have come. To close this is to disconnect."""
-        scope: dict[str, Any] = {"type": "http", "method": self.method, "path": self.path, "headers": []}
+        scope: dict[str, Any] = {
+            "type": "http",
+            "method": self.method,
+            "path": self.path,
+            "headers": [],
+        }
         scope |= {"query_string": self.query, "okazu": notes}
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": self.body})

@@ -20,11 +20,14 @@ class Slots:
 
     @contextmanager
     def taken(self, adapter: object, prompt: bytes) -> Iterator[int]:
+        free, start, last = self._free, prompt[:_SHORT_PREFIX], self._count - 1
+
         def merit(slot: int) -> tuple[int, int, int]:
-            cached_adapter, cached = self._free[slot]
-            shared = _shared(cached, prompt) if cached_adapter == adapter else 0
-            neighbours = self._is_busy(slot - 1) + self._is_busy(slot + 1)
-            return shared // _LONG_PREFIX, neighbours, shared // _SHORT_PREFIX
+            cached_adapter, cached = free[slot]
+            is_alike = cached.startswith(start) and cached_adapter == adapter
+            shared = _shared(cached, prompt) if is_alike else 0
+            beside = (slot > 0 and slot - 1 not in free) + (slot < last and slot + 1 not in free)
+            return shared // _LONG_PREFIX, beside, shared // _SHORT_PREFIX
 
         slot = max(self._free, key=merit)
         del self._free[slot]
@@ -32,9 +35,6 @@ class Slots:
             yield slot
         finally:
             self._free[slot] = adapter, prompt
-
-    def _is_busy(self, slot: int) -> bool:
-        return 0 <= slot < self._count and slot not in self._free
 
 
 def _shared(one: bytes, other: bytes) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import gc
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -31,6 +32,9 @@ async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
     app.state.runner, hosted = runner, (runner, asyncio.get_running_loop())
     running = asyncio.create_task(_run(runner))
     watching = asyncio.create_task(_exit_when_orphaned(running))
+    # Each token makes a few short-lived objects, and by default every 700 start a collection.
+    gc.freeze()
+    gc.set_threshold(50_000)
     atexit.unregister(report_failure)
     try:
         yield

@@ -44,6 +44,7 @@ class Answer(ABC):
     ) -> AsyncIterator[bytes]:
         """With `counted`, each chunk has its sequence's usage so far."""
         head = self._head | {"object": self.chunk_object}
+        opening = b'data: %b,"choices":[' % to_json(head, ensure_ascii=True)[:-1]
         async for events in sequences:
             chunks = []
             for index, event in events:
@@ -53,11 +54,9 @@ class Answer(ABC):
                     so_far: tuple[int, int] | None = event.prompt_tokens, event.completion_tokens
                 else:
                     choice, so_far = self._choice(index, event, None, streamed=True), event.usage
-                chunk: dict[str, object] = {**head, "choices": [choice]}
-                if counted and so_far:
-                    chunk["usage"] = _usage(*so_far)
-                chunks.append(chunk)
-            yield server_events(chunks)
+                more = b',"usage":%b' % to_json(_usage(*so_far)) if counted and so_far else b""
+                chunks.append(b"%b%b]%b}\n\n" % (opening, to_json(choice, ensure_ascii=True), more))
+            yield b"".join(chunks)
         # Some clients read choices[0] of every chunk, so this one is sent only when asked for.
         last = [head | {"choices": [], "usage": self._usage()}] if usage else []
         yield server_events(last) + DONE
