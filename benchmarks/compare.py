@@ -27,11 +27,12 @@ LOADS = {
     "one user": Load(ONE, 2, 1, **FIXED),
     "8 users": Load(ONE, 8, 8, **FIXED),
     "8 users, varied": Load(ONE, 16, 8),
-    "few": Load(ONE, 4, 1),
-    "32 users": Load(ONE, 48, 32),
-    "mixed": Load(ADAPTERS, 48, 32),
-    # For servers that take a request at a time, whose rate does not depend on the queue.
-    "mixed, few": Load(ADAPTERS, 4, 1),
+    "few": Load(ONE, 3, 1),
+    "32 users": Load(ONE, 40, 32),
+    "mixed": Load(ADAPTERS, 40, 32),
+    # For slow servers that run one or four requests at once, and so gain nothing from a queue.
+    "mixed, few": Load(ADAPTERS, 3, 1),
+    "mixed, 8 users": Load(ADAPTERS, 8, 8),
     "instant": Load(ONE, 1024, 256),
 }
 CORES = ",".join(map(str, Hardware.detect().cores))
@@ -97,7 +98,7 @@ def against(ours, load, peer, limit, measure="tokens/s", their_load=None):
 LLAMA, VLLM = "okazu on llama.cpp", "okazu on vLLM"
 GROUPS = {
     "llamacpp": [
-        against(LLAMA, "mixed", "llama-server, conda-forge", 3),
+        against(LLAMA, "mixed", "llama-server, conda-forge", 3, their_load="mixed, 8 users"),
         against(LLAMA, "mixed", "llama-server, native", 1.5),
         against(LLAMA, "mixed", "llama-server, tuned", 1.1),
         against(LLAMA, "mixed", "llama-server, tuned", 0.75, "worst latency, s"),
