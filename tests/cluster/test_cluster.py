@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -185,8 +186,19 @@ def test_a_new_bento_rolls_out_with_no_failed_request(cluster, project):
     assert old in {each for _, each in results} <= {old, new}
 
 
-def test_a_node_that_cannot_read_the_export_says_so(cluster, project):
+def test_a_deploy_that_would_drop_the_key_is_refused(cluster, project):
+    assert "open it to everyone" in cluster.deploy(project, *TWO, command=refusal)
+    assert cluster.status("/v1/models") == 401
+
+
+def test_a_port_in_use_is_named_and_does_not_stick(cluster, project):
     run(project, RAY.with_name("serve"), "shutdown", "-y", "-a", cluster.dashboard, **cluster.env)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        error = cluster.deploy(project, "--port", taken.getsockname()[1], command=refusal)
+    assert "give another --host or --port" in error
+
+
+def test_a_node_that_cannot_read_the_export_says_so(cluster, project):
     okazu(project, "build", "smollm2-q8")
     # It is in the memory of the command alone.
     error = cluster.deploy(project, "--storage", "memory://here", command=refusal)

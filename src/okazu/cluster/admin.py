@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from pydantic_core import from_json
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.requests import Request
@@ -45,31 +46,41 @@ class Admin:
 
     async def change(self, request: Request) -> Response:
         body, upload = bytes(await read_bytes(request)), None
-        model = request.query_params.get("model")
         if request.method == "PUT":
             wanted = parsed(body, AdapterRequest)
             if wanted.tag not in self._uploads:
                 message = "Each node has a store of its own. Upload it to /admin/entries first."
                 raise RequestError(message, status=404, code="entry_not_found", param="tag")
-            model, upload = wanted.model, self._uploads[wanted.tag][0]
+            upload = self._uploads[wanted.tag][0]
         call = Call(request.method, request.scope["path"], request.scope["query_string"], body)
         change = Change(0, request.path_params["name"][:100].lower(), call, upload)
         # The client may leave, but a change that one replica has made must reach them all.
-        return await asyncio.shield(self._roll_out(change, model or ""))
+        return await asyncio.shield(self._roll_out(change))
 
-    async def _roll_out(self, change: Change, model: str) -> Response:
+    async def _roll_out(self, change: Change) -> Response:
         async with self._changing:
             change = replace(change, number=self.journal.last + 1)
             try:
+                await self._check_release()
                 response: Response = await self._replicas.attempt.remote(change, self.journal)
             except (RayError, RayServeException):
                 raise replica_lost() from None
             if response.status_code != 200:
                 return response
-            self._changes.pop((change.name, model), None)
-            self._changes[change.name, model] = change
-            changes = ray.put(list(self._changes.values()))
+            models = from_json(bytes(response.body))["models"]
+            self._changes |= {(change.name, model): change for model in models}
+            by_number = {each.number: each for each in self._changes.values()}
+            changes = ray.put([by_number[number] for number in sorted(by_number)])
             self.journal = replace(self.journal, last=change.number, changes=changes)
             others = self._replicas.broadcast("follow", self.journal)
             results = await others.results_async(return_exceptions=True)
             return next((each for each in results if isinstance(each, Response)), response)
+
+    async def _check_release(self) -> None:
+        releases = await self._replicas.broadcast("release").results_async(return_exceptions=True)
+        if any(isinstance(each, str) and each != self.journal.release for each in releases):
+            raise RequestError(
+                "Some replicas are of another deploy. Wait for that to end, or if it has failed, "
+                "deploy again.",
+                status=503,
+            )

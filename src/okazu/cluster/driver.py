@@ -3,9 +3,10 @@
 import ipaddress
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from typing import Any
 
 from okazu.bundle.targets import ray as target
 from okazu.bundle.targets.order import Order
@@ -25,14 +26,14 @@ def run(order: Order, address: str | None) -> str:
         wanted = {"CPU": order.needs.cores, "GPU": order.needs.gpus}
         wanted["memory"] = order.needs.memory_gib * 2**30
         _check_room(order, wanted)
-        free = ray.available_resources()
-        surge = all(free.get(name, 0) >= count for name, count in wanted.items())
-        serve.start("HeadOnly", {"host": order.host, "port": order.port})
-        # Serve keeps the address with which it first started.
-        http = serve.context._get_global_client().http_config
-        if (http.host, http.port) != (order.host, order.port):
-            warn(f"Serve stays on {http.host}, port {http.port}, until `serve shutdown`.")
-        settings, args = load_settings(), target.arguments(order)
+        # With no room, a replica that is to start before the old one stops would wait for ever.
+        surge = _room(ray._private.state.available_resources_per_node().values(), wanted) > 0
+        http, settings, args = _listening(order), load_settings(), target.arguments(order)
+        if not settings.api_key and _has_key(order.name):
+            raise OkazuError(
+                f"{order.name} was deployed with an OKAZU_API_KEY, and this would open it to "
+                "everyone. Set the key again, or run `serve shutdown` first."
+            )
         keys = {"api_key": settings.api_key, "admin_key": settings.admin_key}
         args["settings"] |= {name: value for name, value in keys.items() if value}
         if not settings.api_key and not _is_loopback(http.host):
@@ -41,11 +42,14 @@ def run(order: Order, address: str | None) -> str:
         try:
             with step(f"Starting {order.replicas} replica(s)"):
                 serve.run(application, name=order.name)
-        except (RuntimeError, serve.exceptions.RayServeException) as error:
+        except (RuntimeError, TimeoutError, serve.exceptions.RayServeException) as error:
             status = serve.status().applications.get(order.name)
             reports = [each.message for each in status.deployments.values()] if status else []
             cause = _cause("\n".join([str(error), *reports]))
-            raise OkazuError(f"Ray could not start {order.name}: {cause}") from None
+            raise OkazuError(
+                f"Ray could not start {order.name}: {cause}\nEarlier replicas that are left serve "
+                "on, but none is replaced until a deploy succeeds."
+            ) from None
         head = next(each for each in ray.nodes() if "node:__internal_head__" in each["Resources"])
         host = head["NodeManagerAddress"] if http.host == "0.0.0.0" else http.host
         return f"http://{host}:{http.port}/v1"
@@ -86,12 +90,46 @@ def _check_room(order: Order, wanted: dict[str, int]) -> None:
     import ray
 
     nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
-    room = sum(min(node.get(key, 0) // n for key, n in wanted.items() if n) for node in nodes)
-    if room < order.replicas:
+    if (room := _room(nodes, wanted)) < order.replicas:
         warn(
             f"the cluster has room for {room:g} of {order.replicas} replica(s), so this waits for "
             "more nodes. Add them, or lower --replicas."
         )
+
+
+def _room(nodes: Iterable[Mapping[str, float]], wanted: dict[str, int]) -> float:
+    return sum(min(node.get(key, 0) // n for key, n in wanted.items() if n) for node in nodes)
+
+
+def _listening(order: Order) -> Any:
+    """Serve's HTTP options. It keeps those with which it first started."""
+    import ray
+    from ray import serve
+
+    was_running = bool(serve.status().proxies)
+    try:
+        serve.start("HeadOnly", {"host": order.host, "port": order.port})
+    except (ray.exceptions.RayError, ValueError, TimeoutError):
+        if not was_running:
+            serve.shutdown()
+        raise OkazuError(
+            f"Ray's head cannot listen on {order.host}, port {order.port}. Stop the program that "
+            "holds it, or give another --host or --port."
+        ) from None
+    http = serve.context._get_global_client().http_config
+    if (http.host, http.port) != (order.host, order.port):
+        warn(f"Serve stays on {http.host}, port {http.port}, until `serve shutdown`.")
+    return http
+
+
+def _has_key(name: str) -> bool:
+    from ray import serve
+
+    running = serve.status().applications.get(name)
+    gateway = running and running.deployments.get(target.GATEWAY)
+    if not gateway or not gateway.replica_states.get("RUNNING"):
+        return False
+    return bool(serve.get_app_handle(name).was_given_key.remote().result())
 
 
 def _is_loopback(host: str) -> bool:

@@ -46,7 +46,10 @@ class Gateway:
                 Route("/admin/entries", self._admin.upload, methods=["POST"]),
                 Route("/admin/adapters/{name}", self._admin.change, methods=["PUT", "DELETE"]),
             ]
-        self._routes = routes
+        self._routes, self._was_given_key = routes, "api_key" in given
+
+    async def was_given_key(self) -> bool:
+        return self._was_given_key
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         # Ray's proxy gives each reply its X-Request-ID.

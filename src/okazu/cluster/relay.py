@@ -18,7 +18,7 @@ from okazu.cluster.calls import Call, Taken
 from okazu.cluster.changes import Journal
 from okazu.generation import RequestError, queue_full, queue_timeout
 
-_ATTEMPTS = 3
+_ATTEMPTS = 8
 
 
 def replica_lost() -> RequestError:
@@ -65,7 +65,7 @@ class Relay:
                 await send({"type": "http.response.body", "body": text, "more_body": True})
 
     async def _taken(self, call: Call, model: str | None, journal: Journal) -> Any:
-        """A call that went to a dead replica has not begun, so it goes to another."""
+        """A call that went to a dead or unfit replica has not begun, so it goes to another."""
         name, deadline = self._names.get(model or "", ""), time.monotonic() + self._patience
         for _ in range(_ATTEMPTS):
             parts = self._answer.options(multiplexed_model_id=name).remote(call, model, journal)
@@ -85,7 +85,11 @@ class Relay:
                 if not taken:
                     with suppress(RayError, RayServeException):  # It raises its refusal again.
                         parts.cancel()
-            if model and taken and taken.model:
+            assert taken
+            if taken.refused:
+                name = ""
+                continue
+            if model and taken.model:
                 self._names[model] = taken.model
             return parts
         raise replica_lost()

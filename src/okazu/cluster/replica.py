@@ -61,28 +61,30 @@ class Replica:
     async def ready(self) -> bool:
         return self._runner.ready and not self._fault
 
+    async def release(self) -> str:
+        return self._release
+
     async def metrics(self) -> tuple[str, str]:
         return serve.get_replica_context().replica_id.unique_id, self._runner.metrics()
 
     async def answer(
         self, call: Call, model: str | None, journal: Journal
     ) -> AsyncIterator[Taken | Part]:
-        refusal = await self.follow(journal)
+        if await self.follow(journal):
+            yield Taken(None, refused=True)
+            return
         route: Route | None = self._runner.routes.get(model) if model else None
         if route and route.adapter:
             await self._hold(route.full_name)
         yield Taken(route.full_name if route and route.adapter else None)
         notes: dict[str, Any] = {}
-        async with aclosing(call.answered(refusal or self._app, notes)) as batches:
+        async with aclosing(call.answered(self._app, notes)) as batches:
             async for messages in batches:
                 goes_on = messages[-1].get("more_body", "body" not in messages[-1])
                 yield Part(messages, {} if goes_on else generation_fields(notes))
 
     async def attempt(self, change: Change, journal: Journal) -> Response:
         """On one replica first, so that a change which is refused reaches no other."""
-        if journal.release != self._release:
-            message = "The service is being updated. Try again when that has ended."
-            return error_response(RequestError(message, status=503))
         if refusal := await self.follow(journal):
             return refusal
         async with self._changing:
@@ -107,6 +109,8 @@ class Replica:
             for change in await journal.changes:
                 if change.number > self._applied and not self._fault:
                     status = (await self._apply(change)).status_code
+                    if status == 503:  # Its engine has died meanwhile.
+                        status = (await self._apply(change)).status_code
                     # A removal takes the addition that it undid out of the journal.
                     if status != 200 and (status, change.call.method) != (404, "DELETE"):
                         self._fault = f"A replica could not load {change.name}. See its log."

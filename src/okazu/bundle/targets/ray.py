@@ -36,7 +36,7 @@ ENTRYPOINT []
 
 
 def plan(order: Order) -> Plan:
-    options = deployments(order, surge=order.replicas == 1)
+    options = deployments(order, surge=False)
     config = {
         "proxy_location": "HeadOnly",
         "http_options": {"host": order.host, "port": order.port},
@@ -81,6 +81,7 @@ def deployments(order: Order, *, surge: bool) -> dict[str, dict[str, Any]]:
         "max_ongoing_requests": needs.concurrency,
         "max_queued_requests": load_settings().max_queue,
         "max_surge_percent": 20 if surge else 0,
+        "health_check_period_s": 3,
         "max_constructor_retry_count": 3,
         "autoscaling_config": {
             "min_replicas": order.replicas,
