@@ -58,13 +58,15 @@ def under_overload(server, capacity, route, patience):
 
 
 def overload(folder):
-    project, patience = write_project(folder / "overload"), 45
+    project = write_project(folder / "overload")
     with okazu(project, OKAZU_QUEUE_TIMEOUT="20", OKAZU_MAX_QUEUE="128") as server:
         peak = max(
             (server.run(Load(["a0"], 2 * users, users)) for users in (11, 22)),
             key=lambda level: level.tokens_per_second,
         )
         capacity = len(peak.good) / peak.seconds
+        # A client waits for the queue's deadline, and three times as long as an answer takes.
+        patience = round(20 + 3 * 11 / capacity)
         print(f"okazu, whose peak is {peak.tokens_per_second:.1f} tokens/s, at {TIMES} times that:")
         level, speed, slow, memory = under_overload(server, capacity, "/livez", patience)
     half, last = memory[len(memory) // 2], memory[-1]
