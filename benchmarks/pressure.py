@@ -79,7 +79,7 @@ def overload(folder):
     return answered and speed > 0.9 * peak.tokens_per_second and slow < 0.1 and last < 1.02 * half
 
 
-def many_adapters(folder, rounds=3):
+def many_adapters(folder, rounds=5):
     projects = {
         count: write_project(folder / str(count), adapters=[f"a{n:04}" for n in range(count)])
         for count in (10, 1000)

@@ -8,7 +8,9 @@ import rattler
 
 async def main(prefix):
     found = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["llama.cpp ==9222 cpu*"], virtual_packages=found)
+    records = await rattler.solve(
+        ["conda-forge"], ["llama.cpp ==9222 cpu*"], virtual_packages=found
+    )
     await rattler.install(records, prefix, show_progress=False)
 
 

@@ -116,14 +116,22 @@ def test_overload_fills_every_replica_and_then_gets_429(cluster):
         body = {"model": "a0", "prompt": "Hi", "max_tokens": 400}
         return client.post(f"{cluster.url}/v1/completions", json=body)
 
+    def tokens_by_replica():
+        samples = cluster.samples("okazu_completion_tokens_total")
+        return {
+            each.labels["replica"]: each.value for each in samples if each.labels["adapter"] == "a0"
+        }
+
+    weights(cluster, "a0")
+    before = tokens_by_replica()
     client = httpx.Client(headers={"Authorization": "Bearer key"}, timeout=120)
     with client, ThreadPoolExecutor(30) as pool:
         pending = pool.map(ask, range(30))
-        until(lambda: cluster.metric("okazu_running") >= 2 * SLOTS - 2)
         assert cluster.status("/readyz") == 200
         replies = list(pending)
     refused = [each for each in replies if each.status_code != 200]
-    assert len(replies) - len(refused) >= 2 * SLOTS
+    gains = [count - before.get(name, 0) for name, count in tokens_by_replica().items()]
+    assert len(gains) == 2 and min(gains) >= SLOTS * 400
     assert {(each.status_code, each.headers["retry-after"]) for each in refused} == {(429, "1")}
     assert cluster.metric("okazu_errors_total", code="queue_full") == len(refused)
 

@@ -128,9 +128,12 @@ class Server:
         assert reply.status_code == 200, reply.text
         return reply
 
-    def metric(self, name, **labels):
+    def samples(self, name):
         families = text_string_to_metric_families(self.call("GET", "/metrics").text)
-        samples = [each for family in families for each in family.samples if each.name == name]
+        return [each for family in families for each in family.samples if each.name == name]
+
+    def metric(self, name, **labels):
+        samples = self.samples(name)
         assert samples, f"there is no {name}"
         return sum(each.value for each in samples if labels.items() <= each.labels.items())
 

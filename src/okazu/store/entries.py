@@ -89,12 +89,12 @@ class Store:
     def get(self, tag: str, *, fix: str | None = None) -> Entry:
         """Its files are checked by their sizes."""
         path = self._path(tag)
-        if not self.has(tag):
-            raise OkazuError(f"{path / MANIFEST} is missing. {fix or 'Run `okazu prepare`.'}")
+        if not (listing := path / MANIFEST).exists():
+            raise OkazuError(f"{listing} is missing. {fix or 'Run `okazu prepare`.'}")
         fix = fix or f"Run `bentoml models delete {tag}`, then `okazu prepare`."
-        manifest = Manifest.read(path / MANIFEST, fix=fix)
+        manifest = Manifest.read(listing, fix=fix)
         for name, file in manifest.files.items():
-            if not (path / name).is_file() or (path / name).stat().st_size != file.size:
+            if not (found := path / name).is_file() or found.stat().st_size != file.size:
                 raise OkazuError(f"{path / name} is missing or was altered. {fix}")
         return Entry(path, manifest)
 
