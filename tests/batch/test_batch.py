@@ -32,8 +32,9 @@ def lines_of(file):
         ("a.json", JSONL.encode()),
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.json", json.dumps(ROWS).encode()),
+        ("a.txt", "For Monday\nPrompt\tModel\tMax tokens\nGrüße, 狐\tcron\ntwo\t\n".encode()),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -44,6 +45,24 @@ def test_an_unclosed_quote_costs_one_row_and_a_lone_column_keeps_its_commas(tmp_
     (tmp_path / "a.csv").write_text('prompt\n"open\na, b\nc\n')
     rows = [(row.line, row.fields.get("prompt")) for row in read_rows(tmp_path / "a.csv")]
     assert rows == [(2, None), (3, "a, b"), (4, "c")]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [["Hi", "Name audio, text, video", "x"], ["Best: audio, text, video?", "    def f():"]],
+)
+def test_a_prompt_is_no_header_and_keeps_its_indent(tmp_path, prompts):
+    (tmp_path / "a.csv").write_text("\n".join(["prompt", *prompts]))
+    assert [row.fields["prompt"] for row in read_rows(tmp_path / "a.csv")] == prompts
+
+
+def test_other_columns_are_copied_and_a_deadly_row_fails_alone(project, fake):
+    rows = ["a,1,b,", "die,2,b,", *["c,3,d,e"] * 4]
+    (project / "in.csv").write_text("\n".join(["prompt,userId,input,Note", *rows]))
+    okazu(project, "batch", "in.csv", "out.jsonl", status=1, FAKE_TOKEN_SECONDS=0.2, **fake)
+    lines = lines_of(project / "out.jsonl")
+    assert [line["text"] for line in lines] == ["base a", None, *["base c"] * 4]
+    assert lines[0]["columns"] == {"userId": "1", "input": "b", "Note": ""}
 
 
 def test_each_row_gets_its_model_in_order_and_a_bad_row_is_reported(project):

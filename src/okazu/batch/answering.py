@@ -10,12 +10,13 @@ from okazu.api.openai.requests import ChatRequest, CompletionRequest
 from okazu.api.openai.routes import submit
 from okazu.api.prompt import PromptRequest
 from okazu.batch.rows import PROMPTS, Row
+from okazu.catalog.fields import key_spelling
 from okazu.generation import RequestError
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import error_code
 
 _MODELS = ("model", "adapter", "adapter_name")
-_READ = {*PromptRequest.model_fields, *PromptRequest.synonyms, *PROMPTS, *_MODELS}
+_OPTIONS = {*PromptRequest.model_fields, *PromptRequest.synonyms} - {*PROMPTS, *_MODELS}
 _ROUTES: Mapping[str, type[ChatRequest | CompletionRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
@@ -34,9 +35,17 @@ def model_of(row: Row) -> object:
     return ":".join(str(name).strip() for name in names) or None
 
 
+def _prompt_keys(row: Row) -> list[str]:
+    """The first that the row has, or Alpaca's two."""
+    keys = [key for key in PROMPTS if key in row.fields]
+    return ["instruction", "input"] if keys[:1] == ["instruction"] and "input" in keys else keys[:1]
+
+
 def copied(row: Row) -> Line:
     """The row's own columns, such as an id, which go to its line as they are."""
-    return {} if is_openai(row) else {k: v for k, v in row.fields.items() if k not in _READ}
+    read = {*_OPTIONS, *_MODELS, *_prompt_keys(row), *(set(PROMPTS) - row.fields.keys())}
+    own = {key: value for key, value in row.given.items() if key_spelling(key) not in read}
+    return {} if is_openai(row) else own
 
 
 async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
@@ -44,14 +53,10 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
         raise RequestError(row.problem)
     if is_openai(row):
         return await _openai_answer(runner, row, defaults)
-    fields = {
-        key: value for key, value in row.fields.items() if key in _READ and key not in _MODELS
-    }
-    texts = {key: fields.pop(key) for key in PROMPTS if key in fields}
-    if isinstance(texts.get("prompt"), list) and "messages" not in fields:
-        fields["messages"] = texts.pop("prompt")
-    if len(texts) > 1 and (len(texts) > 2 or "input" not in texts):
-        raise RequestError(f"It has both {' and '.join(texts)}. Keep one, or rename the others.")
+    fields = {key: value for key, value in row.fields.items() if key in _OPTIONS}
+    texts = [row.fields[key] for key in _prompt_keys(row)]
+    if len(texts) == 1 and isinstance(texts[0], list) and "messages" not in fields:
+        fields["messages"] = texts.pop()
     if not texts and "messages" not in fields:
         raise RequestError("It has no prompt. Give it a prompt, or messages.")
     for key in {"messages", "json_schema", "logit_bias", "stop"} & fields.keys():
@@ -60,7 +65,7 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
                 cell if isinstance(cell := json.loads(fields[key]), list | dict) else fields[key]
             )
     fields["prompt"] = (
-        "\n\n".join(t if isinstance(t, str) else json.dumps(t) for t in texts.values()) or None
+        "\n\n".join(t if isinstance(t, str) else json.dumps(t) for t in texts) or None
     )
     fields["model"] = model_of(row) or defaults.get("model")
     sequences = checked({**defaults, **fields}, PromptRequest).submit(runner)

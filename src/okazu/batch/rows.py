@@ -26,6 +26,8 @@ class Row:
     line: int
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    given: dict[str, Any] = field(default_factory=dict)
+    """With the names as the file spells them, and the empty cells."""
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -51,7 +53,8 @@ def _rows(path: Path, file: TextIO) -> Iterator[Row]:
     is_table = (
         len(cells) > 1 and _names_a_prompt(cells) and not any(" " in c.strip() for c in cells)
     )
-    if suffix in (".csv", ".tsv") or is_table:
+    plain = files.find_header(start.split("\n"), _is_plain_header)
+    if suffix in (".csv", ".tsv") or is_table or (plain and plain[0] == "\t"):
         return _table(path, file)
     is_json = suffix in (".json", ".jsonl", ".ndjson")
     is_record = first.startswith("{") and bool(_KEYS & _parsed(0, first).fields.keys())
@@ -103,25 +106,27 @@ def _row(line: int, value: object) -> Row:
         json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         return Row(line, problem=_NOT_UTF8)
-    return Row(line, {key_spelling(k): v for k, v in value.items() if v is not None and v != ""})
+    fields = {key_spelling(k): v for k, v in value.items() if v is not None and v != ""}
+    return Row(line, fields, given=value)
 
 
 def _names_a_prompt(cells: list[str]) -> bool:
     return bool(_KEYS & set(map(key_spelling, cells)))
 
 
+def _is_plain_header(cells: list[str]) -> bool:
+    are_names = all(re.fullmatch(r"[\w -]{0,30}", cell.strip()) for cell in cells)
+    return are_names and sum(map(bool, cells)) > 1 and _names_a_prompt(cells)
+
+
 def _header(file: TextIO) -> tuple[str, int] | None:
-    """A lone word such as `Prompt` may be a title, so a header of several columns comes first."""
-    for fits in (
-        lambda cells: sum(map(bool, cells)) > 1 and _names_a_prompt(cells),
-        _names_a_prompt,
-    ):
-        file.seek(0)
-        found = files.find_header(file, fits)
-        file.seek(0)
-        if found:
-            return found
-    return None
+    """A lone word such as `Prompt` is a title if a header of several columns comes next."""
+    top = file.read(2**16).split("\n")
+    file.seek(0)
+    first, plain = (files.find_header(top, fits) for fits in (_names_a_prompt, _is_plain_header))
+    if first and plain and not "".join(top[first[1] + 1 : plain[1]]).strip(" ,;\t|"):
+        return plain
+    return first
 
 
 class _Lines:
@@ -158,10 +163,10 @@ def _table(path: Path, file: TextIO) -> Iterator[Row]:
             "`prompt,model`, or name it .txt for one prompt a line."
         )
     (separator, skipped), lines = found, _Lines(file)
-    parse = partial(csv.reader, delimiter=separator, skipinitialspace=True)
-    names = next(parse([*islice(lines, skipped + 1)][-1:]))
-    header = [key_spelling(name) or f"column_{n}" for n, name in enumerate(names, 1)]
-    if len(set(header)) < len(header):
+    *_, first = islice(lines, skipped + 1)
+    parse = partial(csv.reader, **files.dialect(first, separator))
+    header = [name.strip() or f"column_{n}" for n, name in enumerate(next(parse([first])), 1)]
+    if len(set(map(key_spelling, header))) < len(header):
         raise OkazuError(f"{path}: two columns have the same name. Rename one.")
     while True:
         line = lines.number + 1

@@ -23,7 +23,7 @@ from okazu.service.standalone import runner_for
 from okazu.settings import load_settings
 from okazu.store.digests import digest_of
 
-_LEAST_WINDOW, _MOST_WARNINGS, _TRIES = 128, 20, 3
+_LEAST_WINDOW, _MOST_WARNINGS, _RETRIES = 128, 20, 2
 
 
 @dataclass
@@ -52,7 +52,7 @@ def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[st
         digest = partial(_digest, runner, defaults, {})
         _skip_answered(output, rows, digest, totals)
         if totals.done < totals.rows:
-            line = partial(_line, runner, defaults, digest)
+            line = partial(_line, runner, defaults, digest, asyncio.Lock())
             asyncio.run(_answer_all(runner, map(line, rows), source, output, totals))
     return totals
 
@@ -156,17 +156,26 @@ async def _answer_all(
 
 
 async def _line(
-    runner: Runner, defaults: Mapping[str, Any], digest: Callable[[Row], str], row: Row
+    runner: Runner,
+    defaults: Mapping[str, Any],
+    digest: Callable[[Row], str],
+    retrying: asyncio.Lock,
+    row: Row,
 ) -> Line:
     """A row that the engine keeps dying on is a bad row. An engine that stays down ends all."""
-    result: Line | RequestError
-    for _ in range(_TRIES):
+
+    async def attempt() -> Line | RequestError:
         try:
-            result = await answer(runner, row, defaults)
+            return await answer(runner, row, defaults)
         except RequestError as error:
-            result = error
-        if not isinstance(result, RequestError) or result.status != 503:
-            break
-        if not isinstance(result, EngineLost):
-            raise OkazuError(f"{result} The same command goes on from here.")
+            if error.status == 503 and not isinstance(error, EngineLost):
+                raise OkazuError(f"{error} The same command goes on from here.") from None
+            return error
+
+    if isinstance(result := await attempt(), EngineLost):
+        # In turn, or the row at fault would take its neighbours down each time.
+        async with retrying:
+            for _ in range(_RETRIES):
+                if not isinstance(result := await attempt(), EngineLost):
+                    break
     return line_of(row, digest(row), result)

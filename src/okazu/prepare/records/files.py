@@ -5,8 +5,9 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from okazu.errors import OkazuError
 from okazu.prepare.records.shapes import is_header
@@ -78,7 +79,8 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
 def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
     separator, skipped = _header(path, text)
     lines = islice(io.StringIO(text), skipped, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    first = next(lines)
+    reader = csv.reader(chain([first], lines), strict=True, **dialect(first, separator))
     line = skipped + 1
     try:
         header = [name.strip().lower() for name in next(reader)]
@@ -97,6 +99,11 @@ def _table_rows(path: Path, text: str) -> Iterator[tuple[int, object]]:
             f"{path}:{line}: {error}. Put quotes around each cell that holds {separator!r}, a line "
             "end or a quote, and double the quotes inside."
         ) from None
+
+
+def dialect(header: str, separator: str) -> dict[str, Any]:
+    """A cell's leading blanks are its own, as in code, unless the header has them too."""
+    return {"delimiter": separator, "skipinitialspace": f"{separator} " in header}
 
 
 def find_header(lines: Iterable[str], fits: Callable[[list[str]], bool]) -> tuple[str, int] | None:
