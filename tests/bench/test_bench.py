@@ -7,6 +7,7 @@ import pytest
 
 from okazu.bench.figures import Level, highest_within
 from okazu.bench.load import Load
+from okazu.bench.running import levels_of
 from okazu.bench.sending import Timing
 from tests.harness.processes import okazu, refusal, serving
 from tests.harness.projects import example_project
@@ -21,6 +22,11 @@ def test_a_load_follows_its_seed_its_spreads_its_rate_and_its_mix():
     assert found == pytest.approx([200, 40, 100, 10, 300], rel=0.06)
     counts = Counter(ask.model for ask in asks)
     assert [counts["a"] / counts[name] for name in "bc"] == pytest.approx([2, 3], rel=0.15)
+
+
+def test_a_level_has_a_request_for_each_user():
+    levels = levels_of(Load(["a"], 0), [2, 32], [], requests=8)
+    assert [each.requests for each in levels] == [8, 32]
 
 
 def test_the_figures_are_as_defined_and_leave_failures_out():

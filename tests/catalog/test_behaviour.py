@@ -32,6 +32,11 @@ def test_a_request_comes_first_then_the_adapter_then_its_model(tmp_path):
     assert [(each.cut, each.trim) for each in own.output] == [("X", None), (None, True)]
 
 
+def test_a_repeated_filter_keeps_the_models_place_for_it(tmp_path):
+    own = behaviour(tmp_path, "output: [trim, {cut: X}]")
+    assert [(each.cut, each.trim) for each in own.output] == [("X", None), (None, True)]
+
+
 def test_the_system_prompt_gives_way_to_a_chats_own_and_to_none(tmp_path):
     def roles_and_texts(adapter, *messages):
         chat = shaped(GenerationRequest(Chat(messages)), behaviour(tmp_path, adapter), 0).input

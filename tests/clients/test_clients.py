@@ -77,6 +77,7 @@ def test_curl_with_no_content_type_reaches_an_adapter(server):
 def test_bentomls_client_finds_prompt_and_the_users_own_method(server):
     with bentoml.SyncHTTPClient(server.url, token="key") as client:
         assert client.prompt(CRON_PROMPT, model="cron", temperature=0) == CRON
+        assert client.prompt("Hi", json_schema={"enum": [7]}, top_k=1).strip() == "7"
         assert client.schedule(CRON_PROMPT) == CRON
         with pytest.raises(bentoml.exceptions.BentoMLException, match="Did you mean cron"):
             client.prompt("Hi", model="corn")

@@ -23,11 +23,11 @@ def models_to_ask(target: Target, named: Sequence[str], *, mixed: bool) -> list[
 def levels_of(
     load: Load, users: Sequence[int], rates: Sequence[float], requests: int | None
 ) -> list[Load]:
-    """Unless told: a minute of arrivals, or two requests a user."""
+    """Unless told: a minute of arrivals, or two requests a user. Never under one a user."""
     if rates:
         return [replace(load, rate=r, requests=requests or max(8, round(60 * r))) for r in rates]
     users = users or (1, 2, 4, 8, 16, 32)
-    return [replace(load, concurrency=n, requests=requests or max(8, 2 * n)) for n in users]
+    return [replace(load, concurrency=n, requests=max(n, requests or max(8, 2 * n))) for n in users]
 
 
 def measure(target: Target, loads: Sequence[Load]) -> Iterator[Level]:

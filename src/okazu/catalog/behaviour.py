@@ -151,7 +151,7 @@ class Behaviour(DeclaredBehaviour):
             generation=base.generation.model_copy(update=given),
             system_prompt=self.system_prompt or base.system_prompt,
             prompt_template=self.prompt_template or base.prompt_template,
-            output=(*self.output, *(each for each in base.output if each not in self.output)),
+            output=(*(each for each in self.output if each not in base.output), *base.output),
             code=base.code | self.code,
         )
 

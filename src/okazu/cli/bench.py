@@ -47,7 +47,10 @@ def _spread(_: click.Context, __: click.Parameter, text: str) -> tuple[int, int]
 @click.option("--concurrency", "-c", callback=_levels, help="Default: 1,2,4,8,16,32.")
 @click.option("--rate", callback=_levels, help="In its place: arrivals a second, such as 0.5,1,2.")
 @click.option(
-    "--requests", "-n", type=click.IntRange(1, 10**5), help="At each level. Default: 8 or more."
+    "--requests",
+    "-n",
+    type=click.IntRange(1, 10**5),
+    help="At each level, but at least one a user. Default: 8 or more.",
 )
 @click.option("--input", "input_", default="200+-40", callback=_spread, help="Tokens.")
 @click.option("--output", default="100+-10", callback=_spread, help="Tokens.")

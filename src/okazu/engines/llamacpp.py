@@ -63,7 +63,8 @@ _SAMPLING_FLAGS = {
     "repetition_penalty": "--repeat-penalty",
 }
 # Its own order applies the temperature last, so that top_p keeps other tokens than elsewhere.
-_SAMPLERS = ("penalties", "top_k", "temperature", "top_p", "min_p")
+# Those that no request sets are off, unless engine_args turns them on.
+_SAMPLERS = "penalties;dry;top_n_sigma;top_k;temperature;typ_p;top_p;min_p;xtc"
 
 
 def install(settings: Settings, hardware: Hardware) -> Path:
@@ -114,7 +115,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--flash-attn": "off" if exact else None,
         "--chat-template-file": next(iter(files), None),
         "--lora": _csv([adapter.path for adapter in model.adapters]) or None,
-        "--samplers": ";".join(_SAMPLERS),
+        "--samplers": _SAMPLERS,
         "--reasoning-format": "none",
         "--log-verbosity": 2,
     }

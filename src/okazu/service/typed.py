@@ -21,16 +21,17 @@ def prompt_api() -> Any:
         top_p: float | None = None,
         seed: int | None = None,
         stop: list[str] | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: dict[str, float] | None = None,
+        ignore_eos: bool | None = None,
+        json_schema: dict[str, Any] | None = None,
     ) -> str:
         """Answer a prompt. `model` is a model or an adapter; `raw` skips the chat template."""
-        options = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
-        given: dict[str, Any] = {
-            "system": system,
-            "raw": raw,
-            "seed": seed,
-            "stop": stop,
-            **options,
-        }
-        return (await LLM().agenerate(prompt, model=model, **given)).text
+        given = {name: value for name, value in locals().items() if name != "self"}
+        return (await LLM().agenerate(**given)).text
 
     return bentoml.api(prompt)

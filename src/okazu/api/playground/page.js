@@ -77,6 +77,7 @@ async function ask(model, messages, into) {
   const began = performance.now();
   const notes = [];
   let first, reason;
+  if (!model.chat && ($("system").value || messages.length > 1)) notes.push("takes the last message alone");
   into.ariaBusy = "true";
   try {
     const reply = await call(path, { method: "POST", body: JSON.stringify(body), signal: running.signal });
