@@ -39,7 +39,9 @@ def test_compose_accepts_its_file_and_needs_the_key(written):
     folder = written("compose", "--replicas", 2)
     command = [program("docker-compose"), "config"]
     assert "OKAZU_API_KEY" in run(folder, *command, status=1).stderr
-    services = yaml.safe_load(run(folder, *command, OKAZU_API_KEY="k").stdout)["services"]
+    config = run(folder, *command, OKAZU_API_KEY="k", OKAZU_MAX_QUEUE=7).stdout
+    services = yaml.safe_load(config)["services"]
+    assert services["okazu-1"]["environment"]["OKAZU_MAX_QUEUE"] == "7"
     assert list(services) == ["nginx", "okazu-1", "okazu-2"]
     resources = services["okazu-2"]["deploy"]["resources"]
     assert ("reservations" in resources) == written.on_gpu

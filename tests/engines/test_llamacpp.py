@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from okazu.engines import llamacpp
-from okazu.engines.sizing import cache_plan
+from okazu.engines import llamacpp, transformers
+from okazu.engines.sizing import cache_plan, shares
 from okazu.engines.slots import Slots
 from okazu.errors import OkazuError
-from tests.engines.sizes import CPU, GIB, SOCKET, model
+from tests.engines.sizes import CPU, GIB, GPUS, SOCKET, model
 from tests.harness.processes import serving
 from tests.harness.projects import CRON, CRON_PROMPT, TICKET, TICKET_PROMPT, append
 
@@ -42,6 +42,18 @@ def test_the_cache_fits_beside_the_weights(memory):
 def test_a_model_too_large_for_the_memory_is_refused_with_the_figures():
     with pytest.raises(OkazuError, match=r"needs 16\.1 GB for weights.*only 8\.6 GB.*quantized"):
         llamacpp.launch(model(), replace(CPU, memory=8 * GIB), SOCKET)
+
+
+def test_weights_that_stay_on_the_host_or_are_widened_must_fit_there():
+    with pytest.raises(OkazuError, match="may use only"):
+        llamacpp.launch(model(gpu_layers=0), replace(GPUS, memory=8 * GIB), SOCKET)
+    with pytest.raises(OkazuError, match=r"needs 32\.2 GB"):
+        transformers.launch(model(), replace(CPU, memory=24 * GIB), SOCKET)
+
+
+def test_a_small_model_beside_a_large_one_has_room_for_vllm_itself():
+    small = replace(model(slots=1, context_length=512), size=GIB // 4)
+    assert shares([("vllm", model()), ("vllm", small)], 0)[1] * 24 > 2.25
 
 
 def test_busy_slots_stay_next_to_each_other():

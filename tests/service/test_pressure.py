@@ -163,3 +163,27 @@ def test_a_request_in_flight_ends_on_the_weights_that_it_began_with(project, fak
         chunks = [chunk.choices[0] for chunk in stream]
         assert chunks[0].delta.content.startswith("cron.gguf") and len(chunks) == 101
         assert server.answer("cron", "Hi").startswith(tag)
+
+
+def test_a_change_that_was_overtaken_does_not_take_effect(project, fake):
+    options = {"OKAZU_ADMIN_KEY": "admin", "FAKE_TOKEN_SECONDS": 0.02, **fake}
+    with serving(project, **options) as server, ThreadPoolExecutor() as pool:
+        body = {"tag": Lock.of(project).models["smollm2"].adapters["support"].served}
+        with server.ask("support", "Hi", stream=True, max_tokens=2000):
+            slow = pool.submit(server.call, "PUT", "/admin/adapters/cron", body, key="admin")
+            until(lambda: server.metric("okazu_queue_depth") == 1)
+            assert server.call("DELETE", "/admin/adapters/cron", key="admin").is_success
+        assert slow.result().status_code == 409
+        assert "cron" not in [model.id for model in server.client.models.list()]
+
+
+def test_an_adapter_that_leaves_the_store_fails_alone_after_a_restart(project, fake):
+    (project / "adapters/gone.yaml").write_text("base: smollm2\nsource: ./cron")
+    with serving(project, **fake) as server:
+        okazu(project, "remove", "gone", "--yes")
+        with pytest.raises(openai.InternalServerError):
+            server.answer("smollm2", "die")
+        assert server.answer("cron", "Hi").startswith("cron.gguf")
+        with pytest.raises(openai.InternalServerError, match="could not load the adapter gone"):
+            server.answer("gone", "Hi")
+        assert server.metric("okazu_restarts_total") == 1

@@ -17,7 +17,7 @@ from okazu.store.archives import MAX_BYTES
 from okazu.store.entries import Entry
 from okazu.store.lock import LockedAdapter
 
-_uploads = Uploads()
+UPLOADS = Uploads()
 
 
 class AdapterRequest(Fields):
@@ -49,8 +49,8 @@ async def _upload(request: Request) -> Response:
     used = (
         a for s in supervisors for a in (*s.adapters.values(), *s.resident, *s.admission.needed())
     )
-    _uploads.tidy({adapter.version for adapter in used})
-    return JSONResponse({"tag": (await received(request, _uploads)).tag}, 201)
+    UPLOADS.tidy({adapter.version for adapter in used})
+    return JSONResponse({"tag": (await received(request, UPLOADS)).tag}, 201)
 
 
 async def received(request: Request, uploads: Uploads) -> Entry:
@@ -68,12 +68,12 @@ async def received(request: Request, uploads: Uploads) -> Entry:
 
 async def _put(request: Request) -> Response:
     runner, body = runner_of(request), await read_body(request, AdapterRequest)
-    if body.tag not in _uploads.entries and not runner.store.has(body.tag):
+    if body.tag not in UPLOADS.entries and not runner.store.has(body.tag):
         message = f"{body.tag} is not in this server's store. Upload it to /admin/entries first."
         raise RequestError(message, status=404, code="entry_not_found", param="tag")
     try:
         name = checked_name(request.path_params["name"][:100])
-        entry = _uploads.entries.get(body.tag) or runner.store.get(body.tag)
+        entry = UPLOADS.entries.get(body.tag) or runner.store.get(body.tag)
     except OkazuError as error:
         raise RequestError(str(error)) from None
     locked = LockedAdapter(

@@ -56,10 +56,18 @@ class Fields(BaseModel):
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
     """The content type is not read, because `curl -d` sends JSON as a form."""
+    global _arriving
     body = await read_bytes(request)
-    if len(body) > _QUICK_BODY:  # A large schema takes seconds to check.
+    if len(body) <= _QUICK_BODY:
+        return parsed(body, kind)
+    # A large schema takes seconds to check. What waits for that still counts as arriving.
+    if _arriving > _MOST_ARRIVING:
+        raise _crowded()
+    _arriving += (weight := max(len(body), _SMALL_BODY))
+    try:
         return await asyncio.get_running_loop().run_in_executor(_CHECKER, parsed, body, kind)
-    return parsed(body, kind)
+    finally:
+        _arriving -= weight
 
 
 def checked(values: object, kind: type[Body]) -> Body:
@@ -102,8 +110,7 @@ async def read_bytes(request: Request) -> bytearray:
                 if len(body) > MAX_BODY_BYTES:
                     raise too_large
                 if _arriving > _MOST_ARRIVING and len(body) > _SMALL_BODY:
-                    message = "Too many large requests are arriving at once. Try again shortly."
-                    raise RequestError(message, status=429, code="queue_full")
+                    raise _crowded()
     except ClientDisconnect:
         raise client_left() from None
     except TimeoutError:
@@ -112,6 +119,11 @@ async def read_bytes(request: Request) -> bytearray:
     finally:
         _arriving -= len(body)
     return body.removeprefix(codecs.BOM_UTF8)
+
+
+def _crowded() -> RequestError:
+    message = "Too many large requests are arriving at once. Try again shortly."
+    return RequestError(message, status=429, code="queue_full")
 
 
 def _explained(problem: ErrorDetails) -> RequestError:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from okazu.engines.contract import ServedModel
 from okazu.engines.hardware import Hardware
-from okazu.engines.sizing import least_cache, shares
+from okazu.engines.sizing import VLLM_OVERHEAD, least_cache, shares
 from okazu.engines.table import ENGINES
 from okazu.errors import about
 from okazu.progress import warn
@@ -50,7 +50,7 @@ def needs_of(models: Sequence[tuple[EngineName, ServedModel]]) -> Needs:
     if gpu_gib > GPU_TYPES[-1].gib:
         warn(f"each GPU would need {gpu_gib} GiB. Raise tensor_parallel, or quantize the model.")
     gpus = max((model.options.tensor_parallel for model in on_gpu), default=0)
-    parts = shares([model for _, model in models], resident=sys.maxsize)
+    parts = shares(models, resident=sys.maxsize)
     concurrency = sum(
         _concurrency(*pair, Hardware(tuple(range(cores)), memory, frozenset(), share=part), gpu_gib)
         for pair, part in zip(models, parts, strict=True)
@@ -76,15 +76,15 @@ def _memory(engine: EngineName, model: ServedModel) -> int:
 
 
 def _gpu_memory(model: ServedModel) -> float:
-    """vLLM takes nine tenths of a GPU, of which about 2 GiB go to activations and graphs."""
-    return ((model.size + least_cache(model)) / model.options.tensor_parallel + 2 * GIB) / 0.9
+    """vLLM takes nine tenths of a GPU."""
+    return ((model.size + least_cache(model)) / model.options.tensor_parallel + VLLM_OVERHEAD) / 0.9
 
 
 def _concurrency(engine: EngineName, model: ServedModel, machine: Hardware, gpu_gib: int) -> int:
     if engine != "vllm":
         with about(model.name):
             return ENGINES[engine].engine.launch(model, machine, Path("engine.sock")).capacity.slots
-    each = (0.9 * gpu_type(gpu_gib).gib * machine.share - 2) * GIB
+    each = 0.9 * gpu_type(gpu_gib).gib * GIB * machine.share - VLLM_OVERHEAD
     cache = each * model.options.tensor_parallel - model.size
     fitting = int(cache // (_GPU_SEQUENCE * model.facts.layers * model.facts.kv_width * 2))
     return max(1, min(fitting, model.options.slots or _GPU_SLOTS))

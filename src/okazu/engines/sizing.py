@@ -7,6 +7,7 @@ from okazu.engines.contract import ServedModel
 from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError
 from okazu.progress import size_text
+from okazu.settings import EngineName
 
 _SLOTS_PER_CORE, _MOST_SLOTS = 8, 64
 _LEAST_SLOTS = 4
@@ -15,6 +16,8 @@ _USUAL_CONTEXT, _LEAST_CONTEXT, _MOST_CONTEXT = 4096, 1024, 32768
 # and no more than the weights do, unless they are small.
 _CACHE_SHARE = 1 / 8
 _SMALL_CACHE = 2**30
+VLLM_OVERHEAD = 2 * 2**30
+"""For activations and graphs on each GPU, however small the model."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,14 @@ def least_cache(model: ServedModel) -> int:
     return (model.options.slots or _LEAST_SLOTS) * context * token
 
 
-def shares(models: Sequence[ServedModel], resident: int) -> list[float]:
+def shares(models: Sequence[tuple[EngineName, ServedModel]], resident: int) -> list[float]:
     """Each model's part of the memory, by what it needs."""
     needs = [
-        model.size + least_cache(model) + sum(each.size for each in model.adapters[:resident])
-        for model in models
+        model.size
+        + least_cache(model)
+        + sum(each.size for each in model.adapters[:resident])
+        + VLLM_OVERHEAD * model.options.tensor_parallel * (engine == "vllm")
+        for engine, model in models
     ]
     return [need / sum(needs) for need in needs]
 
@@ -59,7 +65,7 @@ def cache_plan(
     context = declared or min(fitting, model.facts.context_length)
     size = slots * context * token
     # Layers on a GPU take their weights and their cache with them.
-    if size > spare and not hardware.gpus:
+    if size > spare and (not hardware.gpus or model.options.gpu_layers == 0):
         raise OkazuError(
             f"it needs {size_text(model.total_size)} for weights and {size_text(size)} for {slots} "
             f"slot(s) of {context} tokens, but may use only {size_text(memory)} of memory. Lower "

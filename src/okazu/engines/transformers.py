@@ -56,14 +56,16 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     options = model.options
     context = declared_context(model) or model.facts.context_length
     memory = (sum(gpu.memory for gpu in hardware.gpus) + hardware.memory) * hardware.share
-    if model.total_size > memory:
-        raise OkazuError(
-            f"it needs {size_text(model.total_size)} for weights, but may use only "
-            f"{size_text(memory)} of memory. Serve fewer models, or a quantized variant."
-        )
     dtype = options.dtype
     if dtype == "auto" and not hardware.gpus and not hardware.has_bfloat16:
         dtype = "float32"
+    widened = dtype == "float32" and model.facts.weight_type in ("bfloat16", "float16")
+    size = model.total_size + model.size * (widened and not model.facts.quantized)
+    if size > memory:
+        raise OkazuError(
+            f"it needs {size_text(size)} for weights, but may use only "
+            f"{size_text(memory)} of memory. Serve fewer models, or a quantized variant."
+        )
     plan = {
         "weights": model.weights,
         "adapters": [adapter.path for adapter in model.adapters],

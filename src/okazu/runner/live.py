@@ -1,6 +1,7 @@
 """Add, replace and remove adapters while the engines serve."""
 
 import asyncio
+import time
 from dataclasses import replace
 
 from okazu.catalog.behaviour import Behaviour
@@ -29,6 +30,7 @@ async def put_adapter(
     if all(misfits.values()):
         raise RequestError(f"{entry.tag} {misfits[models[0]]}. {_PREPARE}", status=409)
     adapter, routes = served_adapter(name, entry, locked.chat_template), []
+    asked = time.monotonic()
     try:
         await asyncio.to_thread(check_digests, [entry], _PREPARE)
         _check_code(runner, locked.behaviour or Behaviour())
@@ -44,7 +46,10 @@ async def put_adapter(
             await Sequences(supervisor, plain, [WARM_UP], owed=True).whole()
         finally:
             supervisor.changes -= 1
+    if any(runner.supervisors[each.model].changed.get(name, 0) > asked for each in routes):
+        raise RequestError(f"A later change to {name} came first, and stands.", status=409)
     for route in routes:
+        runner.supervisors[route.model].changed[name] = asked
         runner.supervisors[route.model].adapters[name] = adapter
         runner.routes.put(route)
     return routes
@@ -52,6 +57,8 @@ async def put_adapter(
 
 def remove_adapter(runner: Runner, name: str, models: list[str]) -> list[str]:
     """What is in flight or waits still ends on its weights."""
+    for model in models:
+        runner.supervisors[model].changed[name] = time.monotonic()
     removed = [model for model in models if runner.supervisors[model].adapters.pop(name, None)]
     if not removed:
         message = f"No adapter {name} is served here. GET /admin/adapters lists them."

@@ -38,7 +38,8 @@ class Runner:
         models = [served_model(name, model, store) for name, model in locked.items()]
         hardware = hardware or Hardware.detect()
         self.routes, self.supervisors = Routes(), {}
-        for model, share in zip(models, shares(models, settings.max_resident), strict=True):
+        parts = shares([(locked[each.name].engine, each) for each in models], settings.max_resident)
+        for model, share in zip(models, parts, strict=True):
             own, part = locked[model.name], replace(hardware, share=share)
             self.supervisors[model.name] = Supervisor(model, own.engine, part, settings)
             behaviour = self._behaviour(model.name, model.name, None)

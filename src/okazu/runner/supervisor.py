@@ -45,6 +45,8 @@ class Supervisor:
         self.tally = ModelTally()
         self.changes = 0
         """Live changes under way, for which the queue may be held past its deadline."""
+        self.changed: dict[str, float] = {}
+        """For each adapter's name, when the latest change that took effect was asked for."""
         self._process: Process | None = None
         self._backoff = 0.0
 
@@ -137,7 +139,10 @@ class Supervisor:
         kept = (each for each in self.resident[::-1] if self.adapters.get(each.name) == each)
         cold = set(self._cold())
         needed = (each for each in self.admission.needed() if each not in cold)
-        model = self._with(chain(wanted, needed, kept, self.adapters.values()))
+        chosen: Iterable[ServedAdapter] = chain(wanted, needed, kept, self.adapters.values())
+        if self._process:  # One that has left the store since must not keep the rest down.
+            chosen = (each for each in chosen if each.path.exists())
+        model = self._with(chosen)
         if not self._hardware.gpus:  # Requests were checked against this context.
             options = model.options.model_copy(update={"context_length": self.context})
             model = replace(model, options=options)
@@ -169,7 +174,9 @@ class Supervisor:
             self.admission.attention.clear()
             for adapter in self._cold():
                 try:
-                    if await self._swapped_in(adapter, process):
+                    if not adapter.path.exists():
+                        self._give_up(adapter, f"{adapter.path} is gone. Prepare it again.")
+                    elif await self._swapped_in(adapter, process):
                         self._open(process)
                 except EngineLost:
                     process.suspect.set()
@@ -177,6 +184,7 @@ class Supervisor:
                 except RequestError as error:
                     self._give_up(adapter, error)
             if self._cold() and self.admission.is_idle and not self.admission.attention.is_set():
+                self.admission.close()  # At once, or a request could start before the restart.
                 return "adapters"
 
     async def _swapped_in(self, adapter: ServedAdapter, process: Process) -> bool:
@@ -212,7 +220,7 @@ class Supervisor:
                     self._give_up(cold[0], error)
         await self._recover()
 
-    def _give_up(self, adapter: ServedAdapter, cause: Exception) -> None:
+    def _give_up(self, adapter: ServedAdapter, cause: Exception | str) -> None:
         _log.error("The adapter %s did not load: %s", adapter.name, cause)
         message = f"The engine could not load the adapter {adapter.name}. See the server's log."
         self.admission.reject(RequestError(message, status=500, code="engine_error"), adapter)

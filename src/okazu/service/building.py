@@ -18,6 +18,11 @@ def fitted_for_build(service: Any, own: Image | None, project: Path) -> Image:
     """Pin the service's entries, size it, and return its image. What the user set stays."""
     for warning in unknown_variables():
         warn(warning)
+    if prefix := service.path_prefix.strip("/"):
+        warn(
+            f"path_prefix moves the health checks to /{prefix}/readyz and /{prefix}/livez. The "
+            "probes of `okazu containerize` and `okazu deploy` lack it, so edit them, or remove it."
+        )
     cargo = Cargo.of(project, shipment(project, load_settings()), Store.open())
     service.models += map(BentoModel, cargo.contents.entries)
     for section, values in cargo.service_config().items():

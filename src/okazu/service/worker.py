@@ -11,6 +11,7 @@ from pathlib import Path
 
 from starlette.applications import Starlette
 
+from okazu.api.admin import UPLOADS
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.runner.runner import Runner
 from okazu.service.handover import handed_over
@@ -42,6 +43,7 @@ async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
         hosted = None
         watching.cancel()
         await _stop(running)
+        UPLOADS.close()  # uvicorn ends by its signal, and so runs no exit hook.
 
 
 async def _run(runner: Runner) -> None:

@@ -2,7 +2,7 @@
 
 from okazu.bundle.cargo import LONGEST_ANSWER_SECONDS
 from okazu.bundle.layers import HEALTH_CHECK
-from okazu.bundle.targets.order import DRAIN_SECONDS, KEY, PORT, Order, Plan, yaml_text
+from okazu.bundle.targets.order import CARRIED, DRAIN_SECONDS, KEY, PORT, Order, Plan, yaml_text
 
 _NGINX = """\
 events {{
@@ -63,7 +63,9 @@ def _replica(order: Order, index: int) -> dict[str, object]:
     }
     replica: dict[str, object] = {
         "image": order.image,
-        "environment": {KEY: f"${{{KEY}:?Set it to the key that clients will send.}}"},
+        "environment": {KEY: f"${{{KEY}:?Set it to the key that clients will send.}}"}
+        # With no value, each comes from the shell that runs Compose, if it is set there.
+        | dict.fromkeys(f"OKAZU_{name}".upper() for name in ("admin_key", *CARRIED)),
         "deploy": {"resources": resources},
         "healthcheck": {
             "test": ["CMD", *HEALTH_CHECK],

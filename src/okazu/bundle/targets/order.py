@@ -12,6 +12,11 @@ PORT = 3000
 DRAIN_SECONDS = 300
 KEY = "OKAZU_API_KEY"
 USER = 1034  # BentoML's
+# The settings that go along. Not the keys, which no file holds, nor the paths, which are local.
+CARRIED = (
+    "models", "engine", "rate_limit", "max_queue", "queue_timeout", "hang_timeout", "max_resident",
+    "max_new_tokens", "temperature", "log_format", "patience",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

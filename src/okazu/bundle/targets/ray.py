@@ -4,18 +4,22 @@ import math
 import os
 from typing import Any
 
-from okazu.bundle.targets.order import DRAIN_SECONDS, KEY, PORT, USER, Order, Plan, yaml_text
+from okazu.bundle.targets.order import (
+    CARRIED,
+    DRAIN_SECONDS,
+    KEY,
+    PORT,
+    USER,
+    Order,
+    Plan,
+    yaml_text,
+)
 from okazu.settings import load_settings
 
 VERSION = "2.61.0"
 GATEWAY, REPLICA = "gateway", "replica"
 # Even with its reports off, a head node reports that they are off, unless it has no URL for it.
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
-# Not the keys, which no file holds, nor the paths, which are each node's own.
-_CARRIED = (
-    "models", "engine", "rate_limit", "max_queue", "queue_timeout", "hang_timeout", "max_resident",
-    "max_new_tokens", "temperature", "log_format", "patience",
-)  # fmt: skip
 _BUSY = 0.7
 """The share of its slots in use above which a replica gets company."""
 _RAYS_OWN_GIB = 2
@@ -61,7 +65,7 @@ def plan(order: Order) -> Plan:
 def arguments(order: Order) -> dict[str, Any]:
     """For `okazu:ray_application`. Written configs hold these names."""
     assert order.export
-    given = {name: os.environ.get(f"OKAZU_{name}".upper()) for name in _CARRIED}
+    given = {name: os.environ.get(f"OKAZU_{name}".upper()) for name in CARRIED}
     settings = {name: value for name, value in given.items() if value}
     return {"bento": order.export.url, "digest": order.export.digest, "settings": settings}
 
