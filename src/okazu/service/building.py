@@ -18,7 +18,7 @@ def fitted_for_build(service: Any, own: Image | None, project: Path) -> Image:
     """Pin the service's entries, size it, and return its image. What the user set stays."""
     for warning in unknown_variables():
         warn(warning)
-    if prefix := service.path_prefix.strip("/"):
+    if prefix := (service.path_prefix or "").strip("/"):
         warn(
             f"path_prefix moves the health checks to /{prefix}/readyz and /{prefix}/livez. The "
             "probes of `okazu containerize` and `okazu deploy` lack it, so edit them, or remove it."
