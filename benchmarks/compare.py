@@ -38,7 +38,8 @@ LOADS = {
 CORES = ",".join(map(str, Hardware.detect().cores))
 TUNED_LLAMA = "-np 32 -c 16384 --cache-ram 0 --top-k 1"
 TUNED_VLLM = (
-    "--enforce-eager --max-loras 8 --max-lora-rank 8 --max-num-seqs 32 --max-model-len 1024"
+    "--enforce-eager --max-loras 8 --max-lora-rank 8 --max-num-seqs 32 --max-model-len 1024 "
+    f"--dtype {'bfloat16' if Hardware.detect().has_bfloat16 else 'float32'}"
 )
 TUNED_ENV = {"VLLM_CPU_OMP_THREADS_BIND": CORES, "TORCH_COMPILE_DISABLE": "1"}
 

@@ -16,7 +16,7 @@ from okazu.settings import load_settings
 SERVERS = {
     "okazu on llama.cpp, q8_0": servers.okazu,
     "llama-server with its defaults, q8_0": servers.llama_server,
-    "okazu on vLLM, bfloat16": lambda project: servers.okazu(project, "vllm"),
+    "okazu on vLLM, unquantized": lambda project: servers.okazu(project, "vllm"),
 }
 LOADS = [Load(servers.ADAPTERS, max(4, users * 3 // 2), users) for users in (1, 4, 12, 32)]
 
