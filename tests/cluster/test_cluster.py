@@ -206,6 +206,15 @@ def test_a_port_in_use_is_named_and_does_not_stick(cluster, project):
     assert "give another --host or --port" in error
 
 
+def test_an_update_may_grow_into_the_last_free_node(cluster, project):
+    cluster.deploy(project, "--replicas", 1, "--max-replicas", 1, **SETTINGS)
+    with under_load(1, lambda: weights(cluster, "a2")) as results:
+        cluster.deploy(project, *TWO, **SETTINGS)
+    assert cluster.metric("okazu_engine_up") == 2
+    assert len({each for _, each in results}) == 1
+    run(project, RAY.with_name("serve"), "shutdown", "-y", "-a", cluster.dashboard, **cluster.env)
+
+
 def test_a_node_that_cannot_read_the_export_says_so(cluster, project):
     okazu(project, "build", "smollm2-q8")
     # It is in the memory of the command alone.

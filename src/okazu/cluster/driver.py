@@ -26,8 +26,6 @@ def run(order: Order, address: str | None) -> str:
         wanted = {"CPU": order.needs.cores, "GPU": order.needs.gpus}
         wanted["memory"] = order.needs.memory_gib * 2**30
         _check_room(order, wanted)
-        # With no room, a replica that is to start before the old one stops would wait for ever.
-        surge = _room(ray._private.state.available_resources_per_node().values(), wanted) > 0
         http, settings, args = _listening(order), load_settings(), target.arguments(order)
         if not settings.api_key and _has_key(order.name):
             raise OkazuError(
@@ -38,7 +36,7 @@ def run(order: Order, address: str | None) -> str:
         args["settings"] |= {name: value for name, value in keys.items() if value}
         if not settings.api_key and not _is_loopback(http.host):
             warn("unless the head node has an OKAZU_API_KEY, anyone can use the model. Set one.")
-        application = assembled(args, target.deployments(order, surge=surge))
+        application = assembled(args, target.deployments(order, surge=_can_surge(order, wanted)))
         try:
             with step(f"Starting {order.replicas} replica(s)"):
                 serve.run(application, name=order.name)
@@ -87,14 +85,34 @@ def _connected(address: str | None) -> Iterator[None]:
 
 
 def _check_room(order: Order, wanted: dict[str, int]) -> None:
-    import ray
-
-    nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
-    if (room := _room(nodes, wanted)) < order.replicas:
+    if (room := _whole_room(wanted)) < order.replicas:
         warn(
             f"the cluster has room for {room:g} of {order.replicas} replica(s), so this waits for "
             "more nodes. Add them, or lower --replicas."
         )
+
+
+def _can_surge(order: Order, wanted: dict[str, int]) -> bool:
+    """A surge stops an old replica only while one too many run, and waits for ever for that."""
+    import ray
+
+    held = _running(order.name, target.REPLICA)
+    free = _room(ray._private.state.available_resources_per_node().values(), wanted)
+    return min(held + free, _whole_room(wanted)) > max(held, order.replicas)
+
+
+def _running(name: str, part: str) -> int:
+    from ray import serve
+
+    application = serve.status().applications.get(name)
+    deployment = application.deployments.get(part) if application else None
+    return deployment.replica_states.get("RUNNING", 0) if deployment else 0
+
+
+def _whole_room(wanted: dict[str, int]) -> float:
+    import ray
+
+    return _room((each["Resources"] for each in ray.nodes() if each["Alive"]), wanted)
 
 
 def _room(nodes: Iterable[Mapping[str, float]], wanted: dict[str, int]) -> float:
@@ -125,9 +143,7 @@ def _listening(order: Order) -> Any:
 def _has_key(name: str) -> bool:
     from ray import serve
 
-    running = serve.status().applications.get(name)
-    gateway = running and running.deployments.get(target.GATEWAY)
-    if not gateway or not gateway.replica_states.get("RUNNING"):
+    if not _running(name, target.GATEWAY):
         return False
     return bool(serve.get_app_handle(name).was_given_key.remote().result())
 
