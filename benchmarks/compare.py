@@ -29,7 +29,9 @@ LOADS = {
     "8 users, varied": Load(ONE, 16, 8),
     "few": Load(ONE, 3, 1),
     "32 users": Load(ONE, 40, 32),
-    "mixed": Load(ADAPTERS, 40, 32),
+    "mixed, 32 users": Load(ADAPTERS, 40, 32),
+    # Groups by adapter take a second wave of requests to reach their size.
+    "mixed": Load(ADAPTERS, 64, 32),
     # For slow servers that run one or four requests at once, and so gain nothing from a queue.
     "mixed, few": Load(ADAPTERS, 3, 1),
     "mixed, 8 users": Load(ADAPTERS, 8, 8),
@@ -106,9 +108,9 @@ GROUPS = {
         against(LLAMA, "mixed", "transformers with PEFT", 3, their_load="mixed, few"),
     ],
     "vllm": [
-        against(VLLM, "mixed", "vLLM, defaults", 1.7),
-        against(VLLM, "mixed", "vLLM, tuned", 0.97),
-        against(VLLM, "mixed", VLLM, 0.9, their_load="32 users"),
+        against(VLLM, "mixed, 32 users", "vLLM, defaults", 1.7),
+        against(VLLM, "mixed, 32 users", "vLLM, tuned", 0.97),
+        against(VLLM, "mixed, 32 users", VLLM, 0.9, their_load="32 users"),
         against(VLLM, "8 users, varied", "FastAPI with LLM.generate", 2, their_load="few"),
     ],
     "service": [Goal(("okazu on a fake engine", "instant"), None, 20_000)],

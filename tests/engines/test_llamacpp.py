@@ -1,16 +1,20 @@
 import json
+import platform
 from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 
 from okazu.engines import llamacpp, transformers
+from okazu.engines.hardware import Hardware
 from okazu.engines.sizing import cache_plan, shares
 from okazu.engines.slots import Slots
 from okazu.errors import OkazuError
+from okazu.settings import load_settings
 from tests.engines.sizes import CPU, GIB, GPUS, SOCKET, model
-from tests.harness.processes import serving
+from tests.harness.processes import run, serving
 from tests.harness.projects import CRON, CRON_PROMPT, TICKET, TICKET_PROMPT, append
+from tests.harness.tools import program
 
 
 @pytest.mark.parametrize("variant", ["smollm2-q8", "smollm2-q4"])
@@ -74,3 +78,12 @@ def test_a_conversation_returns_to_the_slot_that_caches_it():
     homes = slot_of(1, first), slot_of(1, second)
     assert slot_of(2, first) not in homes
     assert (slot_of(1, first + b"more"), slot_of(1, second + b"more")) == homes
+
+
+@pytest.mark.full
+def test_the_matrix_kernel_is_built_to_prefetch_on_x86(tmp_path):
+    """CMake says nothing when an option's source file has moved."""
+    built = llamacpp.install(load_settings(), Hardware.detect())
+    functions = run(tmp_path, program("objdump"), "-d", built).stdout.split("\n\n")
+    kernels = [each for each in functions if "gemm4xN" in each.partition("\n")[0]]
+    assert any("prefetch" in each for each in kernels) == (platform.machine() == "x86_64")

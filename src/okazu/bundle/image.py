@@ -16,7 +16,7 @@ from bentoml.images import Image
 
 from okazu.bundle.cargo import Cargo, installed_requirements
 from okazu.engines.installs.environments import PINS
-from okazu.engines.installs.llamacpp import PORTABLE_OPTIONS, QUICK_BUILD
+from okazu.engines.installs.llamacpp import COMPILE_OPTIONS, PORTABLE_OPTIONS
 from okazu.errors import OkazuError, shown_plainly
 from okazu.settings import IMAGE_HOME, EngineName
 
@@ -41,7 +41,7 @@ _INSTALLS: Mapping[EngineName, _Install] = {
     "llamacpp": _Install(
         "llamacpp.sh",
         PORTABLE_OPTIONS,
-        (PINS / "build.txt", PINS / "llamacpp-source.txt", QUICK_BUILD),
+        (PINS / "build.txt", PINS / "llamacpp-source.txt", COMPILE_OPTIONS),
     ),
     "vllm": _environment("vllm-cuda"),
     "transformers": _environment("transformers"),

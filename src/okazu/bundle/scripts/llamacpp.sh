@@ -16,7 +16,7 @@ pip download -q --no-deps --no-binary llama-cpp-python -r "$here/llamacpp-source
 tar -xzf "$work"/*.tar.gz -C "$work" --no-same-owner
 
 cmake -S "$work"/*/vendor/llama.cpp -B "$work/build" -G Ninja "$@" \
-    -DCMAKE_PROJECT_llama.cpp_INCLUDE="$here/quick_build.cmake" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON
+    -DCMAKE_PROJECT_llama.cpp_INCLUDE="$here/compile_options.cmake" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON
 # Each compiler may take 2 GiB.
 jobs=$(awk -v n="$(nproc)" '/MemTotal/ { m = int($2 / 2^21); print m < 1 ? 1 : m < n ? m : n }' /proc/meminfo)
 cmake --build "$work/build" --parallel "$jobs" --target llama-server

@@ -37,7 +37,7 @@ PORTABLE_OPTIONS = (
     ),
 )
 """For an image: a library for each kind of CPU, of which llama-server loads the best."""
-QUICK_BUILD = Path(__file__).with_name("quick_build.cmake")
+COMPILE_OPTIONS = Path(__file__).with_name("compile_options.cmake")
 _BUILD_FIX = (
     "Install a current C++ compiler, or set OKAZU_LLAMA_SERVER to a llama-server that you have."
 )
@@ -52,7 +52,7 @@ def build_folder(settings: Settings, hardware: Hardware) -> Path:
     # A native build may crash on another type of CPU, as when a home folder is shared.
     vector = re.compile(r"sse|ssse|avx|amx|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16|arm")
     flags = sorted(filter(vector.match, hardware.cpu_flags))
-    key = digest_of([flags, _cmake_options(hardware), _PROGRAMS])
+    key = digest_of([flags, _cmake_options(hardware), COMPILE_OPTIONS.read_text(), _PROGRAMS])
     return settings.home / f"llamacpp-{VERSION}-{key[:10]}"
 
 
@@ -109,8 +109,8 @@ def _compiler_options(settings: Settings) -> list[str]:
 def _build(settings: Settings, hardware: Hardware, folder: Path) -> None:
     source, work = llama_source(settings), folder / "build"
     env = {"PATH": _build_path(settings), "GIT_CEILING_DIRECTORIES": str(settings.home)}
-    quick = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={QUICK_BUILD}"
-    options = [*_cmake_options(hardware), *_compiler_options(settings), quick]
+    ours = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={COMPILE_OPTIONS}"
+    options = [*_cmake_options(hardware), *_compiler_options(settings), ours]
     # An interrupted build goes on from the objects that it finished.
     configure = ["cmake", "--fresh", "-S", source, "-B", work, "-G", "Ninja", *options]
     run_tool("Configuring llama.cpp", configure, env, fix=_BUILD_FIX)
