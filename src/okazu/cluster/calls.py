@@ -1,12 +1,15 @@
 """An HTTP request as a value that travels to a replica, and what comes back."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message
+
+_PROMPT_BATCHES = 4
+"""These are never held back: the headers, a chat's role, and the first tokens."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,10 @@ class Call:
     query: bytes = b""
     body: bytes = b""
 
-    async def answered(self, app: ASGIApp, notes: dict[str, Any]) -> AsyncGenerator[list[Message]]:
-        """The app's messages, as many at once as have come. To close this is to disconnect."""
+    async def answered(
+        self, app: ASGIApp, notes: dict[str, Any], pause: Callable[[], float] = lambda: 0
+    ) -> AsyncGenerator[list[Message]]:
+        """The app's messages, as many at once as come in a pause. To close this disconnects."""
         scope: dict[str, Any] = {
             "type": "http",
             "method": self.method,
@@ -40,6 +45,7 @@ class Call:
 
         task = asyncio.ensure_future(app(scope, inbox.get, send))
         task.add_done_callback(lambda _: changed.set())
+        batches = 0
         try:
             while sent or not task.done():
                 if not sent:
@@ -48,6 +54,8 @@ class Call:
                     continue
                 batch, sent = sent, []
                 yield batch
+                if (batches := batches + 1) >= _PROMPT_BATCHES:
+                    await asyncio.wait([task], timeout=pause())
             task.result()
         finally:
             task.cancel()

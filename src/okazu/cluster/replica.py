@@ -26,12 +26,17 @@ from okazu.service.logs import log_to_stderr
 from okazu.settings import Settings, load_settings
 from okazu.store.entries import Store
 
+# Each part costs Ray milliseconds of CPU, whatever its size. So a replica's streams share this many
+# a second, and a part of a busy replica holds several tokens.
+_PARTS_PER_SECOND, _LONGEST_PAUSE = 200, 0.5
+
 
 class Replica:
     async def __init__(self, export: Export, given: Mapping[str, Any], release: str) -> None:  # type: ignore[misc]
         self._stack, self._changing = AsyncExitStack(), asyncio.Lock()
         self._release, self._gateway, self._applied = release, "", 0
         self._fault: str | None = None
+        self._answering = 0
         settings, app = load_settings(**given), create_app(None)
         log_to_stderr(settings)
         granted = ray.get_runtime_context().get_assigned_resources()
@@ -78,10 +83,17 @@ class Replica:
             await self._hold(route.full_name)
         yield Taken(route.full_name if route and route.adapter else None)
         notes: dict[str, Any] = {}
-        async with aclosing(call.answered(self._app, notes)) as batches:
-            async for messages in batches:
-                goes_on = messages[-1].get("more_body", "body" not in messages[-1])
-                yield Part(messages, {} if goes_on else generation_fields(notes))
+        self._answering += 1
+        try:
+            async with aclosing(call.answered(self._app, notes, self._pause)) as batches:
+                async for messages in batches:
+                    goes_on = messages[-1].get("more_body", "body" not in messages[-1])
+                    yield Part(messages, {} if goes_on else generation_fields(notes))
+        finally:
+            self._answering -= 1
+
+    def _pause(self) -> float:
+        return min(self._answering / _PARTS_PER_SECOND, _LONGEST_PAUSE)
 
     async def attempt(self, change: Change, journal: Journal) -> Response:
         """On one replica first, so that a change which is refused reaches no other."""
