@@ -132,7 +132,8 @@ def _listening(order: Order) -> Any:
             serve.shutdown()
         raise OkazuError(
             f"Ray's head cannot listen on {order.host}, port {order.port}. Stop the program that "
-            "holds it, or give another --host or --port."
+            "holds it, or give another --host or --port. If none holds it, the head was too busy "
+            "to start its proxy in time: try again."
         ) from None
     http = serve.context._get_global_client().http_config
     if (http.host, http.port) != (order.host, order.port):
