@@ -16,12 +16,11 @@ from okazu.settings import load_settings
 SERVERS = {
     "okazu on llama.cpp, q8_0": servers.okazu,
     "llama-server with its defaults, q8_0": servers.llama_server,
-    "okazu on vLLM, unquantized": lambda project: servers.okazu(project, "vllm"),
 }
 LOADS = [Load(servers.ADAPTERS, max(4, users * 3 // 2), users) for users in (1, 4, 12, 32)]
 
 with tempfile.TemporaryDirectory() as name:
-    project, runs = servers.write_project(Path(name), ("llamacpp", "vllm")), Path(name, "runs")
+    project, runs = servers.write_project(Path(name)), Path(name, "runs")
     for label, start in SERVERS.items():
         with start(project) as server:
             server.warm_up()
