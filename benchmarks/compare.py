@@ -18,6 +18,7 @@ from servers import ADAPTERS
 
 from okazu.bench.load import Load, Spread
 from okazu.engines.hardware import Hardware
+from okazu.engines.vllm import CPU_ALLOCATOR
 
 ONE = ADAPTERS[:1]
 # Where both sides share an engine, and so its cache, they get other prompts of the same length.
@@ -43,7 +44,7 @@ TUNED_VLLM = (
     "--enforce-eager --max-loras 8 --max-lora-rank 8 --max-num-seqs 32 --max-model-len 1024 "
     f"--dtype {'bfloat16' if Hardware.detect().has_bfloat16 else 'float32'}"
 )
-TUNED_ENV = {"VLLM_CPU_OMP_THREADS_BIND": CORES, "TORCH_COMPILE_DISABLE": "1"}
+TUNED_ENV = {"VLLM_CPU_OMP_THREADS_BIND": CORES, "TORCH_COMPILE_DISABLE": "1", **CPU_ALLOCATOR}
 
 
 def instant(project):

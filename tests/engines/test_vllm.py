@@ -85,6 +85,7 @@ def test_a_cpu_always_keeps_an_empty_adapter_place_for_the_base():
 def test_a_cpu_uses_every_core_and_float32_unless_it_has_bf16():
     launch = vllm.launch(model(tensor_parallel=2), CPU, SOCKET)
     assert launch.env["VLLM_CPU_OMP_THREADS_BIND"] == "0,1|2,3"
+    assert "glibc.malloc.trim_threshold=1073741824" in launch.env["GLIBC_TUNABLES"]
     assert value(launch, "--dtype") == "float32"
     with_bf16 = replace(CPU, cpu_flags=frozenset({"avx512_bf16"}))
     assert value(vllm.launch(model(), with_bf16, SOCKET), "--dtype") == "auto"

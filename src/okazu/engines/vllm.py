@@ -74,6 +74,12 @@ _ENV = OFFLINE | {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
+# Left alone, malloc gives each step's large tensors back to the kernel, and over a quarter of the
+# time goes to faulting their pages in again. So it keeps up to 1 GiB.
+CPU_ALLOCATOR = {
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={2**30}:glibc.malloc.trim_threshold={2**30}"
+}
+
 
 def install(settings: Settings, hardware: Hardware) -> Path:
     return vllm_python(settings, hardware)
@@ -129,6 +135,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
             "VLLM_CPU_OMP_THREADS_BIND": _binding(model, hardware),
             # Even when eager, it would compile its sampler mid-request, and die without g++.
             "TORCH_COMPILE_DISABLE": "1",
+            **CPU_ALLOCATOR,
             **neighbourly(hardware),
         }
     extra = extra_args(options, _RESERVED if hardware.gpus else _RESERVED | _RESERVED_ON_CPU)
