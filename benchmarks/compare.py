@@ -17,8 +17,8 @@ import servers
 from servers import ADAPTERS
 
 from okazu.bench.load import Load, Spread
-from okazu.engines.hardware import Hardware
 from okazu.engines.vllm import CPU_ALLOCATOR
+from okazu.host.hardware import Hardware
 
 ONE = ADAPTERS[:1]
 # Where both sides share an engine, and so its cache, they get other prompts of the same length.

@@ -15,9 +15,9 @@ import servers
 from uv import find_uv_bin
 
 from okazu.bench.load import Load, Spread
-from okazu.engines.child import OFFLINE
 from okazu.engines.installs.environments import PINS, _uv_env
 from okazu.engines.installs.folders import filled
+from okazu.host.child import OFFLINE
 from okazu.settings import load_settings
 
 GUIDELLM, USERS = "guidellm==0.8.1", 4

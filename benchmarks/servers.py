@@ -19,11 +19,11 @@ from okazu.bench.figures import Level
 from okazu.bench.load import Load, Spread
 from okazu.bench.sending import Target, send
 from okazu.engines import transformers, vllm
-from okazu.engines.child import OFFLINE, Child, run_tool
-from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import BUILD
 from okazu.engines.installs.folders import filled
 from okazu.engines.table import ENGINES
+from okazu.host.child import OFFLINE, Child, run_tool
+from okazu.host.hardware import Hardware
 from okazu.runner.runner import served_model
 from okazu.settings import load_settings
 from okazu.store.entries import Store

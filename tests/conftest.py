@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    from okazu.engines.hardware import Hardware
+    from okazu.host.hardware import Hardware
 
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if _is(item, "full")])
@@ -89,10 +89,10 @@ def fake(tmp_path_factory, entries):
 
 
 @pytest.fixture
-def workspace(tmp_path):
+def context(tmp_path):
     """For several jobs in a row, with one start of the tools."""
-    from okazu.prepare.workspace import open_workspace
+    from okazu.prepare.context import open_context
     from okazu.settings import load_settings
 
-    with open_workspace(tmp_path, load_settings()) as space:
-        yield space
+    with open_context(tmp_path, load_settings()) as context:
+        yield context

@@ -128,6 +128,13 @@ class Finish:
 Event = Delta | Finish
 
 
+def with_system(messages: tuple[Message, ...], system: str | None) -> tuple[Message, ...]:
+    """Start with this system prompt, unless the messages have one of their own."""
+    if not system or any(m.role == "system" and m.content for m in messages):
+        return messages
+    return (Message("system", system), *(m for m in messages if m.role != "system"))
+
+
 def joined(deltas: Sequence[Delta]) -> Delta:
     """All of one sequence's deltas as one, with each tool call whole."""
     pieces: dict[int, list[ToolCallDelta]] = {}

@@ -8,9 +8,9 @@ import pytest
 
 from okazu.bundle.sizing import needs_of
 from okazu.catalog.project import Catalog
-from okazu.prepare.verify.subjects import subject_of
 from okazu.store.evidence import Check, Evidence, save_evidence
 from okazu.store.lock import Lock
+from okazu.verify.subjects import subject_of
 from tests.bundle.conftest import QUESTIONS, built, names_in
 from tests.engines.sizes import GIB, model
 from tests.harness.hub import hub
@@ -96,17 +96,17 @@ def test_a_stale_lock_is_refused_unless_allowed(project):
     )
 
 
-def test_evidence_goes_along_and_a_failure_is_refused_unless_allowed(project, workspace):
+def test_evidence_goes_along_and_a_failure_is_refused_unless_allowed(project, context):
     append(project / "adapters/cron.yaml", "  min_pass_rate: 0.99")
     okazu(project, "prepare", "smollm2", "--engine", "llamacpp")
     catalog, locked = Catalog.load(project), Lock.of(project).models["smollm2"]
-    subject = subject_of(catalog, catalog.get("smollm2"), locked, catalog.get("cron"), workspace)
+    subject = subject_of(catalog, catalog.get("smollm2"), locked, catalog.get("cron"), context)
     failure = Evidence(
         **{"model": "smollm2", "adapter": "cron", "engine": "llamacpp", "engine_version": ""},
         **{"figures": {}, "samples": [], "checks": [Check(name="a", passed=False, finding="")]},
     )
-    parent = workspace.store.get(locked.adapters["cron"].served)
-    proof = save_evidence(workspace.store, subject, failure, parent)
+    parent = context.store.get(locked.adapters["cron"].served)
+    proof = save_evidence(context.store, subject, failure, parent)
     assert "smollm2:cron failed `okazu verify`" in refusal(project, "build", "--engine", "vllm")
     done = run(project, BENTOML, "build", "-o", "tag", OKAZU_ALLOW_FAILED=1)
     bento = bentoml.get(done.stdout.strip().rpartition("__tag__:")[2])

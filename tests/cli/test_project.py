@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from okazu.engines.hardware import cpu_flags
+from okazu.host.hardware import cpu_flags
 from tests.harness.processes import BENTOML, okazu, refusal, run
 from tests.harness.projects import ROOT, append
 

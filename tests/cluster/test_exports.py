@@ -91,6 +91,6 @@ def test_a_bad_option_names_its_fix(shipped, tmp_path, options, message):
 
 
 def test_one_machine_does_not_import_ray():
-    modules = "service, okazu.cli, okazu.bundle.deploying, okazu.service.deployment"
+    modules = "service, okazu.cli, okazu.bundle.deploying, okazu.service.deployment_hook"
     code = f"import sys, {modules}; print('ray' in sys.modules)"
     assert run(ROOT, sys.executable, "-c", code).stdout == "False\n"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import ServedAdapter, ServedModel
-from okazu.engines.hardware import Gpu, Hardware
+from okazu.host.hardware import Gpu, Hardware
 from okazu.store.manifest import ModelFacts
 
 GIB = 2**30

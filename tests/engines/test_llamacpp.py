@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from okazu.engines import llamacpp, transformers
-from okazu.engines.hardware import Hardware
 from okazu.engines.sizing import cache_plan, shares
 from okazu.engines.slots import Slots
 from okazu.errors import OkazuError
+from okazu.host.hardware import Hardware
 from okazu.settings import load_settings
 from tests.engines.sizes import CPU, GIB, GPUS, SOCKET, model
 from tests.harness.processes import run, serving

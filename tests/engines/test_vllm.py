@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from okazu.engines import vllm
-from okazu.engines.child import OFFLINE
-from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError
+from okazu.host.child import OFFLINE
+from okazu.host.hardware import Hardware
 from okazu.settings import load_settings
 from tests.engines.sizes import CPU, GPUS, SOCKET, model
 from tests.harness.processes import run, serving

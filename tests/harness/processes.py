@@ -14,8 +14,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from okazu.engines import transformers
-from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import tools_python
+from okazu.host.hardware import Hardware
 from okazu.settings import load_settings
 
 OKAZU = str(Path(sys.executable).with_name("okazu"))

@@ -113,10 +113,10 @@ def test_an_adapter_for_another_base_is_refused_and_names_that_base(tmp_path, ti
     )
 
 
-def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, workspace):
+def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, context):
     from okazu.catalog.project import Catalog
     from okazu.errors import OkazuError
-    from okazu.prepare.making import adapter_of
+    from okazu.prepare.resolve import adapter_of
 
     causes = {
         "unknown-option": "it sets use_magic",
@@ -130,7 +130,7 @@ def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, works
     catalog = Catalog.load(project_of(tmp_path, tiny, causes))
     for name, cause in causes.items():
         with pytest.raises(OkazuError, match=f"^adapters/{name}.yaml: .*{cause}"):
-            adapter_of(catalog, catalog.adapters[name], workspace)
+            adapter_of(catalog, catalog.adapters[name], context)
 
 
 def test_every_option_of_pefts_lora_config_has_one_known_meaning():

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from okazu.engines import vllm
-from okazu.engines.hardware import Hardware
+from okazu.host.hardware import Hardware
 from okazu.settings import load_settings
 from tests.harness.processes import OKAZU
 from tests.harness.projects import declare

@@ -43,11 +43,11 @@ def test_a_re_upload_or_a_path_keeps_a_models_name_and_a_sibling_does_not(record
     ids=range(13),
 )
 def test_a_recorded_base_is_judged_only_by_what_it_proves(
-    tmp_path, entries, workspace, source, recorded, verdict
+    tmp_path, entries, context, source, recorded, verdict
 ):
     (tmp_path / "a/final").mkdir(parents=True)
     (tmp_path / "a/final/model.safetensors").write_text("other weights")
     base = Catalog.load(declare(tmp_path, models_m=f"source: {source}")).models["m"]
     root = Store.open().get(f"smollm2:{entries['smollm2'].name}")
     recorded = recorded and recorded.format(weights=root.path, folder=tmp_path)
-    assert recorded_base(recorded, base, root, workspace)[0] == verdict
+    assert recorded_base(recorded, base, root, context)[0] == verdict

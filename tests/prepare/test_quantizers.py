@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from okazu.engines.hardware import Hardware
 from okazu.engines.table import ENGINES, choose_engine
+from okazu.host.hardware import Hardware
 from tests.harness.processes import okazu, refusal, serving, with_torch
 from tests.harness.projects import CRON_PROMPT, ROOT, TICKET_PROMPT, append, declare
 

@@ -99,7 +99,7 @@ async def _metadata(request: Request) -> Response:
     )
 
 
-async def _submitted(request: Request) -> tuple[Sequences, "_Answer"]:
+async def _submitted(request: Request) -> tuple[Sequences, "_Encoder"]:
     runner, body = runner_of(request), await read_body(request, OpenLLMRequest)
     route, sampling = runner.routes.find(body.adapter_name), body.llm_config.sampling()
     # A default that came back is no choice of the caller's, so an adapter's own takes its place.
@@ -109,7 +109,7 @@ async def _submitted(request: Request) -> tuple[Sequences, "_Answer"]:
     stop = tuple(dict.fromkeys(filter(None, [*body.stop, *body.llm_config.stop]))) or None
     sampling = replace(sampling, **echoed, stop=stop)
     first = GenerationRequest(body.prompt, sampling, None, 0, _USUAL_LENGTH, token_ids=True)
-    return runner.submit(route, body.llm_config.copies(first)), _Answer(body)
+    return runner.submit(route, body.llm_config.copies(first)), _Encoder(body)
 
 
 async def _generate(request: Request) -> Response:
@@ -131,7 +131,7 @@ async def _messages(request: Request) -> Response:
     )
 
 
-class _Answer:
+class _Encoder:
     def __init__(self, body: OpenLLMRequest) -> None:
         self._head = {"prompt": body.prompt, "request_id": f"openllm-{uuid.uuid4().hex}"}
         self._totals = [0.0] * body.llm_config.n

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from okazu.api.bodies import MAX_BODY_BYTES
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError
-from okazu.prepare.records import files
+from okazu.records import files
 
 PROMPTS = ("prompt", "instruction", "question", "query", "text", "input")
 _KEYS = {*PROMPTS, "messages", "body"}

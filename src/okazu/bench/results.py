@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from okazu.bench.figures import Level
-from okazu.engines.child import run_tool
 from okazu.engines.installs.environments import PLOTS
+from okazu.host.child import run_tool
 from okazu.settings import Settings
 from okazu.store.documents import write_atomically
 

@@ -11,8 +11,8 @@ from bentoml._internal.cloud.config import CloudClientConfig
 from bentoml.exceptions import CloudRESTApiClientError, NotFound
 
 from okazu.bundle.building import bentoml_errors
-from okazu.bundle.cargo import source_folder
 from okazu.bundle.exports import Export, export_of, upload
+from okazu.bundle.payload import source_folder
 from okazu.bundle.targets import bentocloud, compose, kubernetes, ray, skypilot
 from okazu.bundle.targets.order import Order, Plan
 from okazu.errors import OkazuError

@@ -13,7 +13,7 @@ from typing import Any
 import bentoml
 import fsspec
 
-from okazu.bundle.cargo import source_folder
+from okazu.bundle.payload import source_folder
 from okazu.engines.installs.folders import filled
 from okazu.errors import OkazuError
 from okazu.progress import step
@@ -79,7 +79,7 @@ def download(export: Export, store: Store) -> Path:
                 storage.get_file(name, str(folder / Path(name).name))
         contents.check_copy(tag, folder, f"The copy is from {export.url}. {_AGAIN}")
 
-    folder = filled(store.workspace / "exports" / export.digest, get_documents)
+    folder = filled(store.scratch / "exports" / export.digest, get_documents)
     contents = Contents.of(folder)
     for tag in contents.entries:
         store.adopt(tag, partial(get_entry, tag))

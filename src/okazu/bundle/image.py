@@ -14,7 +14,7 @@ from bentoml._internal.bento.build_config import BentoEnvSchema
 from bentoml._internal.container.frontend.dockerfile import CONTAINER_METADATA
 from bentoml.images import Image
 
-from okazu.bundle.cargo import Cargo, installed_requirements
+from okazu.bundle.payload import Payload, installed_requirements
 from okazu.engines.installs.environments import PINS
 from okazu.engines.installs.llamacpp import COMPILE_OPTIONS, PORTABLE_OPTIONS
 from okazu.errors import OkazuError, shown_plainly
@@ -52,12 +52,12 @@ _INSTALLS: Mapping[EngineName, _Install] = {
 class EngineImage(Image):  # type: ignore[misc]
     """`bentoml build` lays the bentofile's options over it, then calls `freeze`."""
 
-    cargo: Cargo = attrs.field(kw_only=True)
+    payload: Payload = attrs.field(kw_only=True)
     own_scripts: dict[str, str] = attrs.field(factory=dict)
     """BentoML drops `scripts` when it copies an image."""
 
     @classmethod
-    def around(cls, own: Image | None, cargo: Cargo) -> Self:
+    def around(cls, own: Image | None, payload: Payload) -> Self:
         own = own or Image()
         given = {
             field.name: getattr(own, field.name) for field in attrs.fields(Image) if field.init
@@ -66,16 +66,16 @@ class EngineImage(Image):  # type: ignore[misc]
             raise OkazuError(
                 "okazu pins its own packages. Use python_packages in place of uv_lock."
             )
-        return cls(**given, cargo=cargo, own_scripts=own.scripts)
+        return cls(**given, payload=payload, own_scripts=own.scripts)
 
     def freeze(
         self, bento_fs: Path, envs: list[BentoEnvSchema], platform_: str | None = None
     ) -> Any:
         with shown_plainly():
             _refuse_secrets(envs)
-            self.cargo.write(bento_fs / "src")
+            self.payload.write(bento_fs / "src")
         envs.append(BentoEnvSchema(name="BENTOML_DO_NOT_TRACK", value="True"))
-        engines = sorted({model.engine for model in self.cargo.models.values()})
+        engines = sorted({model.engine for model in self.payload.models.values()})
         installs = [_write_install(engine, bento_fs) for engine in engines]
         self.commands[:] = [*installs, *self._own_commands()]
         self.scripts |= self.own_scripts

@@ -16,7 +16,7 @@ import bentoml
 from bentoml._internal.container import construct_containerfile, enable_buildkit
 
 from okazu.bundle.building import bentoml_errors
-from okazu.bundle.cargo import source_folder
+from okazu.bundle.payload import source_folder
 from okazu.errors import OkazuError
 from okazu.store.contents import Contents
 from okazu.store.entries import Store

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from okazu.engines.contract import ServedModel
-from okazu.engines.hardware import Hardware
 from okazu.engines.sizing import VLLM_OVERHEAD, least_cache, shares
 from okazu.engines.table import ENGINES
 from okazu.errors import about
+from okazu.host.hardware import Hardware
 from okazu.progress import warn
 from okazu.settings import EngineName
 from okazu.store.contents import Needs

@@ -9,13 +9,13 @@ from okazu.cli import (
     bench,
     doctor,
     live,
-    making,
     project,
-    proofs,
+    query,
     reports,
     serve,
     shipping,
-    talk,
+    verify,
+    weights,
 )
 from okazu.errors import shown_plainly
 
@@ -33,8 +33,8 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(project.init, project.add, project.prepare, reports.list_, reports.show, project.remove),
-        *(making.train, making.merge, proofs.verify, making.export),
-        *(serve.serve, talk.query, talk.chat, batch.batch, live.live),
+        *(weights.train, weights.merge, verify.verify, weights.export),
+        *(serve.serve, query.query, query.chat, batch.batch, live.live),
         *(shipping.build, shipping.containerize, shipping.deploy, bench.bench, doctor.doctor),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

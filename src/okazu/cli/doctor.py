@@ -16,7 +16,7 @@ def doctor(as_json: bool) -> None:
 
     It installs nothing, and exits with 1 if it finds a problem.
     """
-    from okazu.prepare.diagnosis import diagnose
+    from okazu.project.doctor import diagnose
 
     found = diagnose(this_project(), load_settings())
     rows = [

@@ -29,7 +29,7 @@ def live() -> None:
 @setting_flag("--allow-failed", "Send it though it failed `okazu verify`.")
 def add(name: str, url: str) -> None:
     """Prepare a declared adapter, and add or replace it with no failed request."""
-    from okazu.prepare.shipping import for_server
+    from okazu.project.shipping import for_server
     from okazu.store.archives import pack
     from okazu.store.entries import Store
 

@@ -23,7 +23,7 @@ def init(folder: Path, empty: bool) -> None:
 
     No file is overwritten.
     """
-    from okazu.prepare.starter import write_project
+    from okazu.project.init import write_project
 
     written = write_project(folder, examples=not empty)
     click.echo(f"Wrote {len(written)} file(s) to {folder.resolve()}.")
@@ -51,9 +51,9 @@ def add(source: str, **declared: Any) -> None:
 
     SOURCE is a Hub id, a folder or a .gguf file; or, with --quantize, a declared model.
     """
-    from okazu.prepare import adding
+    from okazu.project.add import add_source
 
-    file = adding.add(existing_catalog(), source, load_settings(), **declared)
+    file = add_source(existing_catalog(), source, load_settings(), **declared)
     click.echo(f"Wrote {file}. Serve it with: okazu serve {file.stem}")
 
 
@@ -82,10 +82,10 @@ def remove(name: str, yes: bool) -> None:
     Its source stays, and so does any entry that a Bento uses. Another project that shares an entry
     makes it again at its next `prepare`.
     """
-    from okazu.prepare import removing
+    from okazu.project.remove import apply_removal, plan_removal
 
     catalog = this_catalog()
-    removal = removing.plan_removal(catalog, name)
+    removal = plan_removal(catalog, name)
     size = size_text(sum(entry.size for entry in removal.entries))
     what = f"{removal.file} and {len(removal.entries)} store entries ({size})"
     if not yes and any(e.manifest.adapter and e.adapter.training for e in removal.entries):
@@ -95,5 +95,5 @@ def remove(name: str, yes: bool) -> None:
         )
     if not yes and sys.stdin.isatty():
         click.confirm(f"Delete {what}?", abort=True)
-    removing.remove(catalog, removal)
+    apply_removal(catalog, removal)
     click.echo(f"Deleted {what}.")

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import click
 
 from okazu.cli.options import chart_option, json_option, print_json, print_table, this_catalog
-from okazu.cli.proofs import evidence_json, print_evidence, verdict
+from okazu.cli.verify import evidence_json, print_evidence, verdict
 from okazu.progress import size_text
 from okazu.settings import load_settings
 
 if TYPE_CHECKING:
-    from okazu.prepare.inventory import Item
+    from okazu.project.inventory import Item
     from okazu.store.evidence import Found
 
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @json_option
 def list_(chart: Path | None, as_json: bool) -> None:
     """Show each model with its variants, adapters and evidence."""
-    from okazu.prepare.inventory import inventory
-    from okazu.prepare.verify.chart import draw_chart
+    from okazu.project.inventory import inventory
+    from okazu.project.chart import draw_chart
 
     items = inventory(this_catalog(), load_settings())
     if chart:
@@ -42,7 +42,7 @@ def list_(chart: Path | None, as_json: bool) -> None:
 @json_option
 def show(name: str, as_json: bool) -> None:
     """Show one declaration with its store entries and evidence."""
-    from okazu.prepare.inventory import item_named
+    from okazu.project.inventory import item_named
 
     item = item_named(this_catalog(), name, load_settings())
     declaration = item.declaration

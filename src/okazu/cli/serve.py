@@ -30,7 +30,7 @@ def serve(names: tuple[str, ...], port: int, host: str) -> None:
     """
     from bentoml_cli.cli import cli
 
-    from okazu.prepare.scratch import names_sources, scratch_project
+    from okazu.project.scratch import names_sources, scratch_project
 
     project = this_project()
     if names_sources(project, names):

@@ -38,7 +38,7 @@ def build(
 
     NAME is a declared model, built with all its adapters. Default: the default ones.
     """
-    from okazu.bundle import building, cargo, openllm
+    from okazu.bundle import building, openllm, payload
     from okazu.store.contents import Contents
 
     if names:
@@ -46,7 +46,7 @@ def build(
     bento = building.build_bento(this_project(), name, version)
     if openllm_repo:
         openllm.publish(bento, openllm_repo)
-    contents = Contents.of(cargo.source_folder(bento))
+    contents = Contents.of(payload.source_folder(bento))
     if as_json:
         print_json(
             {"tag": bento.tag, "entries": [*contents.entries], "needs": dict(contents.needs)}
@@ -150,8 +150,8 @@ def deploy(
 
 
 def _bento(tag: str | None) -> "Bento":
-    from okazu.bundle import building, cargo
+    from okazu.bundle import building, payload
 
     if tag:
         return building.find_bento(tag)
-    return cargo.newest_bento(this_project()) or building.build_bento(this_project())
+    return payload.newest_bento(this_project()) or building.build_bento(this_project())

@@ -16,12 +16,12 @@ from okazu.api.errors import error_response
 from okazu.bundle.exports import Export, download
 from okazu.cluster.calls import Call, Part, Taken
 from okazu.cluster.changes import Change, Journal
-from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.generation import RequestError
+from okazu.host.hardware import Hardware
 from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
-from okazu.service.deployment import served_by_bento
+from okazu.service.deployment_hook import served_by_bento
 from okazu.service.logs import log_to_stderr
 from okazu.settings import Settings, load_settings
 from okazu.store.entries import Store

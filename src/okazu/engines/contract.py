@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from okazu.catalog.declarations import EngineOptions
-from okazu.engines.hardware import Hardware
 from okazu.engines.templates import SWITCH, switching
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Event, GenerationRequest
+from okazu.host.hardware import Hardware
 from okazu.settings import Settings
 from okazu.store.manifest import ModelFacts
 

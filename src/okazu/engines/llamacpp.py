@@ -15,7 +15,6 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from okazu.engines.child import output_of
 from okazu.engines.contract import (
     NEUTRAL_SAMPLING,
     SCORED_TOKENS,
@@ -31,13 +30,14 @@ from okazu.engines.contract import (
     neighbourly,
     template_file,
 )
-from okazu.engines.hardware import Hardware
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.llamacpp import VERSION, build_folder, llama_server
 from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
 from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
 from okazu.generation import Chat, Event, Finish, GenerationRequest
+from okazu.host.child import output_of
+from okazu.host.hardware import Hardware
 from okazu.settings import Settings
 
 _NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")

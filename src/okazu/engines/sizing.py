@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from okazu.engines.contract import ServedModel
-from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError
+from okazu.host.hardware import Hardware
 from okazu.progress import size_text
 from okazu.settings import EngineName
 

@@ -7,9 +7,9 @@ from typing import Literal
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines import llamacpp, transformers, vllm
 from okazu.engines.contract import Engine
-from okazu.engines.hardware import Hardware
 from okazu.errors import OkazuError
 from okazu.generation import Chat, GenerationRequest, RequestError
+from okazu.host.hardware import Hardware
 from okazu.settings import EngineName
 
 Need = Literal[

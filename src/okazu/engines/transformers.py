@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator
 from functools import partial
 from pathlib import Path
 
-from okazu.engines.child import OFFLINE, torch_instructions
 from okazu.engines.contract import (
     NEUTRAL_SAMPLING,
     SCORED_TOKENS,
@@ -19,12 +18,13 @@ from okazu.engines.contract import (
     declared_context,
     neighbourly,
 )
-from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import TRANSFORMERS, transformers_python
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Event, GenerationRequest
+from okazu.host.child import OFFLINE, torch_instructions
+from okazu.host.hardware import Hardware
 from okazu.progress import size_text
 from okazu.settings import Settings
 

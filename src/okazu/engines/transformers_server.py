@@ -100,7 +100,7 @@ class Loaded:
         ]
 
 
-class Answer:
+class Generation:
     """One sequence. `generate` calls `adjust` before it draws each token, and `take` after."""
 
     def __init__(self, loaded: Loaded, body: Json, prompt: list[int]) -> None:
@@ -202,7 +202,7 @@ def application(loaded: Loaded) -> web.Application:
         if len(prompt) >= context:
             cause = f"{len(prompt)} tokens exceeds the available context of {context}"
             return web.json_response({"error": f"a prompt of {cause}"}, status=400)
-        loop, answer = asyncio.get_running_loop(), Answer(loaded, body, prompt)
+        loop, answer = asyncio.get_running_loop(), Generation(loaded, body, prompt)
         chunks: asyncio.Queue[Json | None] = asyncio.Queue()
         job = loop.run_in_executor(
             worker, answer.run, lambda chunk: loop.call_soon_threadsafe(chunks.put_nowait, chunk)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from okazu.engines.child import OFFLINE, torch_instructions
 from okazu.engines.contract import (
     SCORED_TOKENS,
     Capacity,
@@ -23,13 +22,14 @@ from okazu.engines.contract import (
     neighbourly,
     template_file,
 )
-from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import vllm_environment, vllm_python
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.sizing import cache_plan, check_gpu_memory
 from okazu.engines.wire import Wire, chat_fields, request_body, token_logprob
 from okazu.errors import OkazuError
 from okazu.generation import Beams, Chat, Event, Finish, GenerationRequest, JsonObject, TokenLogprob
+from okazu.host.child import OFFLINE, torch_instructions
+from okazu.host.hardware import Hardware
 from okazu.settings import Settings
 from okazu.store.digests import digest_of
 

@@ -1,1 +1,1 @@
-"""Everything that writes the store: importing, converting and quantizing."""
+"""Declarations in, store entries out: importing, converting, quantizing, training and merging."""

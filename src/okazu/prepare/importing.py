@@ -6,10 +6,10 @@ from pathlib import Path
 
 from okazu.catalog.project import Adapter, Model
 from okazu.errors import OkazuError
-from okazu.prepare.gguf_file import GgufFile
-from okazu.prepare.listing import adapter_files, is_gguf_name, model_files, stored_name
+from okazu.prepare.context import Context
 from okazu.prepare.provenance import recorded_base
-from okazu.prepare.workspace import Workspace
+from okazu.prepare.sources.gguf_file import GgufFile
+from okazu.prepare.sources.listing import adapter_files, is_gguf_name, model_files, stored_name
 from okazu.progress import note
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
 from okazu.store.manifest import AdapterFacts, Description, ModelFacts
@@ -18,9 +18,9 @@ from okazu.store.manifest import AdapterFacts, Description, ModelFacts
 _MODEL_IMPORT, _ADAPTER_IMPORT = "import 2", "normalise 2"
 
 
-def import_model(model: Model, space: Workspace, root: Entry | None = None) -> Entry:
+def import_model(model: Model, context: Context, root: Entry | None = None) -> Entry:
     """With a `root`, the source is a variant of it that was quantized elsewhere."""
-    listing, trusted = space.listing(model.source), model.options.trust_remote_code
+    listing, trusted = context.listing(model.source), model.options.trust_remote_code
     choose = partial(model_files, with_code=trusted)
 
     def described(facts: ModelFacts) -> Description:
@@ -37,7 +37,7 @@ def import_model(model: Model, space: Workspace, root: Entry | None = None) -> E
         weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
         listing.place([name for name in names if name not in weights], draft)
         fix = "Check that the source is a text-generation model that transformers can load."
-        run = partial(space.workshop.run, fix=fix, folder=draft)
+        run = partial(context.jobs.run, fix=fix, folder=draft)
         found = run(f"Reading {model.name}", "checkpoints.describe", trust_remote_code=trusted)
         description = described(ModelFacts(**found))
         listing.place(weights, draft)
@@ -45,7 +45,7 @@ def import_model(model: Model, space: Workspace, root: Entry | None = None) -> E
         return description
 
     recipe = listing.recipe(choose) | {"tool": _MODEL_IMPORT, "own_code": str(trusted).lower()}
-    return space.store.ensure(model.name, "variant" if root else "model", recipe, make, root)
+    return context.store.ensure(model.name, "variant" if root else "model", recipe, make, root)
 
 
 def _check_variant(facts: ModelFacts, base: ModelFacts, base_name: str) -> None:
@@ -57,8 +57,8 @@ def _check_variant(facts: ModelFacts, base: ModelFacts, base_name: str) -> None:
             )
 
 
-def import_adapter(adapter: Adapter, base: Model, root: Entry, space: Workspace) -> Entry:
-    listing = space.listing(adapter.source)
+def import_adapter(adapter: Adapter, base: Model, root: Entry, context: Context) -> Entry:
+    listing = context.listing(adapter.source)
 
     def make(draft: Path) -> Description:
         names = adapter_files(listing.names)
@@ -70,15 +70,15 @@ def import_adapter(adapter: Adapter, base: Model, root: Entry, space: Workspace)
                 note(f"Taking {adapter.name} from {within}.")
             with tempfile.TemporaryDirectory(dir=draft) as original:
                 listing.place(names, Path(original))
-                facts = normalise(adapter.name, Path(original), draft, base, root, space)
+                facts = normalise(adapter.name, Path(original), draft, base, root, context)
         return Description(origin=listing.origin, adapter=facts)
 
     recipe = listing.recipe(adapter_files) | {"tool": _ADAPTER_IMPORT}
-    entry = space.store.ensure(adapter.name, "adapter", recipe, make, parent=root)
+    entry = context.store.ensure(adapter.name, "adapter", recipe, make, parent=root)
     if adapter.declared.verify.check_base:
-        verdict, finding = recorded_base(entry.adapter.trained_on, base, root, space)
+        verdict, finding = recorded_base(entry.adapter.trained_on, base, root, context)
         if verdict == "other":
-            space.warn(
+            context.warn(
                 f"{adapter.file}: {finding}. The shapes agree, yet its answers may be poor. Set "
                 "base to the model it was trained on."
             )
@@ -86,15 +86,15 @@ def import_adapter(adapter: Adapter, base: Model, root: Entry, space: Workspace)
 
 
 def normalise(
-    name: str, source: Path, draft: Path, base: Model, root: Entry, space: Workspace
+    name: str, source: Path, draft: Path, base: Model, root: Entry, context: Context
 ) -> AdapterFacts:
-    found = space.workshop.run(
+    found = context.jobs.run(
         f"Importing {name}",
         "lora.normalise",
         fix="Check that PEFT itself can load this adapter on its base.",
         source=source,
         target=draft,
-        base=space.config_folder(root),
+        base=context.config_folder(root),
         base_name=base.name,
         trusted=base.options.trust_remote_code,
     )

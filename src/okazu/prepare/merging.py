@@ -5,14 +5,14 @@ from pathlib import Path
 from okazu.catalog.project import Model
 from okazu.engines.installs.environments import TOOLS
 from okazu.errors import OkazuError
-from okazu.prepare.checkpoint_files import TOKENIZER_FILES, add_side_files
-from okazu.prepare.workspace import Workspace, exact_dtype
+from okazu.prepare.context import Context, exact_dtype
+from okazu.prepare.sources.checkpoint_files import TOKENIZER_FILES, add_side_files
 from okazu.store.entries import Entry
 from okazu.store.manifest import Description, ModelFacts
 
 
 def merge(
-    model: Model, base: Entry, adapter: Entry, template: str | None, space: Workspace
+    model: Model, base: Entry, adapter: Entry, template: str | None, context: Context
 ) -> Entry:
     if base.model.quantized or base.model.format == "gguf" or adapter.adapter.format == "gguf":
         raise OkazuError(
@@ -22,14 +22,14 @@ def merge(
     trusted = model.options.trust_remote_code
 
     def make(draft: Path) -> Description:
-        space.store.require_space(base.size)
+        context.store.require_space(base.size)
         if template:
             (draft / "chat_template.jinja").write_text(template, "utf-8")
         add_side_files(adapter, draft)
         has_tokenizer = any((draft / name).exists() for name in ("tokenizer.json", "vocab.json"))
         add_side_files(base, draft, but=TOKENIZER_FILES if has_tokenizer else ())
         fix = "Check the free memory, and that PEFT itself can merge this adapter."
-        space.workshop.run(
+        context.jobs.run(
             f"Merging {model.name}",
             "merging.merge",
             fix=fix,
@@ -37,13 +37,13 @@ def merge(
             adapter=adapter.path,
             target=draft,
             trusted=trusted,
-            dtype=exact_dtype(base, space.hardware.memory),
+            dtype=exact_dtype(base, context.hardware.memory),
             saved_as=base.model.weight_type,
         )
-        facts = space.workshop.run(
+        facts = context.jobs.run(
             "", "checkpoints.describe", fix=fix, folder=draft, trust_remote_code=trusted
         )
         return Description(model=ModelFacts(**facts))
 
     recipe = {"tool": TOOLS.version("peft"), "merge": adapter.version, "template": template or ""}
-    return space.store.ensure(model.name, "model", recipe, make, parent=base)
+    return context.store.ensure(model.name, "model", recipe, make, parent=base)

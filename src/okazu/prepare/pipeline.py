@@ -11,11 +11,11 @@ from okazu.engines.llamacpp import offloads_to_gpu
 from okazu.engines.table import ENGINES, unused_options
 from okazu.engines.templates import check_template
 from okazu.errors import OkazuError, about
-from okazu.prepare import forms
-from okazu.prepare.making import adapter_of, variant_of, weights_of
-from okazu.prepare.placement import likely_engine, place
+from okazu.prepare import convert
+from okazu.prepare.context import Context, open_context
+from okazu.prepare.engine_choice import engine_for, likely_engine
+from okazu.prepare.resolve import adapter_of, variant_of, weights_of
 from okazu.prepare.templates import own_template
-from okazu.prepare.workspace import Workspace, open_workspace
 from okazu.progress import warn
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry
@@ -24,47 +24,47 @@ from okazu.store.lock import Lock, LockedAdapter, LockedModel, update_lock
 
 def prepare(catalog: Catalog, models: Sequence[Model], settings: Settings) -> Lock:
     """Prepare these models with all their adapters, and install their engines."""
-    with open_workspace(catalog.folder, settings) as space:
+    with open_context(catalog.folder, settings) as context:
         for model in models:
-            _find_sources(catalog, model, space)
-        likely = {likely_engine(model, space) for model in models}
-        installs = {engine: _installing(engine, space) for engine in likely}
-        locked = {model.name: locked_model(catalog, model, space) for model in models}
+            _find_sources(catalog, model, context)
+        likely = {likely_engine(model, context) for model in models}
+        installs = {engine: _installing(engine, context) for engine in likely}
+        locked = {model.name: locked_model(catalog, model, context) for model in models}
         for model in models:
             engine = locked[model.name].engine
             if engine in installs:
                 installs[engine].join()
-            program = _install(engine, space)
+            program = _install(engine, context)
             if model.options.gpu_layers and engine == "llamacpp" and not offloads_to_gpu(program):
                 warn(
                     f"{model.file}: gpu_layers has no effect, because llama-server finds no GPU. "
                     "Its CUDA build needs nvcc; or set OKAZU_LLAMA_SERVER to a build of your own."
                 )
-        prepared = Lock(models=locked, commits=space.commits)
-        update_lock(catalog.folder, space.store, prepared, catalog.lock_keys())
+        prepared = Lock(models=locked, commits=context.commits)
+        update_lock(catalog.folder, context.store, prepared, catalog.lock_keys())
     return prepared
 
 
-def _find_sources(catalog: Catalog, model: Model, space: Workspace) -> None:
+def _find_sources(catalog: Catalog, model: Model, context: Context) -> None:
     """So that a typo is reported before any long work starts."""
     owners = [catalog.models[model.root], catalog.models[model.origin]]
     needed: list[Model | Adapter] = [*owners, *catalog.adapters_of(model)]
     for each in needed + [owner.merged for owner in owners if owner.merged]:
         with about(each.file):
             if isinstance(each, Adapter) and each.declared.train:
-                space.digest(Path(str(each.source)))
+                context.digest(Path(str(each.source)))
             else:
-                space.listing(each.source)
+                context.listing(each.source)
     if model.calibration:
         with about(model.file):
-            space.digest(model.calibration)
+            context.digest(model.calibration)
 
 
-def locked_model(catalog: Catalog, model: Model, space: Workspace) -> LockedModel:
-    root, weights = (weights_of(catalog, name, space) for name in (model.root, model.name))
-    entries = {each.name: adapter_of(catalog, each, space) for each in catalog.adapters_of(model)}
+def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedModel:
+    root, weights = (weights_of(catalog, name, context) for name in (model.root, model.name))
+    entries = {each.name: adapter_of(catalog, each, context) for each in catalog.adapters_of(model)}
     facts = {name: entry.adapter for name, entry in entries.items()}
-    engine, names = place(catalog, model, weights, facts, space)
+    engine, names = engine_for(catalog, model, weights, facts, context)
     for option in unused_options(engine, model.options):
         warn(f"{model.file}: {option} has no effect on the engine {engine}.")
     declared: list[Model | Adapter] = [model, *(catalog.adapters[name] for name in names)]
@@ -73,19 +73,19 @@ def locked_model(catalog: Catalog, model: Model, space: Workspace) -> LockedMode
         if own.system or own.template:
             both = own.over(model.behaviour)
             if both.system and both.template and not both.has_place_for_system:
-                space.warn(
+                context.warn(
                     f"{each.file}: prompt_template has no {{system_prompt}}, so only chats get the "
                     "system prompt."
                 )
     adapters = {
-        name: _lock_adapter(catalog.adapters[name], entries[name], model, root, engine, space)
+        name: _lock_adapter(catalog.adapters[name], entries[name], model, root, engine, context)
         for name in names
     }
-    entry = served = variant_of(model, weights, space)
+    entry = served = variant_of(model, weights, context)
     if ENGINES[engine].loads == "gguf":
         with about(model.file):
             dtype = "auto" if model.quantize else model.options.dtype
-            served = forms.model_form(model.origin, entry, dtype, space)
+            served = convert.model_form(model.origin, entry, dtype, context)
     return LockedModel(
         tag=entry.tag,
         served=served.tag,
@@ -99,11 +99,16 @@ def locked_model(catalog: Catalog, model: Model, space: Workspace) -> LockedMode
 
 
 def _lock_adapter(
-    adapter: Adapter, entry: Entry, model: Model, root: Entry, engine: EngineName, space: Workspace
+    adapter: Adapter, entry: Entry, model: Model, root: Entry, engine: EngineName, context: Context
 ) -> LockedAdapter:
     with about(adapter.file):
-        served = forms.adapter_form(
-            adapter.name, entry, root, ENGINES[engine].loads, model.options.trust_remote_code, space
+        served = convert.adapter_form(
+            adapter.name,
+            entry,
+            root,
+            ENGINES[engine].loads,
+            model.options.trust_remote_code,
+            context,
         )
         own = own_template(adapter, entry, model, root)
         if own:
@@ -112,16 +117,16 @@ def _lock_adapter(
     return LockedAdapter(tag=entry.tag, served=served.tag, chat_template=own, behaviour=behaviour)
 
 
-def _install(engine: EngineName, space: Workspace) -> Path:
-    return ENGINES[engine].engine.install(space.settings, space.hardware)
+def _install(engine: EngineName, context: Context) -> Path:
+    return ENGINES[engine].engine.install(context.settings, context.hardware)
 
 
-def _installing(engine: EngineName, space: Workspace) -> threading.Thread:
+def _installing(engine: EngineName, context: Context) -> threading.Thread:
     """A daemon thread, so that neither a failed import nor a wrong guess waits for a build."""
 
     def run() -> None:
         with suppress(OkazuError, OSError):  # If the engine is needed, a second try reports it.
-            _install(engine, space)
+            _install(engine, context)
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()

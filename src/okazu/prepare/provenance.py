@@ -11,7 +11,7 @@ from typing import Literal
 
 from okazu.catalog.project import Model
 from okazu.catalog.sources import HubSource
-from okazu.prepare.workspace import Workspace
+from okazu.prepare.context import Context
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
 
 Verdict = Literal["same", "other", "unknown"]
@@ -43,7 +43,7 @@ def _name(reference: str) -> str:
 
 
 def recorded_base(
-    trained_on: str | None, base: Model, root: Entry, space: Workspace
+    trained_on: str | None, base: Model, root: Entry, context: Context
 ) -> tuple[Verdict, str]:
     if not trained_on:
         return "unknown", "nothing records its base"
@@ -53,7 +53,7 @@ def recorded_base(
     files = folder.glob("*model*") if is_there else ()
     weights = [file for file in files if file.name.endswith(WEIGHT_SUFFIXES)]
     stored = {file.sha256 for file in root.manifest.files.values()}
-    if weights and all(space.digest(file) in stored for file in weights):
+    if weights and all(context.digest(file) in stored for file in weights):
         return "same", f"trained on the very weights of {base.name}"
     source = f"a merge into {base.declared.base}" if base.merged else str(base.source)
     differs = f"trained on {trained_on}, but {base.name} is {source}"

@@ -9,10 +9,10 @@ from okazu.catalog.sections import Training
 from okazu.catalog.sources import HubSource
 from okazu.engines.installs.environments import TRAINING
 from okazu.errors import OkazuError
+from okazu.prepare.context import Context
 from okazu.prepare.importing import normalise
-from okazu.prepare.records.reading import as_json, as_served, read_records
-from okazu.prepare.workspace import Workspace
 from okazu.progress import note, warn
+from okazu.records.reading import as_json, as_served, read_records
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
@@ -22,13 +22,13 @@ from okazu.store.manifest import Description, Origin, TrainingFacts
 _RESULT = "result.json"
 
 
-def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Workspace) -> Entry:
+def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Context) -> Entry:
     if root.model.format == "gguf" or root.model.quantized or root.model.encoder_decoder:
         raise OkazuError(
             f"okazu trains on unquantized decoder-only models, which {base.name} is not. Set base "
             "to one; `qlora: true` quantizes it for the training."
         )
-    data, area = Path(str(adapter.source)), space.store.workspace / "training"
+    data, area = Path(str(adapter.source)), context.store.scratch / "training"
     template = adapter.chat_template or base.options.chat_template or root.model.chat_template
     behaviour = adapter.behaviour.over(base.behaviour)
     template = template if how.chat and not behaviour.template else None
@@ -41,14 +41,14 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Work
         nonlocal folder
         folder = area / version
         with exclusive(area / f"{version}.lock", f"training {adapter.name}"):
-            if (folder / _RESULT).exists() or space.store.has(f"{adapter.name}:{version}"):
+            if (folder / _RESULT).exists() or context.store.has(f"{adapter.name}:{version}"):
                 return
             records = [
                 (r.place, as_json([*as_served(r.messages[:-1], behaviour), r.messages[-1]]))
                 for r in read_records(data)
             ]
-            on_cpu = not space.hardware.gpus
-            result = space.workshop.run(
+            on_cpu = not context.hardware.gpus
+            result = context.jobs.run(
                 f"Training {adapter.name} on {len(records)} records",
                 "training.train",
                 tools="training",
@@ -70,7 +70,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Work
 
     def make(draft: Path) -> Description:
         training = TrainingFacts.model_validate_json((folder / _RESULT).read_bytes())
-        facts = normalise(adapter.name, folder / "adapter", draft, base, root, space)
+        facts = normalise(adapter.name, folder / "adapter", draft, base, root, context)
         if (training.held_out_loss or 0) > (training.base_held_out_loss or 0):
             warn(
                 f"{adapter.file}: it does worse than {base.name} on the held-out records. Lower "
@@ -79,10 +79,10 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, space: Work
         facts = facts.model_copy(update={"training": training})
         return Description(origin=Origin(source=str(data)), adapter=facts)
 
-    recipe = {"tool": TRAINING.version("trl"), "data": space.digest(data)}
+    recipe = {"tool": TRAINING.version("trl"), "data": context.digest(data)}
     recipe |= {"options": json.dumps(options), "template": digest_of(template)}
     if behaviour.system or behaviour.template:
         recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
-    entry = space.store.ensure(adapter.name, "adapter", recipe, make, parent=root, ahead=run)
+    entry = context.store.ensure(adapter.name, "adapter", recipe, make, parent=root, ahead=run)
     shutil.rmtree(area / entry.version, ignore_errors=True)
     return entry

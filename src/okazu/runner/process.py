@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from okazu.engines.child import Child
 from okazu.engines.contract import Engine, ServedAdapter, ServedModel
-from okazu.engines.hardware import Hardware
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError, about
 from okazu.generation import GenerationRequest, RequestError, Sampling
+from okazu.host.child import Child
+from okazu.host.hardware import Hardware
 
 _POLL_SECONDS = 0.05
 _SOCKET_PATH_LIMIT = 100

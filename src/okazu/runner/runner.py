@@ -8,17 +8,17 @@ from typing import Self
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import ServedAdapter, ServedModel
-from okazu.engines.hardware import Hardware
 from okazu.engines.sizing import shares
 from okazu.engines.table import check_fields
 from okazu.errors import about
-from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout
+from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
+from okazu.host.hardware import Hardware
 from okazu.runner.checks import check_request
 from okazu.runner.filters import Filters
 from okazu.runner.metrics import metrics_text
 from okazu.runner.routing import Route, Routes
 from okazu.runner.sequences import Sequences, error_code
-from okazu.runner.shaping import shaped, with_system
+from okazu.runner.shaping import shaped
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
 from okazu.store.entries import Entry, Store
@@ -107,7 +107,7 @@ class Runner:
 
     async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
         supervisor = self.supervisors[route.model]
-        chat = replace(chat, messages=with_system(chat.messages, route.behaviour))
+        chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
         check_request(GenerationRequest(chat), supervisor.model, route.adapter, supervisor.context)
         [(ticket, turn)] = supervisor.admission.enter(route.adapter, 1).items()
         try:

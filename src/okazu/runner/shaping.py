@@ -8,18 +8,21 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from okazu.catalog.behaviour import CHAT, Behaviour
-from okazu.generation import Chat, Delta, Event, Finish, GenerationRequest, Message, RequestError
+from okazu.generation import (
+    Chat,
+    Delta,
+    Event,
+    Finish,
+    GenerationRequest,
+    Message,
+    RequestError,
+    with_system,
+)
 from okazu.runner.filters import Filters
 
 _log = logging.getLogger("bentoml.okazu")
 # Not the loop's own threads, which a stuck function would keep from restarting an engine.
 _THREADS, _MOST_SECONDS = ThreadPoolExecutor(16), 10
-
-
-def with_system(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Message, ...]:
-    if not behaviour.system or any(m.role == "system" and m.content for m in messages):
-        return messages
-    return (Message("system", behaviour.system), *(m for m in messages if m.role != "system"))
 
 
 def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> GenerationRequest:
@@ -29,7 +32,7 @@ def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> Gene
         is_chat = behaviour.prompt_template == CHAT
         given = Chat((Message("user", given),)) if is_chat else behaviour.filled(given)
     if isinstance(given, Chat):
-        given = replace(given, messages=with_system(given.messages, behaviour))
+        given = replace(given, messages=with_system(given.messages, behaviour.system))
     usual = {key: value for key, value in behaviour.generation if value is not None}
     usual.setdefault("max_tokens", request.usual_length)
     if request.beams:

@@ -10,11 +10,11 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 
 from okazu.engines.contract import ServedAdapter, ServedModel, Session
-from okazu.engines.hardware import Hardware
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, NeverSent
 from okazu.errors import OkazuError, about
 from okazu.generation import Chat, Event, GenerationRequest, RequestError
+from okazu.host.hardware import Hardware
 from okazu.runner.admission import Admission
 from okazu.runner.metrics import ModelTally
 from okazu.runner.process import Process

@@ -17,10 +17,10 @@ from starlette.applications import Starlette
 
 from okazu.api.app import add_admin_routes, create_app, no_such_route
 from okazu.errors import shown_plainly
-from okazu.service.lifeline import report_failure
 from okazu.service.logs import format_logs
 from okazu.service.middleware import arranged
-from okazu.service.typed import prompt_api
+from okazu.service.parent_watch import report_failure
+from okazu.service.prompt_api import prompt_api
 from okazu.service.worker import engines_running
 from okazu.settings import load_settings
 
@@ -71,8 +71,8 @@ class Service(BentoService[Any]):  # type: ignore[misc]
     @property
     def image(self) -> Image | None:
         """Only a build reads it, and before `models` and `config`. BentoML has no hook for one."""
-        if self.bento is None and not hasattr(self._image, "cargo"):
-            from okazu.service.building import fitted_for_build
+        if self.bento is None and not hasattr(self._image, "payload"):
+            from okazu.service.build_hook import fitted_for_build
 
             with shown_plainly():
                 self._image = fitted_for_build(self, self._image, self._project)
@@ -96,7 +96,9 @@ class Service(BentoService[Any]):  # type: ignore[misc]
             return str(await _called(own_metrics, instance, text)) if own_metrics else text
 
         def deploy() -> None:
-            from okazu.service.deployment import deploy  # The worker needs none of its imports.
+            from okazu.service.deployment_hook import (
+                deploy,  # The worker needs none of its imports.
+            )
 
             deploy(self._project, frozen=self.bento is not None, workers=self.config.get("workers"))
 

@@ -14,8 +14,8 @@ from starlette.applications import Starlette
 from okazu.api.admin import UPLOADS
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.runner.runner import Runner
-from okazu.service.handover import handed_over
-from okazu.service.lifeline import orphaned, report_failure
+from okazu.service.parent_watch import orphaned, report_failure
+from okazu.service.startup_state import handed_over
 from okazu.settings import load_settings
 from okazu.store.entries import Store
 

@@ -75,7 +75,7 @@ class Entry:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
-        self.workspace = self.folder.parent / "okazu"
+        self.scratch = self.folder.parent / "okazu"
         """For unfinished work. BentoML reads every folder inside the store as a model."""
 
     @classmethod
@@ -164,8 +164,8 @@ class Store:
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
-        area = self.workspace / "staging"
-        with exclusive(self.workspace / "store.lock", "writing to the model store"):
+        area = self.scratch / "staging"
+        with exclusive(self.scratch / "store.lock", "writing to the model store"):
             shutil.rmtree(area, ignore_errors=True)  # what a killed writer left
             area.mkdir(exist_ok=True)
             try:

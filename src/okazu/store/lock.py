@@ -87,7 +87,7 @@ class Lock(Document):
 
 def update_lock(project: Path, store: Store, prepared: Lock, declared: Collection[str]) -> None:
     """Record `prepared`, and forget the names and revisions that are no longer `declared`."""
-    with exclusive(store.workspace / "projects.lock", f"writing {LOCK_FILE}"):
+    with exclusive(store.scratch / "projects.lock", f"writing {LOCK_FILE}"):
         before = Lock.of(project)
         models = {
             name: model.model_copy(update={"adapters": _kept(model.adapters, declared)})

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 
 from okazu.api.bodies import read_body
 from okazu.api.endpoints import Endpoint, runner_of
-from okazu.api.openai.answers import Answer, ChatAnswer, TextAnswer
+from okazu.api.openai.encoders import ChatEncoder, Encoder, TextEncoder
 from okazu.api.openai.requests import ChatRequest, CompletionRequest
 from okazu.api.replies import EVENTS, JSON, Reply
 from okazu.generation import JsonObject
@@ -37,13 +37,13 @@ async def _completions(request: Request) -> Response:
     return _reply(runner_of(request), await read_body(request, CompletionRequest))
 
 
-def submit(runner: Runner, body: ChatRequest | CompletionRequest) -> tuple[Sequences, Answer]:
+def submit(runner: Runner, body: ChatRequest | CompletionRequest) -> tuple[Sequences, Encoder]:
     route = runner.routes.find(body.model)
     name = runner.routes.name_of(route)
     sequences = runner.submit(route, body.generations())
     if isinstance(body, ChatRequest):
-        return sequences, ChatAnswer(name, body.n)
-    return sequences, TextAnswer(name, body.n, list(map(str, body.prompt)) if body.echo else [])
+        return sequences, ChatEncoder(name, body.n)
+    return sequences, TextEncoder(name, body.n, list(map(str, body.prompt)) if body.echo else [])
 
 
 def _reply(runner: Runner, body: ChatRequest | CompletionRequest) -> Response:

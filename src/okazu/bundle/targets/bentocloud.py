@@ -1,6 +1,6 @@
 """BentoCloud: a config for `bentoml deploy`. The Bento's own resources pick the instance type."""
 
-from okazu.bundle.cargo import LONGEST_ANSWER_SECONDS
+from okazu.bundle.payload import LONGEST_ANSWER_SECONDS
 from okazu.bundle.targets.order import Order, Plan, yaml_text
 
 CONFIG = "deployment.yaml"

@@ -1,7 +1,7 @@
 """Docker Compose: replicas behind nginx."""
 
-from okazu.bundle.cargo import LONGEST_ANSWER_SECONDS
 from okazu.bundle.layers import HEALTH_CHECK
+from okazu.bundle.payload import LONGEST_ANSWER_SECONDS
 from okazu.bundle.targets.order import CARRIED, DRAIN_SECONDS, KEY, PORT, Order, Plan, yaml_text
 
 _NGINX = """\

@@ -9,10 +9,10 @@ from typing import Self
 
 from uv import find_uv_bin
 
-from okazu.engines.child import Child, run_tool
-from okazu.engines.hardware import Hardware
 from okazu.engines.installs.folders import filled
 from okazu.errors import OkazuError
+from okazu.host.child import Child, run_tool
+from okazu.host.hardware import Hardware
 from okazu.progress import step
 from okazu.settings import Settings
 from okazu.store.digests import digest_of

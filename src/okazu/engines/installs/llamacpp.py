@@ -6,10 +6,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from okazu.engines.child import run_tool
-from okazu.engines.hardware import Hardware
 from okazu.engines.installs.environments import BUILD, NETWORK_FIX, PINS, named_program
 from okazu.engines.installs.folders import filled
+from okazu.host.child import run_tool
+from okazu.host.hardware import Hardware
 from okazu.settings import Settings
 from okazu.store.digests import digest_of
 

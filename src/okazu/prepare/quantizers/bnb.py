@@ -4,16 +4,16 @@ from pathlib import Path
 
 from okazu.catalog.project import Model
 from okazu.engines.installs.environments import TRAINING
-from okazu.prepare.checkpoint_files import add_side_files
-from okazu.prepare.workspace import Workspace
+from okazu.prepare.context import Context
+from okazu.prepare.sources.checkpoint_files import add_side_files
 from okazu.store.entries import Entry
 from okazu.store.manifest import Description
 
 
-def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -> Entry:
+def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -> Entry:
     def make(draft: Path) -> Description:
-        space.store.require_space(weights.size // 2)
-        space.workshop.run(
+        context.store.require_space(weights.size // 2)
+        context.jobs.run(
             f"Quantizing {model.name} to {weight_type}",
             "bnb.quantize",
             tools="training",
@@ -29,4 +29,4 @@ def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -
         return Description(model=weights.model.model_copy(update=changes))
 
     recipe = {"tool": TRAINING.version("bitsandbytes"), "quantize": weight_type}
-    return space.store.ensure(model.name, "variant", recipe, make, parent=weights)
+    return context.store.ensure(model.name, "variant", recipe, make, parent=weights)

@@ -3,20 +3,20 @@
 from pathlib import Path
 
 from okazu.catalog.project import Model
-from okazu.engines.child import run_tool
 from okazu.engines.installs.llamacpp import llama_quantize
-from okazu.prepare.forms import FLOATS, LLAMA_TOOL, model_form
-from okazu.prepare.workspace import Workspace
+from okazu.host.child import run_tool
+from okazu.prepare.context import Context
+from okazu.prepare.convert import FLOATS, LLAMA_TOOL, model_form
 from okazu.store.entries import Entry
 from okazu.store.manifest import Description
 
 
-def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -> Entry:
-    form = model_form(model.origin, weights, model.options.dtype, space)
+def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -> Entry:
+    form = model_form(model.origin, weights, model.options.dtype, context)
 
     def make(draft: Path) -> Description:
-        program = llama_quantize(space.settings, space.hardware)
-        threads = len(space.hardware.cores)
+        program = llama_quantize(context.settings, context.hardware)
+        threads = len(context.hardware.cores)
         run_tool(
             f"Quantizing {model.name} to {weight_type}",
             [program, form.weights, draft / "model.gguf", weight_type, threads],
@@ -26,4 +26,4 @@ def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -
         return Description(model=form.model.model_copy(update=changes))
 
     recipe = {"tool": LLAMA_TOOL, "quantize": weight_type}
-    return space.store.ensure(model.name, "variant", recipe, make, parent=form)
+    return context.store.ensure(model.name, "variant", recipe, make, parent=form)

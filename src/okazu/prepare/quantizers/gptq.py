@@ -4,10 +4,10 @@ from pathlib import Path
 
 from okazu.catalog.project import Model
 from okazu.engines.installs.environments import TRAINING
-from okazu.prepare.checkpoint_files import add_side_files
-from okazu.prepare.records.reading import as_json, read_texts
-from okazu.prepare.workspace import Workspace
+from okazu.prepare.context import Context
+from okazu.prepare.sources.checkpoint_files import add_side_files
 from okazu.progress import note, warn
+from okazu.records.reading import as_json, read_texts
 from okazu.store.entries import Entry
 from okazu.store.manifest import Description
 
@@ -16,15 +16,15 @@ from okazu.store.manifest import Description
 _TOKENS_PER_DIMENSION = 16
 
 
-def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -> Entry:
+def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -> Entry:
     file, enough = model.calibration, _TOKENS_PER_DIMENSION * weights.model.hidden_size
 
     def make(draft: Path) -> Description:
-        space.store.require_space(weights.size // 2)
+        context.store.require_space(weights.size // 2)
         texts = read_texts(file) if file else ()
         origin = file.name if file else "text that the model wrote itself"
         note(f"Calibrating on {origin}." + " Set calibration to use your own." * (not file))
-        found = space.workshop.run(
+        found = context.jobs.run(
             f"Quantizing {model.name} to {weight_type}",
             "gptq.quantize",
             tools="training",
@@ -49,5 +49,5 @@ def quantize(model: Model, weight_type: str, weights: Entry, space: Workspace) -
         return Description(model=weights.model.model_copy(update=found | {"quantized": True}))
 
     recipe = {"tool": TRAINING.version("llmcompressor"), "quantize": weight_type}
-    recipe["calibration"] = space.digest(file) if file else "sampled 1"
-    return space.store.ensure(model.name, "variant", recipe, make, parent=weights)
+    recipe["calibration"] = context.digest(file) if file else "sampled 1"
+    return context.store.ensure(model.name, "variant", recipe, make, parent=weights)

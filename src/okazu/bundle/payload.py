@@ -1,0 +1,97 @@
+"""All that okazu adds to a Bento's own files: its lock, its contents, and okazu itself."""
+
+import shutil
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any, Self
+
+import bentoml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from okazu.bundle.sizing import gpu_type, needs_of
+from okazu.errors import OkazuError
+from okazu.runner.runner import served_model
+from okazu.store.contents import CONTENTS_FILE, Contents, check_digests, fingerprint
+from okazu.store.digests import digest_of
+from okazu.store.entries import Store
+from okazu.store.lock import LOCK_FILE, Lock, LockedModel
+
+_PACKAGE = Path(__file__).parents[1]
+LONGEST_ANSWER_SECONDS = 600
+"""What a proxy in front is told to wait for."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    models: dict[str, LockedModel]
+    contents: Contents
+
+    @classmethod
+    def of(cls, project: Path, models: dict[str, LockedModel], store: Store) -> Self:
+        tags = [tag for model in models.values() for tag in model.shipped_tags()]
+        entries = [store.get(tag) for tag in dict.fromkeys(tags)]
+        check_digests(entries, "Run `bentoml models delete {tag}`, then `okazu prepare`.")
+        served = [(each.engine, served_model(name, each, store)) for name, each in models.items()]
+        contents = Contents(
+            project=digest_of(str(project)),
+            entries={entry.tag: fingerprint(entry) for entry in entries},
+            needs=needs_of(served),
+        )
+        return cls(models, contents)
+
+    def service_config(self) -> dict[str, dict[str, Any]]:
+        """BentoCloud picks an instance type and scales by these, and OpenLLM lists them."""
+        needs = self.contents.needs
+        resources: dict[str, Any] = {"cpu": needs.cores, "memory": f"{needs.memory_gib}Gi"}
+        if needs.gpus:
+            resources |= {"gpu": needs.gpus, "gpu_type": gpu_type(needs.gpu_gib).bentoml}
+        traffic = {"concurrency": needs.concurrency, "timeout": LONGEST_ANSWER_SECONDS}
+        return {"resources": resources, "traffic": traffic}
+
+    def write(self, source: Path) -> None:
+        """No index carries okazu, so it travels beside service.py, where Python looks first."""
+        source.mkdir(exist_ok=True)
+        for name, text in (
+            (LOCK_FILE, Lock(models=self.models).text()),
+            (CONTENTS_FILE, self.contents.text()),
+        ):
+            (source / name).unlink(missing_ok=True)  # BentoML copies a link as a link.
+            (source / name).write_text(text, "utf-8")
+        left_out = shutil.ignore_patterns("__pycache__", "_starter")
+        shutil.copytree(_PACKAGE, source / "okazu", ignore=left_out, dirs_exist_ok=True)
+
+
+def installed_requirements() -> list[str]:
+    """All that okazu depends on, at the versions with which it runs here."""
+    seen: set[tuple[str, str]] = set()
+    pins = set()
+    pending = [("okazu", "")]
+    while pending:
+        name, extra = pending.pop()
+        for needed in map(Requirement, distribution(name).requires or ()):
+            if not needed.marker or needed.marker.evaluate({"extra": extra}):
+                key = canonicalize_name(needed.name)
+                pins.add(f"{key}=={distribution(key).version}")
+                fresh = {(key, each) for each in ("", *needed.extras)} - seen
+                seen |= fresh
+                pending += fresh
+    return sorted(pins)
+
+
+def source_folder(bento: bentoml.Bento) -> Path:
+    source = Path(bento.path_of("src"))
+    if not (source / CONTENTS_FILE).exists():
+        raise OkazuError(f"{bento.tag} is not an okazu Bento. Build one with `okazu build`.")
+    return source
+
+
+def newest_bento(project: Path) -> bentoml.Bento | None:
+    """Projects share the store, and by default the name too."""
+    for bento in sorted(bentoml.list(), key=lambda each: each.creation_time, reverse=True):
+        source = Path(bento.path_of("src"))
+        is_ours = (source / CONTENTS_FILE).exists()
+        if is_ours and Contents.of(source).project == digest_of(str(project)):
+            return bento
+    return None

@@ -1,0 +1,86 @@
+"""The verify command, and how evidence is shown."""
+
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from okazu.cli.options import (
+    chart_option,
+    engine_option,
+    json_option,
+    print_json,
+    print_table,
+    this_catalog,
+)
+from okazu.progress import size_text
+from okazu.settings import load_settings
+
+if TYPE_CHECKING:
+    from okazu.store.evidence import Found
+
+_VERDICTS = {True: "ok", False: "FAILED", None: "unknown"}
+
+
+@click.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@engine_option
+@chart_option
+@json_option
+def verify(names: tuple[str, ...], chart: Path | None, as_json: bool) -> None:
+    """Prove that variants and adapters behave as trained.
+
+    NAME is a model, with its adapters; an adapter, on each prepared variant; or MODEL:ADAPTER. With
+    none, it verifies everything. It stores the evidence, and exits with 1 if a check fails.
+    """
+    from okazu.verify import pipeline
+    from okazu.project.chart import draw_chart
+
+    catalog = this_catalog()
+    proofs = pipeline.verify(catalog, names, load_settings())
+    failed = [each.evidence.name for each in proofs if not each.evidence.passed]
+    if as_json:
+        print_json([evidence_json(each) for each in proofs])
+    else:
+        for each in proofs:
+            print_evidence(each)
+        click.echo(f"\n{len(proofs) - len(failed)} of {len(proofs)} passed.", nl=False)
+        click.echo(f" Failed: {', '.join(failed)}." if failed else "")
+    if chart:
+        draw_chart(catalog, chart, load_settings())
+    if failed:
+        raise click.exceptions.Exit(1)
+
+
+def evidence_json(found: "Found") -> dict[str, object]:
+    evidence = found.evidence
+    head = {"name": evidence.name, "passed": evidence.passed, "as_served": found.as_served}
+    return head | {"tag": found.tag} | evidence.model_dump(exclude={"format_version"})
+
+
+def verdict(found: "Found") -> str:
+    elsewhere = "" if found.as_served else f" on {found.evidence.engine}, not as now served"
+    return ("passed" if found.evidence.passed else "FAILED") + elsewhere
+
+
+def print_evidence(found: "Found") -> None:
+    evidence, figures = found.evidence, found.evidence.figures
+    click.echo(f"\n{evidence.name}: {verdict(found)} ({evidence.engine_version})")
+    rows = [(check.name, _VERDICTS[check.passed], check.finding) for check in evidence.checks]
+    if "perplexity" in figures:
+        finding = f"{figures['perplexity']:.2f} on {figures['tokens']:.0f} tokens"
+        if "base_perplexity" in figures:
+            finding += f", against {figures['base_perplexity']:.2f} unquantized"
+        cost = f"{size_text(figures['size'])}, {figures['tokens_per_second']:.0f} tokens/s"
+        rows += [("perplexity", "", finding), ("size, speed", "", cost)]
+    print_table(("", *row) for row in rows)
+    for sample in evidence.samples:
+        click.echo(f"  > {_line(sample.prompt)}")
+        print_table(("  ", who, _line(text)) for who, text in sample.answers.items())
+
+
+def _line(text: str) -> str:
+    """A model's text stays on its line, and sends the terminal no commands."""
+    printable = "".join(each if each.isprintable() else " " for each in text)
+    return " ".join(textwrap.wrap(printable, 100, max_lines=1, placeholder=" ..."))

@@ -1,0 +1,73 @@
+"""Commands that make and hand over weights: train, merge, export."""
+
+from pathlib import Path
+
+import click
+
+from okazu.cli.options import engine_option, existing_catalog, this_catalog
+from okazu.progress import size_text
+from okazu.settings import load_settings
+
+
+@click.command()
+@click.argument("data")
+@click.option("--name", help="Default: DATA's stem.")
+@click.option("--base", help="The declared model to train on. Default: the only one.")
+@click.option("--epochs", type=float, help="Default: 3.")
+@click.option("--rank", type=int, help="Default: 16.")
+@click.option("--learning-rate", type=float, help="Default: 0.0005.")
+@click.option("--batch-size", type=int, help="Default: 4.")
+@click.option("--max-length", type=int, help="The most tokens in a record. Default: 4096.")
+@click.option("--qlora", is_flag=True, default=None, help="Hold the base in 4 bits meanwhile.")
+@engine_option
+def train(data: str, name: str | None, base: str | None, **options: object) -> None:
+    """Train a LoRA adapter, and declare it.
+
+    DATA is a JSONL, JSON or CSV file of chat, prompt/completion or instruction records; or the name
+    of an adapter that declares `train`. After an interruption, the same command goes on.
+    """
+    from okazu.project import derive
+    from okazu.project.inventory import item_named
+
+    name = derive.train(existing_catalog(), data, load_settings(), name, base, options)
+    item = item_named(this_catalog(), name, load_settings())
+    for facts in (entry.adapter.training for entry in item.entries[:1]):
+        assert facts
+        click.echo(f"{name}: {facts.steps} steps on {facts.records - facts.held_out} records.")
+        if facts.held_out:
+            click.echo(
+                f"Loss on {facts.held_out} held-out records: {facts.held_out_loss:.3f}, against "
+                f"{facts.base_held_out_loss:.3f} for the base."
+            )
+    click.echo(f"It is declared in {item.declaration.file}. Next: okazu verify {name}")
+
+
+@click.command()
+@click.argument("adapter")
+@click.option("--name", help="Default: ADAPTER-merged.")
+@click.option("--base", help="The declared model that the adapter was trained on.")
+@click.option("--quantize", metavar="TYPE", help="Quantize the result, as for `okazu add`.")
+@engine_option
+def merge(adapter: str, name: str | None, base: str | None, quantize: str | None) -> None:
+    """Merge an adapter into its base, as a new model.
+
+    ADAPTER is a declared adapter, a PEFT folder or a Hub id.
+    """
+    from okazu.project import derive
+
+    file = derive.merge(existing_catalog(), adapter, load_settings(), name, base, quantize)
+    click.echo(f"Wrote {file}. Serve it with: okazu serve {file.stem}")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def export(name: str, folder: Path) -> None:
+    """Write a model or an adapter as a plain folder.
+
+    NAME is a declared name, or any entry in `bentoml models list`, such as support.gguf.
+    """
+    from okazu.project.export import export_entry
+
+    entry = export_entry(this_catalog(), name, folder, load_settings())
+    click.echo(f"Wrote {entry.tag} to {folder} ({size_text(entry.size)}).")

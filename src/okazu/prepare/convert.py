@@ -1,0 +1,90 @@
+"""The forms of models and adapters that engines load. llama.cpp's own tools make the GGUF ones."""
+
+import tempfile
+from pathlib import Path
+
+from okazu.engines.installs.llamacpp import VERSION, llama_source
+from okazu.errors import OkazuError
+from okazu.prepare.context import Context
+from okazu.store.documents import write_atomically
+from okazu.store.entries import Entry
+from okazu.store.manifest import Description
+
+LLAMA_TOOL = f"llama.cpp of llama-cpp-python {VERSION}"
+FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_PLAIN = {"plain": "1"}
+
+
+class Unconvertible(OkazuError):
+    """Another engine may still run the model."""
+
+
+def model_form(name: str, model: Entry, dtype: str, context: Context) -> Entry:
+    """The model as unquantized GGUF, in its own floating-point type unless `dtype` is set."""
+    if model.model.format == "gguf":
+        if dtype != "auto" and FLOATS[dtype] != model.model.weight_type:
+            raise OkazuError(f"the GGUF file's type is {model.model.weight_type}. Remove dtype.")
+        return model
+    weight_type = FLOATS.get(model.model.weight_type if dtype == "auto" else dtype, "f32")
+
+    # A failure is noted too, so that it costs its time once.
+    failure = context.store.scratch / "unconvertible" / f"{model.version}-{VERSION}"
+
+    def make(draft: Path) -> Description:
+        if failure.exists():
+            raise Unconvertible(failure.read_text("utf-8"))
+        context.store.require_space(model.size)
+        if cause := context.jobs.run(
+            f"Converting {name} to GGUF",
+            "converters.convert_model",
+            fix="Check the free memory, or use the engine transformers.",
+            llama=llama_source(context.settings),
+            arguments=[model.path, "--outtype", weight_type, "--outfile", draft / "model.gguf"],
+        ):
+            failure.parent.mkdir(exist_ok=True)
+            write_atomically(failure, f"llama.cpp cannot convert {name} ({cause})")
+            raise Unconvertible(failure.read_text("utf-8"))
+        changes = {"format": "gguf", "weight_type": weight_type}
+        return Description(model=model.model.model_copy(update=changes))
+
+    recipe = {"tool": LLAMA_TOOL, "convert": weight_type}
+    return context.store.ensure(f"{name}.gguf", "form", recipe, make, parent=model)
+
+
+def adapter_form(
+    name: str, adapter: Entry, root: Entry, loads: str, trusted: bool, context: Context
+) -> Entry:
+    """`loads` is the form that the engine takes."""
+    if loads in ("peft", adapter.adapter.format):
+        return adapter
+
+    def write_plain(folder: Path) -> Description:
+        context.jobs.run(
+            "",
+            "lora.plain",
+            fix="Use the engine transformers.",
+            source=adapter.path,
+            target=folder,
+            base=context.config_folder(root),
+            trusted=trusted,
+        )
+        return Description(adapter=adapter.adapter)
+
+    def write_gguf(draft: Path) -> Description:
+        base, output = context.config_folder(root), draft / "adapter.gguf"
+        with tempfile.TemporaryDirectory(dir=draft) as plain:
+            write_plain(Path(plain))
+            context.jobs.run(
+                f"Converting {name} to GGUF",
+                "converters.convert",
+                fix="llama.cpp cannot take this adapter. Use the engine transformers.",
+                llama=llama_source(context.settings),
+                script="convert_lora_to_gguf.py",
+                arguments=[plain, "--base", base, "--outtype", "f32", "--outfile", output],
+            )
+        return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
+
+    if loads == "plain":
+        return context.store.ensure(f"{name}.plain", "form", _PLAIN, write_plain, parent=adapter)
+    recipe = _PLAIN | {"tool": LLAMA_TOOL, "convert": "f32"}
+    return context.store.ensure(f"{name}.gguf", "form", recipe, write_gguf, parent=adapter)

@@ -1,0 +1,104 @@
+"""The engine for a model, and which of its base's adapters that engine serves."""
+
+import shlex
+from collections.abc import Mapping
+
+from okazu.catalog.declarations import GGUF_TYPES
+from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.catalog.sources import is_gguf
+from okazu.engines.table import ENGINES, Need, able_engines, choose_engine, quantized_need
+from okazu.engines.vllm import WITHOUT_LORA
+from okazu.errors import OkazuError, about
+from okazu.prepare.context import Context
+from okazu.prepare.convert import Unconvertible, model_form
+from okazu.settings import EngineName
+from okazu.store.entries import Entry
+from okazu.store.manifest import AdapterFacts, ModelFacts
+
+
+def likely_engine(model: Model, context: Context) -> EngineName:
+    """By the declaration alone, so that its install can start. It refuses what it already can."""
+    named = context.settings.engine or model.declared.engine
+    if not model.quantize and not is_gguf(model.source) and named:
+        return named
+    with about(model.file):
+        return choose_engine([_weights_need(model, None)], named, context.target)
+
+
+def engine_for(
+    catalog: Catalog,
+    model: Model,
+    weights: Entry,
+    adapters: Mapping[str, AdapterFacts],
+    context: Context,
+) -> tuple[EngineName, list[str]]:
+    named, hardware = context.settings.engine or model.declared.engine, context.target
+    facts = weights.model
+    needs = [_weights_need(model, facts)]
+    if facts.encoder_decoder:
+        needs.append("an encoder-decoder model")
+    if adapters and facts.architecture in WITHOUT_LORA:
+        needs.append("adapters on an architecture that vLLM cannot adapt")
+    with about(model.file):
+        engine = choose_engine(needs, named, hardware)
+        try:
+            if engine == "llamacpp" and facts.format != "gguf":
+                model_form(model.origin, weights, model.options.dtype, context)
+        except Unconvertible as error:
+            needs.append("a model that llama.cpp cannot convert")
+            with about(error):
+                engine = choose_engine(needs, named, hardware)
+            context.warn(f"{model.file}: {error}, so it runs on {engine}.")
+    unmerged = [name for name in adapters if not catalog.merges_of(name)]
+    for name in unmerged:
+        adapter, (need, cause) = catalog.adapters[name], _adapter_need(adapters[name])
+        if adapters[name].merge_only:
+            raise OkazuError(
+                f"{adapter.file}: {adapters[name].merge_only}, so it cannot share {model.root} "
+                f"with other adapters. {_merge_offer(adapter)}"
+            )
+        if need and (able := able_engines([*needs, need], hardware)):
+            needs.append(need)
+            if ENGINES[engine].lacks([need], hardware):
+                fix = _merge_offer(adapter) if adapters[name].beyond_plain else ""
+                said = f"{adapter.file}: {cause}, which {engine} cannot follow."
+                if named:
+                    raise OkazuError(f"{said} Use the engine {able[0]}. {fix}".strip())
+                engine = able[0]
+                context.warn(f"{said} So {model.name} runs on {engine}, which is slower. {fix}")
+    served = []
+    for name, each in adapters.items():
+        adapter, (need, cause) = catalog.adapters[name], _adapter_need(each)
+        if not each.merge_only and not (need and ENGINES[engine].lacks([need], hardware)):
+            served.append(name)
+        else:
+            merges = ", ".join(merge.name for merge in catalog.merges_of(name))
+            fix = _merge_offer(adapter) if each.format == "peft" else "Declare its PEFT folder."
+            context.warn(
+                f"{adapter.file}: {each.merge_only or cause}, so it is not served on {model.name}. "
+                + (f"It is merged into {merges}." if merges else fix)
+            )
+    return engine, served
+
+
+def _weights_need(model: Model, facts: ModelFacts | None) -> Need:
+    if facts and facts.format != "gguf" and facts.quantized:
+        return quantized_need(facts.weight_type)
+    if model.quantize and model.quantize not in GGUF_TYPES:
+        return quantized_need(model.quantize)
+    if model.quantize or is_gguf(model.source) or (facts and facts.format == "gguf"):
+        return "GGUF"
+    return "unquantized weights"
+
+
+def _adapter_need(facts: AdapterFacts) -> tuple[Need | None, str]:
+    if facts.format == "gguf":
+        return "a GGUF adapter", "it is a GGUF adapter"
+    return (
+        ("an adapter beyond plain LoRA", facts.beyond_plain) if facts.beyond_plain else (None, "")
+    )
+
+
+def _merge_offer(adapter: Adapter) -> str:
+    source = adapter.name if adapter.declared.train else shlex.quote(str(adapter.source))
+    return f"`okazu merge {source} --base {adapter.root}` makes a model of its own from it."

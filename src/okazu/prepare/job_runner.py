@@ -1,0 +1,78 @@
+"""The child process that does whatever needs torch. It starts on first use, and is then reused,
+because its imports take longer than converting an adapter does."""
+
+import json
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from okazu.engines.installs.environments import tools_python, training_python, transformers_python
+from okazu.engines.transformers import ENV
+from okazu.errors import OkazuError
+from okazu.host.child import Child
+from okazu.host.hardware import Hardware
+from okazu.progress import step
+from okazu.settings import Settings
+
+Tools = Literal["tools", "transformers", "training"]
+"""The environment that a job needs."""
+
+_MAIN = Path(__file__).with_name("jobs") / "main.py"
+
+
+class JobRunner:
+    def __init__(self, settings: Settings, hardware: Hardware) -> None:
+        self._settings, self._hardware = settings, hardware
+        self._running: tuple[Tools, Child, socket.socket] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give back its memory. A later job starts it again."""
+        if self._running:
+            _, child, channel = self._running
+            self._running = None
+            child.stop()
+            channel.close()
+
+    def run(
+        self, description: str, job: str, *, fix: str, tools: Tools = "tools", **arguments: object
+    ) -> Any:
+        """Call `module.function` of the jobs package, and return what it returns."""
+        child, channel = self._started(tools)
+        child.lines.clear()
+        line = ""
+        with (
+            step(description, shown=bool(description)) as child.report,
+            suppress(ConnectionError),
+            channel.makefile() as replies,
+        ):
+            channel.sendall(json.dumps([job, arguments], default=str).encode() + b"\n")
+            line = replies.readline()
+        if not line:
+            child.wait()
+            raise child.failure(f"{description or job} failed", fix)
+        reply = json.loads(line)
+        if "refusal" in reply:
+            raise OkazuError(reply["refusal"])
+        return reply["result"]
+
+    def _started(self, tools: Tools) -> tuple[Child, socket.socket]:
+        if not self._running or self._running[0] != tools:
+            self.close()
+            if tools == "tools":
+                python = tools_python(self._settings)
+            else:
+                find = training_python if tools == "training" else transformers_python
+                python = find(self._settings, self._hardware)
+            env = ENV | {"OMP_NUM_THREADS": str(len(self._hardware.cores))}
+            near, far = socket.socketpair()
+            with far:
+                child = Child([python, "-P", _MAIN, far.fileno()], env, pass_fds=[far.fileno()])
+            self._running = tools, child, near
+        return self._running[1:]

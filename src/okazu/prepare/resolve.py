@@ -1,0 +1,59 @@
+"""The entry that each declaration stands for, made if it is missing."""
+
+from collections.abc import Callable, Mapping
+
+from okazu.catalog.declarations import CALIBRATED_TYPES, GGUF_TYPES
+from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.errors import OkazuError, about
+from okazu.prepare.context import Context
+from okazu.prepare.importing import import_adapter, import_model
+from okazu.prepare.merging import merge
+from okazu.prepare.quantizers import bnb, gguf, gptq
+from okazu.prepare.templates import own_template
+from okazu.prepare.training import train
+from okazu.store.entries import Entry
+
+_QUANTIZERS: Mapping[str, Callable[[Model, str, Entry, Context], Entry]] = {
+    **dict.fromkeys(GGUF_TYPES, gguf.quantize),
+    **dict.fromkeys(CALIBRATED_TYPES, gptq.quantize),
+    **dict.fromkeys(("bnb-nf4", "bnb-int8"), bnb.quantize),
+}
+
+
+def weights_of(catalog: Catalog, name: str, context: Context) -> Entry:
+    """What a model has before any `quantize`: its origin's import or merge."""
+    model = catalog.models[catalog.models[name].origin]
+    base = weights_of(catalog, model.declared.base, context) if model.declared.base else None
+    if base and model.merged:
+        adapter = adapter_of(catalog, model.merged, context)
+        parent = catalog.models[model.merged.root]
+        template = own_template(model.merged, adapter, parent, base) or parent.options.chat_template
+        with about(model.file):
+            return merge(model, base, adapter, template, context)
+    with about(model.file):
+        return import_model(model, context, base and weights_of(catalog, model.root, context))
+
+
+def variant_of(model: Model, weights: Entry, context: Context) -> Entry:
+    if not model.quantize:
+        return weights
+    with about(model.file):
+        if weights.model.quantized:
+            raise OkazuError(
+                f"its source is already quantized ({weights.model.weight_type}), and a second pass "
+                "would lose more. Quantize the unquantized model instead."
+            )
+        if weights.model.format == "gguf" and model.quantize not in GGUF_TYPES:
+            raise OkazuError(
+                f"{model.quantize} cannot be made from a GGUF file. Use the transformers model as "
+                "the source, or a GGUF type."
+            )
+        return _QUANTIZERS[model.quantize](model, model.quantize, weights, context)
+
+
+def adapter_of(catalog: Catalog, adapter: Adapter, context: Context) -> Entry:
+    base, root = catalog.models[adapter.root], weights_of(catalog, adapter.root, context)
+    with about(adapter.file):
+        if adapter.declared.train:
+            return train(adapter, adapter.declared.train, base, root, context)
+        return import_adapter(adapter, base, root, context)

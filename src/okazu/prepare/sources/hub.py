@@ -1,0 +1,101 @@
+"""A repository on the Hugging Face Hub, as a source. HF_TOKEN opens gated and private ones."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import httpx
+
+from okazu.catalog.sources import HubSource, is_gguf
+from okazu.errors import OkazuError
+from okazu.prepare.sources.listing import Chooser, gguf_parts, stored_name
+from okazu.progress import note
+from okazu.store.digests import digest_of
+from okazu.store.entries import Store
+from okazu.store.manifest import Origin, Recipe
+
+_TOKEN_FIX = "set HF_TOKEN to a token of an account that may read it"
+
+
+class HubListing:
+    def __init__(self, source: HubSource, store: Store, commit: str | None) -> None:
+        """With a known `commit`, the Hub is not asked anything until a file is needed."""
+        self._source, self._store = source, store
+        self._prefix = f"{source.within}/" if source.within and not is_gguf(source) else ""
+        if not commit and re.fullmatch(r"[0-9a-f]{40}", source.revision or ""):
+            commit = source.revision
+        self._revision = commit or source.revision
+        self.commit = commit or str(self._info.sha)
+        self.origin = Origin(source=str(source), commit=self.commit)
+
+    @property
+    def names(self) -> list[str]:
+        within = [name for name in self._sizes if name.startswith(self._prefix)]
+        if is_gguf(self._source):
+            within = gguf_parts(self._source.within, within)
+        if not within:
+            raise OkazuError(f"{self._source.repo} has no {self._source.within}. Correct source.")
+        return [name.removeprefix(self._prefix) for name in within]
+
+    def recipe(self, choose: Chooser) -> Recipe:
+        return {"hub": str(self._source), "commit": self.commit}
+
+    def place(self, names: Sequence[str], folder: Path) -> None:
+        # Finished files wait here through an interruption, and are then moved, not copied.
+        downloads = self._store.scratch / "downloads" / digest_of(self.recipe(list))[:20]
+        files = [self._prefix + name for name in names]
+        missing = [file for file in files if not (downloads / file).exists()]
+        self._store.require_space(sum(self._sizes[file] for file in missing))
+        note(f"Downloading {len(files)} file(s) from {self._source.repo} ...")
+        with self._explained():
+            for file in missing:
+                huggingface_hub.hf_hub_download(
+                    self._source.repo, file, revision=self.commit, local_dir=downloads
+                )
+        for file in files:
+            (downloads / file).rename(folder / stored_name(file))
+
+    @cached_property
+    def _info(self) -> huggingface_hub.ModelInfo:
+        with self._explained():
+            return huggingface_hub.model_info(
+                self._source.repo, revision=self._revision, files_metadata=True, timeout=30
+            )
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {file.rfilename: file.size or 0 for file in self._info.siblings or ()}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        repo = self._source.repo
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise OkazuError(
+                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
+                f"then {_TOKEN_FIX}."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise OkazuError(
+                f"{repo} has no revision {self._revision}. Give a branch, a tag or a commit."
+            ) from None
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 404
+            if status not in (401, 403, 404):
+                raise OkazuError(
+                    f"the Hub answered {status} for {repo}. Try again later."
+                ) from None
+            raise OkazuError(
+                f"{repo} is neither a folder nor a Hub model that you may read (HTTP {status}). "
+                f"Check the spelling; if it is private or gated, {_TOKEN_FIX}."
+            ) from None
+        except (httpx.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+            raise OkazuError(
+                f"cannot reach the Hub for {repo} ({error}). Check the network, or set source to "
+                "a folder that holds the model."
+            ) from None

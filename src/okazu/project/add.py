@@ -1,0 +1,114 @@
+"""Declare and prepare a model, variant or adapter in one go."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from okazu.catalog.declarations import AdapterDeclaration, ModelDeclaration, checked_name, name_from
+from okazu.catalog.project import Catalog, Declaration
+from okazu.catalog.sources import HubSource, Source, is_gguf, parse_source
+from okazu.catalog.yaml_file import validated
+from okazu.errors import OkazuError, about
+from okazu.prepare.context import open_context
+from okazu.prepare.pipeline import prepare
+from okazu.prepare.sources.gguf_file import GgufFile
+from okazu.prepare.sources.listing import Listing, adapter_files, is_peft
+from okazu.settings import Settings
+from okazu.store.documents import write_atomically
+from okazu.store.lock import Lock
+
+
+def add_source(
+    catalog: Catalog,
+    text: str,
+    settings: Settings,
+    *,
+    name: str | None = None,
+    base: str | None = None,
+    quantize: str | None = None,
+    revision: str | None = None,
+    calibration: Path | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Return the new file."""
+    values: dict[str, object] = {"revision": revision, "quantize": quantize}
+    if calibration:
+        values["calibration"] = spelling(calibration.resolve(), catalog.folder, "models")
+    kind, stem = "models", text
+    if text.lower() in catalog.models:
+        if not quantize or base:
+            raise OkazuError(f"{text} is already declared. For a variant of it, give --quantize.")
+        values = {"base": text.lower(), **values}
+    else:
+        source = parse_source(text, revision, Path.cwd())
+        stem = Path(str(source)).name.lower().removesuffix(".gguf")
+        with open_context(catalog.folder, settings) as context, about(text):
+            listing = context.listing(source)
+            if _is_adapter(source, listing, base):
+                if quantize:
+                    raise OkazuError("an adapter is not quantized. Leave out --quantize.")
+                kind, base = "adapters", base or likely_base(catalog, listing)
+        values = {"base": base, "source": spelling(source, catalog.folder, kind), **values}
+        if isinstance(source, HubSource):
+            values["revision"] = source.revision
+        values["default"] = not catalog.models
+    values["trust_remote_code"] = trust_remote_code
+    name = name or name_from(f"{stem}-{quantize}" if quantize else stem)
+    return declare(catalog, kind, name, values, settings)
+
+
+def declare(
+    catalog: Catalog, kind: str, name: str, values: Mapping[str, object], settings: Settings
+) -> Path:
+    """Prepare, then write the file in the folder `kind`. A failure leaves the project as it was."""
+    name, values = checked_name(name), {key: value for key, value in values.items() if value}
+    if name in catalog.lock_keys():
+        raise OkazuError(f"{catalog.get(name).file} already exists. Choose another --name.")
+    file = Path(kind, f"{name}.yaml")
+    declared: Declaration
+    if kind == "models":
+        declared = validated(values, ModelDeclaration)
+    else:
+        declared = validated(values, AdapterDeclaration)
+    (catalog.folder / kind).mkdir(exist_ok=True)
+    catalog = catalog.with_declaration(name, file, declared)
+    names = [name]
+    if name in catalog.adapters:
+        locked, root = Lock.of(catalog.folder).models, catalog.adapters[name].root
+        names += [m.name for m in catalog.models.values() if m.root == root and m.name in locked]
+    prepare(catalog, catalog.select(names), settings)
+    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    write_atomically(catalog.folder / file, text)
+    return file
+
+
+def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:
+    if not is_gguf(source):
+        return is_peft(listing.names)
+    # A file on the Hub is not downloaded only to see what it is.
+    return GgufFile(source).is_adapter if isinstance(source, Path) else bool(base)
+
+
+def likely_base(catalog: Catalog, listing: Listing | None) -> str:
+    roots = [model for model in catalog.models.values() if not model.declared.base]
+    if len(roots) > 1 and listing and is_peft(listing.names):
+        with tempfile.TemporaryDirectory() as folder:
+            listing.place(adapter_files(listing.names)[:1], Path(folder))
+            config = next(Path(folder).iterdir()).read_bytes().decode("utf-8-sig", "replace")
+        roots = [model for model in roots if json.dumps(str(model.source)) in config]
+    if len(roots) != 1:
+        choices = ", ".join(catalog.models) or "add that model first"
+        raise OkazuError(f"give --base, the adapter's base model ({choices}).")
+    return roots[0].name
+
+
+def spelling(source: Source, project: Path, kind: str) -> str:
+    """A path inside the project is written relative, so that the project can move."""
+    if isinstance(source, Path) and source.is_relative_to(project):
+        relative = os.path.relpath(source, project / kind)
+        return relative if relative.startswith("..") else f"./{relative}"
+    return str(source)

@@ -1,0 +1,54 @@
+"""Write an entry as a plain folder, for tools that know nothing of the store."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from okazu.catalog.project import Catalog
+from okazu.errors import OkazuError, did_you_mean
+from okazu.prepare.context import Context, open_context
+from okazu.prepare.resolve import adapter_of, variant_of, weights_of
+from okazu.progress import size_text, step
+from okazu.settings import Settings
+from okazu.store.entries import Entry
+from okazu.store.lock import Lock
+
+
+def export_entry(catalog: Catalog, name: str, folder: Path, settings: Settings) -> Entry:
+    """`name` is a declaration's, which is made if need be, or else any entry's name or tag."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise OkazuError(f"{folder} is there already, and not empty. Name a new folder.")
+    with open_context(catalog.folder, settings) as context:
+        entry = _entry(catalog, name.lower(), context)
+    folder.mkdir(parents=True, exist_ok=True)
+    # No file appears under its own name until all are whole.
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as draft,
+        step(f"Copying {size_text(entry.size)}") as report,
+    ):
+        for index, file in enumerate(entry.manifest.files):
+            report(index, len(entry.manifest.files))
+            shutil.copyfile(entry.path / file, Path(draft, file))
+        for file in entry.manifest.files:
+            Path(draft, file).rename(folder / file)
+    adapter, model = catalog.adapters.get(name.lower()), catalog.models.get(name.lower())
+    if template := (adapter and adapter.chat_template) or (model and model.options.chat_template):
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+    return entry
+
+
+def _entry(catalog: Catalog, name: str, context: Context) -> Entry:
+    if name in catalog.adapters:
+        return adapter_of(catalog, catalog.adapters[name], context)
+    if name in catalog.models:
+        return variant_of(catalog.models[name], weights_of(catalog, name, context), context)
+    stem, _, version = name.partition(":")
+    entries = context.store.versions(stem) if re.fullmatch(r"\w[-.\w]*", stem) else []
+    # The store is shared, and keeps old versions. A bare name means this project's own.
+    locked = Lock.of(catalog.folder).tags()
+    for entry in sorted(entries, key=lambda entry: entry.tag not in locked):
+        if version in ("", "latest", entry.version):
+            return context.store.get(entry.tag)
+    known = did_you_mean(name, [each.name for each in catalog.everything()])
+    raise OkazuError(f"Nothing named {name} is declared, or in the store. {known}")

@@ -1,0 +1,58 @@
+"""Undo `add`: take away a declaration and its store entries, but never its source."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import bentoml
+
+from okazu.catalog.project import Catalog, Model
+from okazu.errors import OkazuError
+from okazu.store.entries import Entry, Store
+from okazu.store.lock import Lock, update_lock
+
+
+@dataclass(frozen=True)
+class Removal:
+    name: str
+    file: Path
+    entries: list[Entry]
+
+
+def plan_removal(catalog: Catalog, name: str) -> Removal:
+    target, store = catalog.get(name), Store.open()
+    if children := catalog.children_of(target.name):
+        names = ", ".join(child.name for child in children)
+        raise OkazuError(f"{target.name} is the base of {names}. Remove those first.")
+    if merges := [m.name for m in catalog.merges_of(target.name) if m.merged is target]:
+        raise OkazuError(f"{target.name} is merged into {', '.join(merges)}. Remove those first.")
+    lock = Lock.of(catalog.folder)
+    own = set()
+    kept = {str(model.tag) for bento in bentoml.list() for model in bento.info.all_models}
+    for model_name, model in lock.models.items():
+        if model_name == target.name:
+            own |= {model.root, model.tag, model.served}
+        else:
+            kept |= {model.root, model.tag, model.served}
+        if adapter := model.adapters.get(target.name):
+            own |= {adapter.tag, adapter.served}
+    # Other projects share the store, so a name alone does not make an entry this one's. Older
+    # versions are known by their source, and what was derived from them by its parent.
+    suffixes = ("", ".gguf", ".plain", ".proof", ".lora")
+    named = [entry for suffix in suffixes for entry in store.versions(target.name + suffix)]
+    merged = target.merged if isinstance(target, Model) else None
+    sources = {str(each.source) for each in (target, merged) if each}
+    for entry in sorted(named, key=lambda entry: entry.path.stat().st_mtime):
+        origin = entry.manifest.origin
+        if (origin and origin.source in sources) or entry.manifest.parent in own:
+            own.add(entry.tag)
+    return Removal(target.name, target.file, [e for e in named if e.tag in own - kept])
+
+
+def apply_removal(catalog: Catalog, removal: Removal) -> None:
+    store = Store.open()
+    update_lock(catalog.folder, store, Lock(), catalog.lock_keys(without=removal.name))
+    for entry in removal.entries:
+        with suppress(FileNotFoundError):
+            store.delete(entry.tag)
+    (catalog.folder / removal.file).unlink()

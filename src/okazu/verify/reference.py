@@ -1,0 +1,80 @@
+"""A lineage's top model under transformers and PEFT, which the engines are compared with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from okazu.engines.contract import Passage, Scores
+from okazu.prepare.context import Context, exact_dtype
+from okazu.prepare.job_runner import Tools
+from okazu.store.entries import Entry
+
+_FIX = "Check the free memory: the unquantized model must fit in it."
+
+
+@dataclass(frozen=True)
+class Measured:
+    scores: list[dict[float, Scores]]
+    """For each passage, by the adapter's scale."""
+    answers: list[str]
+
+
+class Reference:
+    def __init__(self, root: Entry, trusted: bool, context: Context) -> None:
+        self._root, self._trusted, self._context = root, trusted, context
+
+    def windows(self, text: str, length: int) -> list[list[int]]:
+        return list(self._run("", "windows", text=text, length=length))
+
+    def dialogues(self, template: str | None, pairs: Sequence[object]) -> list[list[list[int]]]:
+        return list(self._run("", "dialogues", template=template, pairs=pairs))
+
+    def measure(
+        self,
+        name: str,
+        adapter: Entry | None,
+        scales: Sequence[float],
+        served: Sequence[tuple[Passage, Scores]],
+        prompts: Sequence[Sequence[int]],
+        answer_tokens: int,
+    ) -> Measured:
+        """Score each passage on the tokens that its engine reported, and answer each prompt."""
+        asks = [
+            {"tokens": passage.tokens, "start": passage.start, "ids": list(map(list, scores))}
+            for passage, scores in served
+        ]
+        hardware = self._context.hardware
+        found = self._run(
+            f"Measuring {name} under {'PEFT' if adapter else 'transformers'}",
+            "measure",
+            dtype=exact_dtype(
+                self._root, sum(gpu.memory for gpu in hardware.gpus) or hardware.memory
+            ),
+            adapter=adapter and adapter.path,
+            scales=scales,
+            asks=asks,
+            prompts=prompts,
+            answer_tokens=answer_tokens,
+        )
+        scores = [
+            {
+                scale: [{int(token): value for token, value in step.items()} for step in steps]
+                for scale, steps in zip(scales, each, strict=True)
+            }
+            for each in found["scores"]
+        ]
+        return Measured(scores, found["answers"])
+
+    def _run(self, description: str, function: str, **arguments: object) -> Any:
+        facts = self._root.model
+        needs_more = self._context.hardware.gpus or (facts.quantized and facts.format != "gguf")
+        tools: Tools = "transformers" if needs_more else "tools"
+        return self._context.jobs.run(
+            description,
+            f"reference.{function}",
+            fix=_FIX,
+            tools=tools,
+            weights=self._root.weights,
+            trusted=self._trusted,
+            **arguments,
+        )

@@ -1,0 +1,141 @@
+"""From what the engine and the reference did to figures, checks and answers side by side."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from okazu.catalog.sections import AdapterChecks, ModelChecks
+from okazu.engines.contract import Scores
+from okazu.prepare.provenance import Verdict
+from okazu.store.evidence import Check, Sample
+from okazu.verify import measures
+from okazu.verify.limits import Limits
+from okazu.verify.observations import Observation
+from okazu.verify.questions import SHOWN, matches
+from okazu.verify.reference import Measured
+
+_LEAST_EFFECT = 1e-4
+
+
+@dataclass
+class Findings:
+    figures: dict[str, float] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+
+    def check(self, name: str, passed: bool | None, finding: str, fix: str = "") -> None:
+        finding += f". {fix}" if passed is False and fix else ""
+        self.checks.append(Check(name=name, passed=passed, finding=finding))
+
+
+def judge_model(
+    seen: Observation, measured: Measured | None, declared: ModelChecks, usual: Limits
+) -> Findings:
+    """Without `measured`, there is no unquantized model to compare with."""
+    found, served = Findings(), _joined(seen.scores)
+    tokens = [token for passage in seen.passages for token in passage.tokens[passage.start :]]
+    found.figures |= {
+        "tokens": len(tokens),
+        "perplexity": measures.perplexity(served, tokens),
+        "tokens_per_second": seen.tokens_per_second,
+    }
+    answers = {"served": [answer.text for answer in seen.answers]}
+    if measured:
+        reference = _joined(each[1] for each in measured.scores)
+        kl, agreement = measures.kl(reference, served), measures.agreement(reference, served)
+        found.figures |= {"kl": kl, "agreement": agreement}
+        found.figures["base_perplexity"] = measures.perplexity(reference, tokens)
+        most = _declared(declared.max_kl, usual.max_kl)
+        least = _declared(declared.min_agreement, usual.min_agreement)
+        fix = "Use more bits or better calibration text, or accept it with verify."
+        finding = f"KL {kl:.4f} from the unquantized model (at most {most:g})"
+        found.check("divergence", kl <= most, finding, fix + "max_kl.")
+        finding = f"the same top token at {agreement:.1%} of steps (at least {least:.0%})"
+        found.check("agreement", agreement >= least, finding, fix + "min_agreement.")
+        answers["unquantized"] = measured.answers
+    else:
+        finding = "not measured: declare the unquantized model, and set base to it"
+        found.check("divergence", None, finding)
+    _check_engine(found, seen)
+    found.samples = _samples(seen, answers)
+    return found
+
+
+def judge_adapter(
+    seen: Observation,
+    measured: Measured | None,
+    declared: AdapterChecks,
+    usual: Limits,
+    recorded: tuple[Verdict, str],
+) -> Findings:
+    """Without `measured`, it is a GGUF adapter, which PEFT cannot load."""
+    found, served, base = Findings(), _joined(seen.scores), _joined(seen.base_scores)
+    effect = found.figures["effect"] = measures.kl(served, base)
+    fix = "It changes nothing: check that its weights were trained and saved."
+    found.check("effect", effect >= _LEAST_EFFECT, f"KL {effect:.4f} from the base alone", fix)
+    answers = {"served": [answer.text for answer in seen.answers]}
+    if measured:
+        reference = {s: _joined(each[s] for each in measured.scores) for s in measures.SCALES}
+        scale = found.figures["scale"] = measures.served_scale(served, base, reference)
+        finding = (
+            "as strong as under PEFT" if scale == 1 else f"about {scale:g} times PEFT's effect"
+        )
+        found.check("scale", scale == 1, finding, "Try another engine, and check engine_args.")
+        kl = found.figures["kl"] = measures.kl(reference[1], served)
+        found.figures["agreement"] = measures.agreement(reference[1], served)
+        most = _declared(declared.max_kl, usual.max_kl)
+        fix = "Serve it on a variant with more bits, or accept it with verify.max_kl."
+        found.check("divergence", kl <= most, f"KL {kl:.4f} from PEFT (at most {most:g})", fix)
+        answers["PEFT"] = measured.answers
+    else:
+        found.check("divergence", None, "not measured: PEFT cannot load a GGUF adapter")
+    _check_engine(found, seen)
+    verdict, finding = recorded
+    passed = None if verdict == "unknown" or not declared.check_base else verdict == "same"
+    found.check("base", passed, finding, "Set base to that model, or verify.check_base to false.")
+    _check_examples(found, seen, declared)
+    answers["base"] = [answer.text for answer in seen.base_answers]
+    found.samples = _samples(seen, answers)
+    return found
+
+
+def _check_engine(found: Findings, seen: Observation) -> None:
+    if any(max(step.values()) == measures.IMPOSSIBLE for step in _joined(seen.scores)):
+        found.check("numbers", False, "it gives NaN", "Try another dtype, or quantize it again.")
+    counts = zip((answer.prompt_tokens for answer in seen.answers), seen.prompts, strict=False)
+    odd = [(served, len(tokens)) for served, tokens in counts if served != len(tokens)]
+    finding = "as many tokens as under transformers"
+    if odd:
+        finding = "the engine reads {} tokens where transformers reads {}".format(*odd[0])
+    found.check("prompts", not odd, finding, "Set chat_template, or try another engine.")
+
+
+def _check_examples(found: Findings, seen: Observation, declared: AdapterChecks) -> None:
+    if not declared.examples:
+        found.check("examples", None, "none is declared in verify.examples")
+        return
+    pairs = zip(seen.questions, seen.answers, strict=True)
+    wrong = [q for q, a in pairs if not matches(a.text, q.expected or "", declared.match)]
+    count = found.figures["examples"] = len(seen.questions)
+    rate = found.figures["pass_rate"] = (count - len(wrong)) / count
+    finding = f"{count - len(wrong)} of {count} pass (at least {declared.min_pass_rate:.0%})"
+    fix = f"The first that fails is {wrong[0].place}." if wrong else ""
+    found.check("examples", rate >= declared.min_pass_rate, finding, fix)
+
+
+def _samples(seen: Observation, answers: dict[str, list[str]]) -> list[Sample]:
+    return [
+        Sample(
+            prompt=question.messages[-1].content,
+            answers=({"expected": question.expected} if question.expected else {})
+            | {who: texts[index] for who, texts in answers.items()},
+        )
+        for index, question in enumerate(seen.questions[:SHOWN])
+    ]
+
+
+def _joined(passages: Iterable[Sequence[dict[int, float]]]) -> Scores:
+    return [step for scores in passages for step in scores]
+
+
+def _declared(value: float | None, usual: float) -> float:
+    return usual if value is None else value

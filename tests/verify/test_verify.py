@@ -1,0 +1,169 @@
+import json
+import math
+import re
+import shutil
+from xml.etree import ElementTree
+
+import gguf
+import pytest
+
+from okazu.engines.installs.llamacpp import llama_server
+from okazu.host.hardware import Hardware
+from okazu.settings import load_settings
+from okazu.store.entries import Store
+from okazu.store.lock import Lock
+from okazu.verify.subjects import DEFAULT_TEXT
+from tests.harness.processes import okazu, refusal, run
+from tests.harness.projects import append, declare, example_project
+
+full = pytest.mark.full
+
+
+def verified(project, *names, status=0, **env):
+    done = okazu(project, "verify", *names, "--json", "--engine", "llamacpp", status=status, **env)
+    return {proof["name"]: proof for proof in json.loads(done.stdout)}
+
+
+def checks(proof):
+    return {check["name"]: check["passed"] for check in proof["checks"]}
+
+
+def failed(proof):
+    return {name for name, passed in checks(proof).items() if passed is False}
+
+
+def rescale(project, store, adapter, factor):
+    """As a converter would that ignored the adapter's own scale."""
+    entry = store.get(Lock.of(project).models.popitem()[1].adapters[adapter].served)
+    reader = gguf.GGUFReader(entry.weights, "r+")
+    field = reader.get_field("adapter.lora.alpha")
+    field.parts[field.data[0]][0] *= factor
+    reader.data.flush()
+
+
+class TestTheExamplesOnQ4:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def proven(tmp_path_factory, entries):
+        project = example_project(tmp_path_factory.mktemp("proven"))
+        (project / "adapters/support.yaml").unlink()
+        # Characters that span tokens are scored like any other.
+        text = DEFAULT_TEXT.read_text()[:3600].replace("gluten", "gluten 🍞 麩")
+        (project / "text.txt").write_text(text)
+        append(project / "models/smollm2.yaml", "verify:\n  text: ../text.txt")
+        return project, verified(project, "smollm2-q4")
+
+    def test_the_variant_and_its_adapter_pass_every_check(self, proven):
+        alone, adapted = proven[1]["smollm2-q4"], proven[1]["smollm2-q4:cron"]
+        assert set(checks(alone).values()) == set(checks(adapted).values()) == {True}
+        assert 0.05 < alone["figures"]["kl"] < 0.6
+        assert alone["figures"]["perplexity"] > alone["figures"]["base_perplexity"]
+        answers = [sample["answers"] for sample in adapted["samples"]]
+        assert any(a["served"] == a["PEFT"] == a["expected"] != a["base"] for a in answers)
+
+    def test_the_perplexity_is_llama_perplexitys(self, proven, entries):
+        project, proofs = proven
+        program = llama_server(load_settings(), Hardware.detect()).with_name("llama-perplexity")
+        done = run(project, program, "-m", entries["smollm2-q4"], "-f", "text.txt", "-c", 256)
+        theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+        assert proofs["smollm2-q4"]["figures"]["perplexity"] == pytest.approx(theirs, rel=0.02)
+
+    def test_list_show_and_the_chart_give_the_stored_evidence(self, proven):
+        project, proofs = proven
+        kl = f"KL {proofs['smollm2-q4']['figures']['kl']:.4f}"
+        listed = okazu(project, "list", "--chart", "chart.svg").stdout
+        assert f"passed ({kl})" in listed and "smollm2-q4 passed (" in listed
+        assert kl in okazu(project, "show", "smollm2-q4").stdout
+        assert "smollm2-q4, " in "".join(
+            ElementTree.parse(project / "chart.svg").getroot().itertext()
+        )
+
+    def test_evidence_lapses_with_its_examples_and_says_when_it_is_not_as_served(self, proven):
+        project, _ = proven
+        append(project / "adapters/cron-held-out.jsonl", '{"prompt": "a", "completion": "b"}')
+        append(project / "models/smollm2-q4.yaml", "engine_args: --flash-attn off")
+        okazu(project, "prepare", "smollm2-q4")
+        rows = {row.split()[0]: row for row in okazu(project, "list").stdout.splitlines()}
+        assert "(not verified)" in rows["cron"]
+        assert "passed on llamacpp, not as now served" in rows["smollm2-q4"]
+
+
+def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tiny):
+    names = ("plain", "zeros", "faint", "rslora", "other-base", "unrecorded", "own-template")
+    files = {f"adapters_{name}": f"base: tiny\nsource: {tiny / name}" for name in names}
+    files["adapters_examples"] = files["adapters_plain"] + "\nverify: {examples: ../examples.csv}"
+    project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}", **files)
+    (project / "examples.csv").write_text("prompt,completion\nHello,What another base says\n")
+    home = {"BENTOML_HOME": tmp_path / "home"}
+    okazu(project, "prepare", "--engine", "llamacpp", **home)
+    for adapter, factor in (("faint", 2), ("rslora", 0.5)):
+        rescale(project, Store(tmp_path / "home/models"), adapter, factor)
+
+    proofs = verified(project, status=1, **home)
+    assert {name: failed(proof) for name, proof in proofs.items() if not proof["passed"]} == {
+        "tiny:zeros": {"effect"},
+        "tiny:faint": {"scale", "divergence"},
+        "tiny:rslora": {"scale", "divergence"},
+        "tiny:other-base": {"base"},
+        "tiny:examples": {"examples"},
+    }
+    assert [proofs[f"tiny:{name}"]["figures"]["scale"] for name in ("faint", "rslora")] == [2, 0.5]
+    assert checks(proofs["tiny:plain"])["base"] is True
+    assert (
+        "unknown  nothing records its base" in okazu(project, "show", "unrecorded", **home).stdout
+    )
+
+
+@full
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_a_wrong_scale_shows_through_four_bit_noise(project, tmp_path, factor):
+    home = {"BENTOML_HOME": tmp_path / "home"}
+    shutil.copytree(Store.open().folder, tmp_path / "home/models", ignore=others_than_smollm2)
+    okazu(project, "prepare", "smollm2-q4", **home)
+    rescale(project, Store(tmp_path / "home/models"), "cron", factor)
+    proof = verified(project, "smollm2-q4:cron", status=1, **home)["smollm2-q4:cron"]
+    assert proof["figures"]["scale"] == factor
+
+
+def others_than_smollm2(folder, names):
+    return [n for n in names if folder.endswith("models") and not n.startswith("smollm2")]
+
+
+@full
+def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shape(project, entries):
+    other = shutil.copytree(entries["smollm2"], project / "SmolLM2-135M")
+    data = bytearray((other / "model.safetensors").read_bytes())
+    # The second half of the file, moved along by one layer's row: the same shapes, other weights.
+    middle = len(data) - 2 * 40_000_000
+    data[middle:-100_000] = data[middle + 1152 : -100_000] + data[middle : middle + 1152]
+    (other / "model.safetensors").write_bytes(data)
+    (project / "models/smollm2.yaml").write_text(f"source: {other}")
+    assert "examples" in failed(verified(project, "smollm2:cron", status=1)["smollm2:cron"])
+
+
+@full
+@pytest.mark.parametrize("numbers", [set(), {"numbers"}], ids=["shuffled", "NaN"])
+def test_a_wrecked_quantization_fails(project, entries, numbers):
+    reader = gguf.GGUFReader(shutil.copy(entries["smollm2-q4"], project / "wrecked.gguf"), "r+")
+    for tensor in (each for each in reader.tensors if "blk.11.ffn" in each.name):
+        tensor.data[:] = tensor.data[::-1].copy()
+    if numbers:
+        next(each for each in reader.tensors if each.name == "output_norm.weight").data[:] = (
+            math.nan
+        )
+    reader.data.flush()
+    for name in ("cron", "support"):
+        (project / f"adapters/{name}.yaml").unlink()
+    okazu(project, "add", "wrecked.gguf", "--base", "smollm2")
+    assert (
+        failed(verified(project, "wrecked", status=1)["wrecked"])
+        == {"divergence", "agreement"} | numbers
+    )
+    assert "FAILED" in okazu(project, "list").stdout
+
+
+def test_what_cannot_be_verified_is_refused_before_any_long_work(project):
+    assert "not a model with one of its adapters" in refusal(project, "verify", "cron:smollm2")
+    append(project / "adapters/cron-held-out.jsonl", "{}")
+    done = okazu(project, "verify", status=1)
+    assert re.match(r"Error: adapters/cron.yaml: \S+cron-held-out.jsonl:51: ", done.stderr)
