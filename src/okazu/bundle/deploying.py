@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import bentoml
-from bentoml._internal.cloud.config import CloudClientConfig
 from bentoml.exceptions import CloudRESTApiClientError, NotFound
 
+from okazu.bentoml_internals import CloudClientConfig
 from okazu.bundle.building import bentoml_errors
 from okazu.bundle.exports import Export, export_of, upload
 from okazu.bundle.payload import source_folder

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import attrs
-from bentoml._internal.bento.build_config import BentoEnvSchema
-from bentoml._internal.container.frontend.dockerfile import CONTAINER_METADATA
 from bentoml.images import Image
 
+from okazu.bentoml_internals import CONTAINER_METADATA, BentoEnvSchema, uses_uv_lock
 from okazu.bundle.payload import Payload, installed_requirements
 from okazu.engines.installs.environments import PINS
 from okazu.engines.installs.llamacpp import COMPILE_OPTIONS, PORTABLE_OPTIONS
@@ -62,7 +61,7 @@ class EngineImage(Image):  # type: ignore[misc]
         given = {
             field.name: getattr(own, field.name) for field in attrs.fields(Image) if field.init
         }
-        if own._uv_lock:
+        if uses_uv_lock(own):
             raise OkazuError(
                 "okazu pins its own packages. Use python_packages in place of uv_lock."
             )

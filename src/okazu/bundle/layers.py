@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import bentoml
-from bentoml._internal.container import construct_containerfile, enable_buildkit
 
+from okazu.bentoml_internals import construct_containerfile, enable_buildkit
 from okazu.bundle.building import bentoml_errors
 from okazu.bundle.payload import source_folder
 from okazu.errors import OkazuError

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @json_option
 def list_(chart: Path | None, as_json: bool) -> None:
     """Show each model with its variants, adapters and evidence."""
-    from okazu.project.inventory import inventory
     from okazu.project.chart import draw_chart
+    from okazu.project.inventory import inventory
 
     items = inventory(this_catalog(), load_settings())
     if chart:

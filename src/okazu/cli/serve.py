@@ -28,8 +28,7 @@ def serve(names: tuple[str, ...], port: int, host: str) -> None:
     NAME is a declared model, served with all its adapters. Or give sources, with no project: a
     model's Hub id, folder or .gguf file, and then any adapters'.
     """
-    from bentoml_cli.cli import cli
-
+    from okazu.bentoml_internals import cli
     from okazu.project.scratch import names_sources, scratch_project
 
     project = this_project()

@@ -34,8 +34,8 @@ def verify(names: tuple[str, ...], chart: Path | None, as_json: bool) -> None:
     NAME is a model, with its adapters; an adapter, on each prepared variant; or MODEL:ADAPTER. With
     none, it verifies everything. It stores the evidence, and exits with 1 if a check fails.
     """
-    from okazu.verify import pipeline
     from okazu.project.chart import draw_chart
+    from okazu.verify import pipeline
 
     catalog = this_catalog()
     proofs = pipeline.verify(catalog, names, load_settings())

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import bentoml
-from _bentoml_sdk import Service as BentoService
-from bentoml._internal.utils.analytics import usage_stats
-from bentoml._internal.utils.uri import join_paths
 from bentoml.images import Image
 from starlette.applications import Starlette
 
 from okazu.api.app import add_admin_routes, create_app, no_such_route
+from okazu.bentoml_internals import Service as BentoService
+from okazu.bentoml_internals import (
+    do_not_track,
+    join_paths,
+    set_defining_module,
+)
 from okazu.errors import shown_plainly
 from okazu.service.logs import format_logs
 from okazu.service.middleware import arranged
@@ -25,7 +28,7 @@ from okazu.service.worker import engines_running
 from okazu.settings import load_settings
 
 # `bentoml serve` has already asked, before okazu could say no.
-usage_stats.do_not_track.cache_clear()
+do_not_track.cache_clear()
 
 
 class Service(BentoService[Any]):  # type: ignore[misc]
@@ -38,7 +41,7 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         if self._adds_prompt:
             self.inner.prompt = prompt_api()
         super().__attrs_post_init__()
-        self._caller_module = self.inner.__module__
+        set_defining_module(self, self.inner.__module__)
         self._project = (
             Path(sys.modules[self.inner.__module__].__file__ or "service.py").resolve().parent
         )

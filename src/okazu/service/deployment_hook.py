@@ -7,8 +7,8 @@ import socket
 from pathlib import Path
 
 import click
-from bentoml._internal.configuration.containers import BentoMLContainer
 
+from okazu.bentoml_internals import BentoMLContainer
 from okazu.errors import OkazuError, shown_plainly
 from okazu.host.hardware import Hardware
 from okazu.progress import warn

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from bentoml._internal.context import server_context
-
 from okazu.api.bodies import checked
 from okazu.api.prompt import PromptRequest
+from okazu.bentoml_internals import server_context
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.generation import Delta
 from okazu.runner.runner import Runner

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 
 from starlette.middleware import Middleware
+from starlette.middleware import cors as starlette_cors
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from okazu import bentoml_internals as bentoml
 from okazu.api.access import AccessLog
 from okazu.api.auth import RequireKey
 from okazu.settings import Settings
@@ -25,17 +27,20 @@ def arranged(
 
     cors, rest = [], []
     for each in stack:
-        match getattr(each.cls, "__name__", ""):
-            case "CORSMiddleware":
+        kind: object = each.cls
+        match kind:
+            case starlette_cors.CORSMiddleware:
                 cors.append(each)
-            case "TimeoutMiddleware":  # A long answer is no failure, and its timers linger.
+            case bentoml.TimeoutMiddleware:
+                # A long answer is no failure, and its timers linger.
                 rest.append(Middleware(_Where, each, is_users))
-            case "RunnerTrafficMetricsMiddleware":  # It keeps a series for every path that it sees.
+            case bentoml.RunnerTrafficMetricsMiddleware:
+                # It keeps a series for every path that it sees.
                 rest.append(Middleware(_Where, each, lambda scope: scope["path"] in fixed_paths))
-            case "OpenTelemetryMiddleware":  # It would open a span for every token.
+            case bentoml.OpenTelemetryMiddleware:  # It would open a span for every token.
                 each.kwargs["exclude_spans"] = ["send", "receive"]
                 rest.append(each)
-            case "AccessLogMiddleware":
+            case bentoml.AccessLogMiddleware:
                 pass
             case _:
                 rest.append(each)

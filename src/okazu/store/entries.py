@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Self
 
 from bentoml import Tag
-from bentoml._internal.configuration.containers import BentoMLContainer
-from bentoml._internal.models.model import MODEL_YAML_FILENAME, ModelInfo
 from bentoml.models import ModelContext
 
+from okazu.bentoml_internals import MODEL_YAML_FILENAME, ModelInfo, model_store_folder
 from okazu.errors import DISK_FIX, OkazuError
 from okazu.progress import size_text
 from okazu.store.digests import digest_of, file_digest
@@ -81,7 +80,7 @@ class Store:
     @classmethod
     def open(cls) -> Self:
         """The store that BentoML uses in this process."""
-        return cls(Path(BentoMLContainer.model_store.get()._path))
+        return cls(model_store_folder())
 
     def has(self, tag: str) -> bool:
         return (self._path(tag) / MANIFEST).exists()
