@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from okazu.bench.load import Ask, Load
 from okazu.errors import OkazuError
+from okazu.sse import DONE, EventParser
 
 
 @dataclass(frozen=True)
@@ -109,14 +110,13 @@ async def _timed(session: aiohttp.ClientSession, target: Target, ask: Ask) -> Ti
 
 async def _read(reply: aiohttp.ClientResponse, timing: Timing) -> None:
     """A server that reports no usage is taken to send a token a chunk."""
-    rest, usage, finished = b"", None, False
-    async for data in reply.content.iter_any():
+    parser, usage, finished = EventParser(), None, False
+    async for piece in reply.content.iter_any():
         now = time.perf_counter() - timing.began
-        *lines, rest = (rest + data).split(b"\n")
-        for line in lines:
-            if not line.startswith(b"data:") or b"[DONE]" in line[:12]:
+        for data in parser.feed(piece):
+            if data == DONE:
                 continue
-            chunk = from_json(line[5:])
+            chunk = from_json(data)
             if chunk.get("error"):
                 timing.error, timing.message = "midway", str(chunk["error"])
                 return

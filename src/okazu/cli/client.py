@@ -10,6 +10,7 @@ import httpx
 
 from okazu.errors import OkazuError
 from okazu.settings import load_settings
+from okazu.sse import DONE, EventParser
 
 
 class Refusal(OkazuError):
@@ -42,14 +43,11 @@ class Client:
 
     def stream(self, body: dict[str, Any]) -> Iterator[str]:
         with self._request("POST", _route(body), json.dumps(body | {"stream": True})) as reply:
-            # Not iter_lines, which also splits at U+2028 and its kind.
-            rest, done = b"", False
-            for data in reply.iter_bytes():
-                *lines, rest = (rest + data).split(b"\n")
-                done = done or b"data: [DONE]" in lines
-                for chunk in (
-                    json.loads(line[6:]) for line in lines if line.startswith(b"data: {")
-                ):
+            parser, done = EventParser(), False
+            for piece in reply.iter_bytes():
+                events = parser.feed(piece)
+                done = done or DONE in events
+                for chunk in (json.loads(data) for data in events if data.startswith(b"{")):
                     if "error" in chunk:
                         raise OkazuError(chunk["error"]["message"])
                     for choice in chunk["choices"]:

@@ -24,6 +24,7 @@ from okazu.generation import (
     ToolCallDelta,
     context_exceeded,
 )
+from okazu.sse import EventParser
 
 LogprobReader = Callable[[JsonObject], tuple[TokenLogprob, ...]]
 
@@ -87,13 +88,12 @@ class Wire:
         reason = usage = None
         prompt: Sequence[int] = ()
         async with self._post(path, body) as reply:
-            rest = b""
-            async for data in reply.content.iter_any():
-                *lines, rest = (rest + data).split(b"\n")
-                for line in lines:
-                    if not line.startswith(b"data: {"):
+            parser = EventParser()
+            async for piece in reply.content.iter_any():
+                for data in parser.feed(piece):
+                    if not data.startswith(b"{"):
                         continue
-                    chunk, self.heard = from_json(line[6:]), time.monotonic()
+                    chunk, self.heard = from_json(data), time.monotonic()
                     if "error" in chunk:
                         raise _refusal(chunk, 500)
                     so_far = _usage(chunk)
