@@ -1,11 +1,10 @@
 import json
 import os
 import shutil
-import sys
 import tempfile
-from pathlib import Path
 
 import pytest
+from huggingface_hub import constants as hub_constants
 from hypothesis import settings
 
 # Before BentoML is imported: no test may touch the user's store, or follow the user's settings.
@@ -15,6 +14,7 @@ for _name in [name for name in os.environ if name.startswith(("OKAZU_", "BENTOML
         del os.environ[_name]
 _HOME = os.environ["BENTOML_HOME"] = tempfile.mkdtemp(prefix="okazu-tests-")
 os.environ["BENTOML_DO_NOT_TRACK"] = "True"
+_OFFLINE_NOTE = "This test ran offline with nothing installed. If it needs more, mark it `real`."
 
 pytest.register_assert_rewrite("tests.harness")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,17 +23,46 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slowest tests")
+    parser.addoption("--quick", action="store_true", help="only what needs no model or engine")
+
+
+def pytest_configure(config):
+    if config.getoption("--quick") and config.getoption("--full"):
+        raise pytest.UsageError("Give --quick or --full, not both.")
 
 
 def pytest_collection_modifyitems(config, items):
     from okazu.host.hardware import Hardware
 
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if _is(item, "full")])
-        items[:] = [item for item in items if not _is(item, "full")]
+    def wanted(item):
+        if config.getoption("--quick"):
+            return _is_quick(item)
+        return config.getoption("--full") or not _is(item, "full")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
     if not Hardware.detect().gpus:
         for item in filter(lambda item: _is(item, "gpu"), items):
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """In every kind of run, a quick test finds nothing installed and can fetch nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        if _is_quick(item):
+            for name in list(os.environ):
+                if name.endswith("_FIND_LINKS") or (
+                    name.startswith("OKAZU_") and name.endswith(_KEPT)
+                ):
+                    patch.delenv(name)
+            for name in ("OKAZU_HOME", "HF_HUB_CACHE", "UV_CACHE_DIR"):
+                patch.setenv(name, f"{_HOME}/quick/{name.lower()}")
+            for name in ("HF_HUB_OFFLINE", "UV_OFFLINE", "PIP_NO_INDEX"):
+                patch.setenv(name, "1")
+            patch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
+            item.add_report_section("setup", "note", _OFFLINE_NOTE)
+        return (yield)
 
 
 def pytest_unconfigure():
@@ -42,6 +71,17 @@ def pytest_unconfigure():
 
 def _is(item, marker):
     return item.get_closest_marker(marker) is not None
+
+
+def _is_quick(item):
+    marked = any(_is(item, marker) for marker in ("real", "full", "gpu"))
+    return not marked and "entries" not in item.fixturenames
+
+
+@pytest.fixture
+def anyio_backend():
+    """For `async def` tests, which carry the marker `anyio`."""
+    return "asyncio"
 
 
 @pytest.fixture(scope="session")
@@ -79,13 +119,20 @@ def tiny(tmp_path_factory, entries):
 
 
 @pytest.fixture(scope="session")
-def fake(tmp_path_factory, entries):
+def fake(tmp_path_factory):
     """The variables that put harness/fake_engine.py in llama-server's place."""
-    program = tmp_path_factory.mktemp("fake") / "llama-server"
-    script = Path(__file__).with_name("harness") / "fake_engine.py"
-    program.write_text(f"#!{sys.executable}\n{script.read_text()}")
-    program.chmod(0o755)
+    from tests.harness.stubs import fake_program
+
+    program = fake_program(tmp_path_factory.mktemp("fake"))
     return {"OKAZU_LLAMA_SERVER": program, "OKAZU_ENGINE": "llamacpp"}
+
+
+@pytest.fixture
+def stub(tmp_path):
+    """A project for the fake engine that needs no download: see harness/stubs.py."""
+    from tests.harness.stubs import stub_project
+
+    return stub_project(tmp_path / "stub")
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def test_the_figures_are_as_defined_and_leave_failures_out():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, fake):
+def server(tmp_path_factory, entries, fake):
     project = example_project(tmp_path_factory.mktemp("bench"))
     with serving(project, FAKE_TOKEN_SECONDS=0.01, OKAZU_API_KEY="key", **fake) as server:
         yield server

@@ -49,6 +49,7 @@ def test_the_gpu_command_is_as_pinned(name):
     assert words == shlex.split((GOLDEN / f"vllm-gpu-{name}.txt").read_text())
 
 
+@pytest.mark.real
 def test_vllms_own_parser_accepts_the_gpu_commands():
     python = vllm.install(load_settings(), Hardware.detect())
     commands = [vllm.launch(each, GPUS, SOCKET).args[3:] for each in ON_GPUS.values()]

@@ -1,64 +1,173 @@
 """Stands in for llama-server, to inject faults and to test scheduling.
 
 It answers with the name of the adapter's entry, then the prompt's last 20 characters, then dots up
-to max_tokens. FAKE_TOKEN_SECONDS is the time of a token. The prompt "hang" is never answered, and
-one with "die" ends the process. So does any use of an adapter whose path holds FAKE_BAD_ADAPTER.
+to max_tokens. Each word of a prompt is a token. The prompt "hang" is never answered, and "die" ends
+the process. These variables change it:
+
+- FAKE_TOKEN_SECONDS is the time of a token.
+- Any use of an adapter whose path holds FAKE_BAD_ADAPTER ends the process.
+- An adapter whose path holds FAKE_IDLE_ADAPTER gives exactly the base's text and logprobs.
+
+It speaks HTTP by itself, because importing a server library would be most of its start.
 """
 
 import asyncio
 import csv
 import json
+import math
 import os
+import random
 import sys
-from pathlib import Path
+import zlib
+from contextlib import suppress
 
 import uvloop
-from aiohttp import web
 
 FLAGS = dict(zip(sys.argv, sys.argv[1:], strict=False))
 ADAPTERS = next(csv.reader([FLAGS.get("--lora", "")]))
+CONTEXT = int(FLAGS.get("--kv-unified-per-slot", 2048))
 SECONDS = float(os.environ.get("FAKE_TOKEN_SECONDS", 0))
+VOCABULARY = 1000
 
 
-def event(chat, text, reason=None, **fields):
+class Refused(Exception):
+    pass
+
+
+def token_id(text):
+    return zlib.crc32(text.encode()) % VOCABULARY
+
+
+def tokenize(prompt):
+    return prompt if isinstance(prompt, list) else [token_id(word) for word in prompt.split()]
+
+
+def weights_of(body):
+    """With no list, llama-server applies every adapter at once."""
+    chosen = body.get("lora", [{"id": index, "scale": 1} for index in range(len(ADAPTERS))])
+    used = [ADAPTERS[each["id"]] for each in chosen if each["scale"]]
+    if any(os.environ.get("FAKE_BAD_ADAPTER", "\0") in path for path in used):
+        die()
+    used = [path for path in used if os.environ.get("FAKE_IDLE_ADAPTER", "\0") not in path]
+    return "+".join(":".join(path.split("/")[-3:-1]) for path in used) or "base"
+
+
+def die():
+    print("error: the adapter kernel failed", flush=True)
+    os._exit(1)
+
+
+def logprobs(text, seed, count):
+    """The token is the likeliest. Each one after it has half of the chance that is left."""
+    chance = random.Random(seed).uniform(0.4, 0.9)
+    texts = [text, *(f"<{rank}>" for rank in range(1, count))]
+    chances = [chance, *((1 - chance) / 2**rank for rank in range(1, count))]
+    top = [
+        {"id": token_id(each), "token": each, "bytes": [*each.encode()], "logprob": math.log(p)}
+        for each, p in zip(texts, chances, strict=True)
+    ]
+    return {"content": [top[0] | {"top_logprobs": top}]}
+
+
+def until_stop(pieces, stops):
+    """The pieces that come before any stop string, and whether there was one."""
+    whole = "".join(pieces)
+    left = min((whole.find(stop) for stop in stops if stop in whole), default=None)
+    if left is None:
+        return pieces, False
+    kept = []
+    for piece in pieces:
+        kept.append(piece[:left])
+        if (left := left - len(piece)) < 0:
+            break
+    return kept, True
+
+
+def chunk(chat, text, reason=None, report=None, **fields):
     choice = {"delta": {"content": text}} if chat else {"text": text}
-    chunk = {"choices": [choice | {"finish_reason": reason}], **fields}
-    return f"data: {json.dumps(chunk)}\n\n".encode()
+    event = {"choices": [choice | {"logprobs": report, "finish_reason": reason}], **fields}
+    data = f"data: {json.dumps(event)}\n\n".encode()
+    return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-async def complete(request):
-    body = await request.json()
+def head(status, kind, framing):
+    lines = [f"HTTP/1.1 {status} -", f"Content-Type: {kind}", framing, "Connection: close"]
+    return ("\r\n".join(lines) + "\r\n\r\n").encode()
+
+
+def send(writer, content, status=200):
+    data = json.dumps(content).encode()
+    writer.write(head(status, "application/json", f"Content-Length: {len(data)}") + data)
+
+
+async def complete(body, writer):
     chat = "messages" in body
-    prompt = str(body["messages"][-1]["content"] if chat else body["prompt"])
-    used = [ADAPTERS[each["id"]] for each in body.get("lora", ()) if each["scale"]]
-    if prompt == "die" or any(os.environ.get("FAKE_BAD_ADAPTER", "\0") in path for path in used):
-        print("error: the adapter kernel failed", flush=True)
-        os._exit(1)
+    given = body["messages"][-1]["content"] if chat else body["prompt"]
+    prompt, length, name = str(given), len(tokenize(given)), weights_of(body)
+    if prompt == "die":
+        die()
     if prompt == "hang":
         await asyncio.Event().wait()
+    if length >= CONTEXT:
+        raise Refused(
+            f"request ({length} tokens) exceeds the available context size ({CONTEXT} tokens), "
+            "try increasing it"
+        )
     count = body.get("max_tokens", 2)
-    name = ":".join(Path(used[0]).parts[-3:-1]) if used else "base"
-    events = [event(chat, f"{name} "), event(chat, prompt[-20:]), *[event(chat, ".")] * count][
-        :count
-    ]
-    usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": count}
-    reply, loop = web.StreamResponse(), asyncio.get_running_loop()
-    await reply.prepare(request)
-    began = loop.time()
-    for index, each in enumerate(events, 1):
+    pieces = [f"{name} ", prompt[-20:], *"." * count][:count]
+    pieces, stopped = until_stop(pieces, body.get("stop") or ())
+    loop = asyncio.get_running_loop()
+    began, dot = loop.time(), chunk(chat, ".")
+    writer.write(head(200, "text/event-stream", "Transfer-Encoding: chunked"))
+    for index, piece in enumerate(pieces, 1):
         await asyncio.sleep(began + index * SECONDS - loop.time())
-        await reply.write(each)
-    await reply.write_eof(event(chat, "", "length", usage=usage))
-    return reply
+        fields = {}
+        if body.get("n_probs"):
+            fields["report"] = logprobs(piece, f"{name} {prompt} {index}", body["n_probs"])
+        if body.get("timings_per_token"):
+            fields["timings"] = {"cache_n": 0, "prompt_n": length, "predicted_n": index}
+        writer.write(dot if piece == "." and not fields else chunk(chat, piece, **fields))
+        await writer.drain()
+    usage = {"prompt_tokens": length, "completion_tokens": len(pieces)}
+    writer.write(chunk(chat, "", "stop" if stopped else "length", usage=usage) + b"0\r\n\r\n")
 
 
-async def health(_):
-    return web.Response()
+async def answer(path, body, writer):
+    try:
+        if path == "/health":
+            send(writer, {"status": "ok"})
+        elif path in ("/v1/completions", "/v1/chat/completions"):
+            await complete(body, writer)
+        elif path == "/tokenize":
+            send(writer, {"tokens": tokenize(body["content"])})
+        elif path == "/apply-template":
+            turns = [f"{each['role']}: {each['content']}\n" for each in body["messages"]]
+            opening = "assistant:" if body.get("add_generation_prompt", True) else ""
+            send(writer, {"prompt": "".join(turns) + opening})
+        else:
+            send(writer, {"error": {"code": 404, "message": "File Not Found"}}, 404)
+    except Refused as error:
+        send(writer, {"error": {"code": 400, "message": str(error)}}, 400)
+    finally:
+        writer.close()
 
 
-app = web.Application()
-app.add_routes([web.get("/health", health), web.post("/v1/{route:.*}", complete)])
-options = {"handler_cancellation": True, "access_log": None, "print": None, "backlog": 1024}
-web.run_app(
-    app, path=FLAGS["--host"], loop=uvloop.new_event_loop(), shutdown_timeout=0.1, **options
-)
+async def connected(reader, writer):
+    with suppress(asyncio.IncompleteReadError, ConnectionError):
+        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().lower().split("\r\n")
+        size = dict(line.split(": ", 1) for line in lines if line).get("content-length", 0)
+        body = json.loads(await reader.readexactly(int(size)) or "{}")
+        task = asyncio.create_task(answer(first.split()[1], body, writer))
+        try:
+            await reader.read()  # It ends when either side closes.
+        finally:
+            task.cancel()
+
+
+async def main():
+    server = await asyncio.start_unix_server(connected, FLAGS["--host"], backlog=1024)
+    await server.serve_forever()
+
+
+if "--list-devices" not in sys.argv:
+    uvloop.run(main())

@@ -86,12 +86,22 @@ def is_gone(process):
 
 
 class Server:
+    """It is plain HTTP. `verify=False` spares each client the reading of certificates."""
+
     replicas = 1
 
     def __init__(self, process, port, log, key):
         self.process, self._log = process, log
         self.url, self.key = f"http://127.0.0.1:{port}", key
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=False),
+        )
+
+    def close(self):
+        self.client.close()
 
     @property
     def log(self):
@@ -115,12 +125,18 @@ class Server:
 
     def status(self, route):
         with suppress(httpx.TransportError):
-            return httpx.get(self.url + route).status_code
+            return httpx.get(self.url + route, verify=False).status_code
 
     def call(self, method, route, body=None, key=None, **options):
         headers = {"Authorization": f"Bearer {key or self.key}"} | options.pop("headers", {})
         return httpx.request(
-            method, self.url + route, json=body, headers=headers, timeout=120, **options
+            method,
+            self.url + route,
+            json=body,
+            headers=headers,
+            timeout=120,
+            verify=False,
+            **options,
         )
 
     def post(self, route, **body):
@@ -172,7 +188,7 @@ def started(folder, command, port, wait=True, **env):
                 until(server.ready, _LIMIT_SECONDS)
             yield server
         finally:
-            server.client.close()
+            server.close()
             _stop(server)
             print(server.log)
 

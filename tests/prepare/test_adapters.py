@@ -133,6 +133,7 @@ def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, conte
             adapter_of(catalog, catalog.adapters[name], context)
 
 
+@pytest.mark.real
 def test_every_option_of_pefts_lora_config_has_one_known_meaning():
     options, meanings = json.loads(with_torch("torch_options.py", ROOT / "src/okazu/prepare"))
     assert len(meanings) == len(set(meanings))

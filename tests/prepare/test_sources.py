@@ -23,7 +23,9 @@ def test_a_gated_model_and_an_adapter_come_from_the_hub_with_a_token(tmp_path, t
         assert entry["origin"] == {"source": source, "commit": COMMIT}
 
 
-def test_a_missing_source_is_named_with_the_fix(tmp_path):
+def test_a_missing_source_is_named_with_the_fix(tmp_path, fake, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setenv("OKAZU_LLAMA_SERVER", str(fake["OKAZU_LLAMA_SERVER"]))
     project = declare(tmp_path, models_m="source: org/none")
     with hub({}) as (url, _):
         assert "Check the spelling" in refusal(project, "prepare", HF_ENDPOINT=url)

@@ -37,7 +37,7 @@ print(json.dumps(list(walk(bentoml.load(".").to_asgi().routes, ""))))
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, fake):
+def server(tmp_path_factory, entries, fake):
     project = example_project(tmp_path_factory.mktemp("guards"))
     method = "\n    @bentoml.task\n    def double(self, x: int) -> int:\n        return 2 * x"
     append(project / "service.py", method)

@@ -1,0 +1,101 @@
+"""A stub project on the fake engine, in the tests' own process: no `bentoml serve` to wait for.
+
+Both functions take OKAZU_* and FAKE_* variables as `serving` does, and change no environment.
+"""
+
+import asyncio
+import socket
+import threading
+from contextlib import asynccontextmanager, contextmanager
+
+import psutil
+import uvicorn
+from starlette.responses import Response
+
+from okazu.api.access import AccessLog
+from okazu.api.app import add_admin_routes, create_app
+from okazu.api.auth import RequireKey
+from okazu.catalog.project import Catalog
+from okazu.prepare.pipeline import prepare
+from okazu.runner.runner import Runner
+from okazu.settings import load_settings
+from okazu.store.entries import Store
+from tests.harness.processes import Server, until
+from tests.harness.stubs import fake_program
+
+
+def fake_runner(project, *names, **env):
+    """Prepared, and not yet started: `async with fake_runner(stub).running() as runner`."""
+    faults = {name: env.pop(name) for name in list(env) if name.startswith("FAKE_")}
+    given = {name.removeprefix("OKAZU_").lower(): value for name, value in env.items()}
+    given |= {"engine": "llamacpp", "llama_server": fake_program(project, **faults)}
+    settings, catalog = load_settings(**given), Catalog.load(project)
+    lock = prepare(catalog, catalog.select(names), settings)
+    return Runner(lock.models, Store.open(), settings)
+
+
+def engines_of(runner):
+    """The runner's engine processes."""
+    program, found = str(runner.settings.llama_server), []
+    for each in psutil.Process().children(recursive=True):
+        try:
+            if each.name() == "llama-server" and program in each.cmdline():
+                found.append(each)
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+class Hosted(Server):
+    """It has no process or log of its own. pytest's `caplog` has the log's lines."""
+
+    def __init__(self, runner, project, port):
+        super().__init__(None, port, None, next(iter(runner.settings.api_key), "none"))
+        self.runner, self.project, self.engine_name = runner, project, "llamacpp"
+
+    def engine(self):
+        return engines_of(self.runner)[0]
+
+
+@contextmanager
+def hosting(project, *names, **env):
+    """okazu's ASGI app on a port of this process, so that streams and disconnects are real."""
+    runner = fake_runner(project, *names, **env)
+    config = uvicorn.Config(
+        _app(runner), log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=1
+    )
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        hosted = Hosted(runner, project, listener.getsockname()[1])
+        thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])])
+        thread.start()
+        try:
+            until(lambda: server.started or not thread.is_alive())
+            assert server.started, "the engine did not start"
+            yield hosted
+        finally:
+            hosted.close()
+            server.should_exit = True
+            thread.join()
+
+
+def _app(runner):
+    """With the two routes that BentoML would add."""
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with runner.running() as app.state.runner:
+            yield
+
+    async def ready(_):
+        return Response(status_code=200 if runner.ready else 503)
+
+    async def metrics(_):
+        return Response(runner.metrics())
+
+    app = create_app(lifespan)
+    app.add_route("/readyz", ready)
+    app.add_route("/metrics", metrics)
+    if runner.settings.admin_key:
+        add_admin_routes(app)
+    return AccessLog(RequireKey(app, runner.settings, ""), "")
