@@ -108,7 +108,7 @@ def test_an_adapter_for_another_base_is_refused_and_names_that_base(tmp_path, ti
     adapter = f"base: tiny\nsource: {ROOT / 'adapters/cron'}"
     project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}", adapters_cron=adapter)
     assert refusal(project, "prepare") == (
-        "adapters/cron.yaml: trained on a model of hidden size 576, but tiny has 64. "
+        "adapters/cron.yaml: it was trained on a model of hidden size 576, but tiny has 64. "
         f"Set base to the model it was trained on ({BASE}).\n"
     )
 
@@ -122,7 +122,7 @@ def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, conte
         "unknown-option": "it sets use_magic",
         "corda": "path_initial_model_for_weight_conversion",
         "classifier": "trained for SEQ_CLS",
-        "wrong-rank": "the rank in adapter_config.json is not that of its weights",
+        "wrong-rank": "the rank in adapter_config.json does not match its weights",
         "untargeted": "v_proj, which its config does not target",
         "incomplete": "it has no weights for model.layers.0.self_attn.o_proj",
         "foreign-keys": "language_model.layers.0.self_attn.q_proj, which tiny does not have",

@@ -126,10 +126,10 @@ def archive(name, kind=tarfile.REGTYPE, content=b""):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (archive("../a"), "no plain file"),
-        (archive("/a"), "no plain file"),
-        (archive("a", tarfile.SYMTYPE), "no plain file"),
-        (archive("a", tarfile.LNKTYPE), "no plain file"),
+        (archive("../a"), "not a plain file"),
+        (archive("/a"), "not a plain file"),
+        (archive("a", tarfile.SYMTYPE), "not a plain file"),
+        (archive("a", tarfile.LNKTYPE), "not a plain file"),
         (archive("a" * 200_000), "header is too long"),
         (archive("okazu.json", content=b"[]"), "no okazu.json"),
     ],
@@ -152,11 +152,11 @@ def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     entry = Store.open().get(locked.adapters["cron"].served)
     pack(entry, buffer)
     whole = buffer.getvalue()
-    assert "is not as its okazu.json says" in upload(whole[:50_000] + b"x" + whole[50_001:]).text
+    assert "does not match its okazu.json" in upload(whole[:50_000] + b"x" + whole[50_001:]).text
     other = upload(whole.replace(entry.manifest.root.encode(), b"0" * 64)).json()
     assert "another base" in put(**other)[1]
     assert "not in the form" in put(tag=locked.adapters["cron"].tag)[1]
-    assert "is no adapter" in put(tag=locked.served)[1]
+    assert "is not an adapter" in put(tag=locked.served)[1]
     assert put(tag=str(entry.path))[0] == put(tag=entry.tag, source="./cron")[0] == 400
     code = {"output": [{"function": "a.py:f"}], "code": {"a.py:f": "f = str"}}
     assert "is new code" in put(tag=entry.tag, behaviour=code)[1]

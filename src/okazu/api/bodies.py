@@ -75,7 +75,9 @@ def checked(values: object, kind: type[Body]) -> Body:
     try:
         return parsed(to_json(values), kind)
     except ValueError as error:
-        raise RequestError(f"It is not plain text and numbers ({error}). Mend it.") from None
+        raise RequestError(
+            f"The values cannot be written as JSON ({error}). Use plain text and numbers."
+        ) from None
 
 
 def parsed(text: bytes | bytearray, kind: type[Body]) -> Body:

@@ -41,7 +41,9 @@ class LlamaRequest(SamplingFields):
     @classmethod
     def _adapter_by_name(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("lora"):
-            raise ValueError('adapters have names here. In place of lora, send "model": "NAME"')
+            raise ValueError(
+                'okazu chooses adapters by name. In place of lora, send "model": "NAME"'
+            )
         return values
 
     @field_validator("prompt")

@@ -116,7 +116,7 @@ class BeamFields(SeveralFields):
     def _beams_agree(self) -> Self:
         if not self.use_beam_search:
             if self.best_of not in (None, 1, self.n) or self.length_penalty != 1:
-                raise ValueError("best_of and length_penalty go with use_beam_search. Set that")
+                raise ValueError("best_of and length_penalty need use_beam_search. Set it to true")
         elif max(self.n, self.best_of or 1) > MAX_BEAMS:
             raise ValueError(f"a beam search keeps up to {MAX_BEAMS} beams. Lower n and best_of")
         elif self.logit_bias or any(

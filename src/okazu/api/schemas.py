@@ -56,7 +56,9 @@ def _check(text: bytes) -> None:
         where = error.json_path[:200]
         if error.validator == "format":
             raise ValueError(f"the value at {where} is not supported. Simplify it") from None
-        raise ValueError(f"it is no valid JSON Schema at {where}: {error.message[:200]}") from None
+        raise ValueError(
+            f"it is not a valid JSON Schema at {where}: {error.message[:200]}"
+        ) from None
 
 
 Bounded = Annotated[dict[str, Any], AfterValidator(_bounded)]

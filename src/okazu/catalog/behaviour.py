@@ -92,7 +92,7 @@ class Filter(Strict):
             ("by", self.function),
         ):
             if getattr(self, key) is not None and not fits:
-                raise ValueError(f"{key} means nothing to this filter. Remove it.")
+                raise ValueError(f"{key} does not apply to this filter. Remove it.")
         if self.function and not re.fullmatch(r".+:\w+", self.function):
             raise ValueError("name a function as FILE.py:NAME.")
         if self.pattern:
@@ -109,9 +109,9 @@ def _check_pattern(pattern: str) -> None:
     try:
         compiled = regex.compile(pattern)
     except (regex.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"{pattern} is no regular expression ({error}). {fix}") from None
+        raise ValueError(f"{pattern} is not a regular expression ({error}). {fix}") from None
     if compiled.fullmatch(""):
-        raise ValueError(f"{pattern} also matches where there is nothing. {fix}")
+        raise ValueError(f"{pattern} also matches empty text. {fix}")
 
 
 def _filters(value: Any) -> Any:
@@ -146,7 +146,9 @@ class Behaviour(DeclaredBehaviour):
         """What this leaves out comes from `base`, whose filters run after this one's."""
         given = self.generation.model_dump(exclude_none=True)
         if clash := next((k for k, v in self.code.items() if base.code.get(k, v) != v), None):
-            raise OkazuError(f"{clash} names another file than it does in its model. Rename one.")
+            raise OkazuError(
+                f"its model uses a different file that is also named {clash}. Rename one."
+            )
         return Behaviour.model_construct(
             generation=base.generation.model_copy(update=given),
             system_prompt=self.system_prompt or base.system_prompt,

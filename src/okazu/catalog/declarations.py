@@ -116,19 +116,21 @@ class ModelDeclaration(EngineOptions, DeclaredBehaviour):
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if self.merge and (self.source or not self.base):
-            raise ValueError("merge goes with base, the model that takes the adapter, not source.")
+            raise ValueError(
+                "merge needs base, the model to merge the adapter into, and no source."
+            )
         if not self.source and not self.base:
             raise ValueError(
                 "it names no weights. Add source (a Hub id, a folder or a .gguf file), "
                 "or base (another model's name)."
             )
         if self.revision and not (self.source or self.merge):
-            raise ValueError("revision belongs beside source. Move it to the base model's file.")
+            raise ValueError("revision applies only to a source. Move it to the base model's file.")
         if self.quantize in GGUF_TYPES and self.dtype != "auto":
             raise ValueError("quantize already sets the weights' type. Remove dtype.")
         if self.calibration and self.quantize not in CALIBRATED_TYPES:
             raise ValueError(
-                f"calibration goes with quantize: {', '.join(CALIBRATED_TYPES)}. Remove it."
+                f"calibration applies only to quantize: {', '.join(CALIBRATED_TYPES)}. Remove it."
             )
         return self
 

@@ -27,7 +27,7 @@ class Strict(BaseModel):
         for synonym in values.keys() & cls.synonyms.keys():
             if cls.synonyms[synonym] in values:
                 raise ValueError(
-                    f"{synonym} is {cls.synonyms[synonym]} again. Keep one of the two."
+                    f"{synonym} is another name for {cls.synonyms[synonym]}. Keep one of the two."
                 )
             values[cls.synonyms[synonym]] = values.pop(synonym)
         unknown = next((key for key in values if key not in cls.model_fields), None)

@@ -174,7 +174,9 @@ class Catalog:
         base = self._base(declared.base) if declared.base else None
         if base:
             if declared.trust_remote_code and not base.options.trust_remote_code:
-                raise OkazuError(f"trust_remote_code belongs at the top. Set it for {base.root}.")
+                raise OkazuError(
+                    f"a variant takes trust_remote_code from its base. Set it for {base.root}."
+                )
             inherited = base.options.model_dump(include=set(_INHERITED))
             if declared.merge:
                 del inherited["chat_template"]  # The merge writes the right one into its files.
@@ -197,7 +199,10 @@ class Catalog:
 
     def _merged(self, name: str, file: Path, declared: ModelDeclaration, base: Model) -> Adapter:
         if base.name != base.root:
-            raise OkazuError(f"set base to {base.root}, and quantize to make the result smaller.")
+            raise OkazuError(
+                f"an adapter cannot be merged into a variant. Instead, set base to {base.root}, "
+                "and set quantize to make the result smaller."
+            )
         adapter = self.adapters.get((declared.merge or "").lower())
         if not adapter:
             own = AdapterDeclaration(
@@ -207,7 +212,7 @@ class Catalog:
         if adapter.root != base.root:
             raise OkazuError(f"{adapter.name} is an adapter of {adapter.root}. Set base to that.")
         if declared.revision:
-            raise OkazuError(f"revision belongs beside source. Move it to {adapter.file}.")
+            raise OkazuError(f"revision applies only to a source. Move it to {adapter.file}.")
         return adapter
 
 

@@ -30,7 +30,7 @@ class _Loader(yaml.BaseLoader):
 
 def read_declaration(path: Path, kind: type[Declared]) -> Declared:
     if path.stat().st_size > MAX_BYTES:
-        raise OkazuError("it is over 1 MB, so it is no declaration. Move it to another folder.")
+        raise OkazuError("it is over 1 MB, too large for a declaration. Move it to another folder.")
     try:
         documents = [each for each in yaml.load_all(path.read_bytes(), _Loader) if each]
     except yaml.MarkedYAMLError as error:

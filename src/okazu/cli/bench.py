@@ -37,31 +37,50 @@ def _spread(_: click.Context, __: click.Parameter, text: str) -> tuple[int, int]
 @click.command(context_settings={"show_default": True})
 @click.argument("url", default="http://127.0.0.1:3000", envvar="OKAZU_URL")
 @click.option(
-    "--model", "-m", "models", multiple=True, help="Repeat it for a mix. Default: the first."
+    "--model",
+    "-m",
+    "models",
+    multiple=True,
+    help="The model to ask. Repeat the option for a mix. Default: the first one served.",
 )
 @click.option(
     "--mix",
     type=click.Choice(["uniform", "zipf"], case_sensitive=False),
-    help="Of the named models, or else of all the adapters.",
+    help="How to spread requests over the named models, or else over all the adapters.",
 )
-@click.option("--concurrency", "-c", callback=_levels, help="Default: 1,2,4,8,16,32.")
-@click.option("--rate", callback=_levels, help="In its place: arrivals a second, such as 0.5,1,2.")
+@click.option(
+    "--concurrency",
+    "-c",
+    callback=_levels,
+    help="The numbers of simultaneous users to test. Default: 1,2,4,8,16,32.",
+)
+@click.option(
+    "--rate",
+    callback=_levels,
+    help="Requests per second, such as 0.5,1,2, in place of --concurrency.",
+)
 @click.option(
     "--requests",
     "-n",
     type=click.IntRange(1, 10**5),
-    help="At each level, but at least one a user. Default: 8 or more.",
+    help="The requests to send at each level, at least one for each user. Default: 8 or more.",
 )
-@click.option("--input", "input_", default="200+-40", callback=_spread, help="Tokens.")
-@click.option("--output", default="100+-10", callback=_spread, help="Tokens.")
+@click.option("--input", "input_", default="200+-40", callback=_spread, help="Tokens in a prompt.")
+@click.option("--output", default="100+-10", callback=_spread, help="Tokens in an answer.")
 @click.option("--seed", default=0)
 @click.option("--chat", is_flag=True, help="Use /v1/chat/completions.")
-@click.option("--ignore-eos/--no-ignore-eos", default=True, help="Hold answers to their length.")
-@click.option("--max-latency", type=_SECONDS, help="A target for the end, in seconds at p95.")
-@click.option("--max-ttft", type=_SECONDS, help="A target for the first token, in seconds at p95.")
+@click.option(
+    "--ignore-eos/--no-ignore-eos", default=True, help="Make each answer as long as --output says."
+)
+@click.option(
+    "--max-latency", type=_SECONDS, help="The target for a request's p95 latency, in seconds."
+)
+@click.option(
+    "--max-ttft", type=_SECONDS, help="The target for the p95 time to the first token, in seconds."
+)
 @click.option("--label", help="The run's name in files and plots. Default: the model's.")
 @click.option("--out", default="bench", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--plot/--no-plot", default=True, help="Overlay every run in --out.")
+@click.option("--plot/--no-plot", default=True, help="Draw all the runs in --out in one plot.")
 @json_option
 def bench(url: str, out: Path, as_json: bool, **given: Any) -> None:
     """Measure any OpenAI-compatible server.

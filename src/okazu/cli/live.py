@@ -26,7 +26,7 @@ def live() -> None:
 @live.command()
 @click.argument("name")
 @url_option
-@setting_flag("--allow-failed", "Send it though it failed `okazu verify`.")
+@setting_flag("--allow-failed", "Send it even if it failed `okazu verify`.")
 def add(name: str, url: str) -> None:
     """Prepare a declared adapter, and add or replace it with no failed request."""
     from okazu.project.shipping import for_server

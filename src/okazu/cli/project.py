@@ -19,7 +19,7 @@ from okazu.settings import load_settings
 )
 @click.option("--empty", is_flag=True, help="Leave out the example model and adapters.")
 def init(folder: Path, empty: bool) -> None:
-    """Write a project that serves as it is.
+    """Create a project that is ready to serve.
 
     No file is overwritten.
     """
@@ -33,7 +33,7 @@ def init(folder: Path, empty: bool) -> None:
 
 @click.command()
 @click.argument("source")
-@click.option("--name", help="Default: the last part of SOURCE.")
+@click.option("--name", help="The name to declare. Default: the last part of SOURCE.")
 @click.option("--base", help="The declared model that SOURCE was trained on, or quantized from.")
 @click.option(
     "--quantize",
@@ -41,7 +41,9 @@ def init(folder: Path, empty: bool) -> None:
     help="A GGUF type such as q8_0 or q4_k_m; gptq-4bit, gptq-8bit, w8a8, bnb-nf4 or bnb-int8.",
 )
 @click.option(
-    "--calibration", type=click.Path(path_type=Path), help="Text or records, for GPTQ and W8A8."
+    "--calibration",
+    type=click.Path(path_type=Path),
+    help="A file of sample text or records, for GPTQ and W8A8.",
 )
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the model run its own code.")
@@ -61,9 +63,9 @@ def add(source: str, **declared: Any) -> None:
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 @engine_option
 def prepare(names: tuple[str, ...]) -> None:
-    """Bring the store in line with the declarations.
+    """Download, convert, quantize or train what the declarations need.
 
-    With no NAME, it prepares all of them. Nothing is done twice.
+    With no NAME, it prepares all of them. It skips what is in the store already.
     """
     from okazu.prepare import pipeline
 

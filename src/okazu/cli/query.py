@@ -42,7 +42,9 @@ def query(
     if prompt in ("", "-") and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
     if not prompt or (raw and system):
-        raise click.UsageError("--raw takes no --system." if prompt else "Give a PROMPT.")
+        raise click.UsageError(
+            "--system cannot be used with --raw." if prompt else "Give a PROMPT."
+        )
     if raw:
         body["prompt"] = prompt
     else:

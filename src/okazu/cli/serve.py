@@ -18,10 +18,16 @@ from okazu.settings import load_settings
 )  # fmt: skip
 @click.option(
     "--host", default="127.0.0.1", show_default=True, envvar="BENTOML_HOST",
-    help="0.0.0.0 lets other machines in; set OKAZU_API_KEY first.",
+    help="The address to listen on. Set OKAZU_API_KEY before you use 0.0.0.0.",
 )  # fmt: skip
-@setting_option("--max-new-tokens", "For requests that give none.", type=click.IntRange(1))
-@setting_option("--temperature", "For requests that give none.", type=click.FloatRange(0, 2))
+@setting_option(
+    "--max-new-tokens",
+    "The longest answer, for requests that set no length.",
+    type=click.IntRange(1),
+)
+@setting_option(
+    "--temperature", "The temperature for requests that set none.", type=click.FloatRange(0, 2)
+)
 def serve(names: tuple[str, ...], port: int, host: str) -> None:
     """Prepare what is missing, then serve through BentoML.
 

@@ -29,7 +29,7 @@ _VERDICTS = {True: "ok", False: "FAILED", None: "unknown"}
 @chart_option
 @json_option
 def verify(names: tuple[str, ...], chart: Path | None, as_json: bool) -> None:
-    """Prove that variants and adapters behave as trained.
+    """Check that variants and adapters behave as trained.
 
     NAME is a model, with its adapters; an adapter, on each prepared variant; or MODEL:ADAPTER. With
     none, it verifies everything. It stores the evidence, and exits with 1 if a check fails.

@@ -11,20 +11,27 @@ from okazu.settings import load_settings
 
 @click.command()
 @click.argument("data")
-@click.option("--name", help="Default: DATA's stem.")
+@click.option(
+    "--name", help="The adapter's name. Default: DATA's file name, without its extension."
+)
 @click.option("--base", help="The declared model to train on. Default: the only one.")
-@click.option("--epochs", type=float, help="Default: 3.")
-@click.option("--rank", type=int, help="Default: 16.")
-@click.option("--learning-rate", type=float, help="Default: 0.0005.")
-@click.option("--batch-size", type=int, help="Default: 4.")
+@click.option("--epochs", type=float, help="Passes over the data. Default: 3.")
+@click.option("--rank", type=int, help="The LoRA's rank. Default: 16.")
+@click.option("--learning-rate", type=float, help="The peak learning rate. Default: 0.0005.")
+@click.option("--batch-size", type=int, help="Records in a step. Default: 4.")
 @click.option("--max-length", type=int, help="The most tokens in a record. Default: 4096.")
-@click.option("--qlora", is_flag=True, default=None, help="Hold the base in 4 bits meanwhile.")
+@click.option(
+    "--qlora",
+    is_flag=True,
+    default=None,
+    help="Load the base in 4 bits while training, to save memory.",
+)
 @engine_option
 def train(data: str, name: str | None, base: str | None, **options: object) -> None:
     """Train a LoRA adapter, and declare it.
 
     DATA is a JSONL, JSON or CSV file of chat, prompt/completion or instruction records; or the name
-    of an adapter that declares `train`. After an interruption, the same command goes on.
+    of an adapter that declares `train`. After an interruption, the same command resumes.
     """
     from okazu.project import derive
     from okazu.project.inventory import item_named
@@ -44,7 +51,7 @@ def train(data: str, name: str | None, base: str | None, **options: object) -> N
 
 @click.command()
 @click.argument("adapter")
-@click.option("--name", help="Default: ADAPTER-merged.")
+@click.option("--name", help="The new model's name. Default: ADAPTER-merged.")
 @click.option("--base", help="The declared model that the adapter was trained on.")
 @click.option("--quantize", metavar="TYPE", help="Quantize the result, as for `okazu add`.")
 @engine_option

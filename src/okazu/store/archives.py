@@ -48,7 +48,7 @@ def unpack(read: Callable[[int], bytes], folder: Path) -> Entry:
         try:
             _extract(_Metered(read), draft)
         except (tarfile.TarError, RecursionError, ValueError) as error:
-            raise OkazuError(f"The upload is no plain tar archive ({error}). {_FIX}") from None
+            raise OkazuError(f"The upload is not a plain tar archive ({error}). {_FIX}") from None
         manifest = _checked(draft)
         path = folder / file_digest(draft / MANIFEST)[:20]
         if not path.exists():
@@ -70,7 +70,9 @@ def _extract(stream: _Metered, draft: Path) -> None:
                 continue
             name = _NAME.fullmatch(member.name)
             if not name or not member.isreg() or member.issparse() or member.size < 0:
-                raise OkazuError(f"The upload holds {member.name[:100]!r}, no plain file. {_FIX}")
+                raise OkazuError(
+                    f"The upload holds {member.name[:100]!r}, which is not a plain file. {_FIX}"
+                )
             if name[1] == MANIFEST and member.size > _MOST_OTHER_BYTES:
                 raise OkazuError(f"The upload's {MANIFEST} is over 1 MB. {_FIX}")
             stream.allowed = member.size + _HEADER_BYTES
@@ -84,12 +86,12 @@ def _checked(draft: Path) -> Manifest:
     except (OkazuError, FileNotFoundError, RecursionError):
         raise OkazuError(f"The upload has no {MANIFEST} that this server reads. {_FIX}") from None
     if not manifest.adapter or not manifest.files:
-        raise OkazuError(f"The upload is no adapter. {_FIX}")
+        raise OkazuError(f"The upload is not an adapter. {_FIX}")
     present = {path.name for path in draft.iterdir()} - {MANIFEST, "model.yaml"}
     for name in sorted(present | manifest.files.keys()):
         listed = manifest.files.get(name)
         if not listed or name not in present or file_digest(draft / name) != listed.sha256:
-            raise OkazuError(f"The upload's {name[:100]} is not as its {MANIFEST} says. {_FIX}")
+            raise OkazuError(f"The upload's {name[:100]} does not match its {MANIFEST}. {_FIX}")
         if name.endswith((".bin", ".py")):
             raise OkazuError(f"The upload's {name} could run code. {_FIX}")
     return manifest

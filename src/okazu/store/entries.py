@@ -194,7 +194,7 @@ class Store:
             if error.errno != errno.EXDEV:
                 raise
             raise OkazuError(
-                f"{self.folder} is a mount of its own, so nothing can be moved into it in one "
+                f"{self.folder} is a separate mount, so okazu cannot move entries into it in one "
                 f"step. Mount {self.folder.parent} instead."
             ) from None
         write_atomically(path.parent / "latest", path.name)

@@ -138,7 +138,7 @@ class CompletionRequest(GenerationFields):
             raise ValueError("best_of is not supported. Ask for n answers with logprobs instead")
         has_ids = not all(isinstance(prompt, str) for prompt in self.prompt)
         if self.echo and (has_ids or self.logprobs is not None):
-            raise ValueError("echo works on text prompts without logprobs only. Leave it out")
+            raise ValueError("echo needs a text prompt and no logprobs. Leave echo out")
         return self
 
     def generations(self) -> list[GenerationRequest]:

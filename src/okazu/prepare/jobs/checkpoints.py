@@ -18,7 +18,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
-        raise Refusal(f"{path.name} is not a JSON object ({error}). Mend or restore it.") from None
+        raise Refusal(
+            f"{path.name} is not a JSON object ({error}). Correct or restore it."
+        ) from None
 
 
 def chat_template(folder: Path, name: str = "default") -> str | None:
@@ -96,7 +98,7 @@ def check_weights(folder: str) -> None:
 
 def damaged(file: Path, error: Exception) -> Refusal:
     return Refusal(
-        f"{file.name} is not a whole weights file ({str(error).splitlines()[0][:200]}). "
+        f"{file.name} is not a complete weights file ({str(error).splitlines()[0][:200]}). "
         "Download or copy it again; in a git clone, run `git lfs pull`."
     )
 

@@ -125,10 +125,11 @@ def _check_shapes(
             reach.merge_only = reach.merge_only or "it has a vocabulary of another size"
         elif ".lora_A." in key and base.hidden_size == needs[-1] != has[-1]:
             raise Refusal(
-                f"trained on a model of hidden size {has[-1]}, but {name} has {needs[-1]}. {fix}"
+                f"it was trained on a model of hidden size {has[-1]}, but {name} has "
+                f"{needs[-1]}. {fix}"
             )
         elif ".lora_A." in key and has[1:] == needs[1:]:
-            raise Refusal(f"the rank in {_CONFIG} is not that of its weights. Restore the file.")
+            raise Refusal(f"the rank in {_CONFIG} does not match its weights. Restore the file.")
         else:
             raise Refusal(
                 f"its {key.removeprefix(PREFIX)} is {has}, but {name} needs {needs}. {fix}"

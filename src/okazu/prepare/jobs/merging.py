@@ -32,7 +32,9 @@ def merge(base: str, adapter: str, target: str, trusted: bool, dtype: str, saved
     merged = adapted.merge_and_unload(safe_merge=True)
     after = merged(input_ids=tokens, labels=tokens).logits.float().log_softmax(-1)
     if (before.exp() * (before - after)).sum(-1).mean() > _MOST_KL:
-        raise Refusal("PEFT's merge of it answers otherwise than the adapter does. Serve it as is.")
+        raise Refusal(
+            "the merged model does not answer as the adapter does. Serve it without merging."
+        )
     head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
     if was_tied and head.weight.equal(embeddings.weight):
         head.weight, merged.config.tie_word_embeddings = embeddings.weight, True

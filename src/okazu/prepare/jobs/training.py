@@ -109,7 +109,9 @@ def _rows(
             prompt = prompt_text(chat[:end], tokenizer, template)
             answer = answer_text(chat[: end + 1], prompt, tokenizer, template)
         except (TemplateError, TypeError) as error:
-            raise Refusal(f"{place}: the chat template refuses it ({error}). Mend it.") from None
+            raise Refusal(
+                f"{place}: the chat template refuses it ({error}). Correct the record."
+            ) from None
         asked = text_tokens(prompt, tokenizer, template)
         answered = tokenizer.encode(answer, add_special_tokens=False)
         if len(asked + answered) > most:

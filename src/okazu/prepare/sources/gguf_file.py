@@ -24,7 +24,7 @@ class GgufFile:
             self._reader = gguf.GGUFReader(path)
         except (ValueError, IndexError, KeyError) as error:
             raise OkazuError(
-                f"{path.name} is not a whole GGUF file ({error}). Download or copy it again."
+                f"{path.name} is not a complete GGUF file ({error}). Download or copy it again."
             ) from None
         self.is_adapter = self._value("general.type") == "adapter"
 
@@ -70,7 +70,7 @@ class GgufFile:
             reads_hidden = any(part in name for part in (".attn_q", ".attn_v", ".ffn_up"))
             if reads_hidden and shape[0] != base.hidden_size:
                 raise OkazuError(
-                    f"trained on a model of hidden size {shape[0]}, but {base_name} has "
+                    f"it was trained on a model of hidden size {shape[0]}, but {base_name} has "
                     f"{base.hidden_size}. Set base to the model it was trained on."
                 )
         return AdapterFacts(format="gguf", rank=max(int(min(shape)) for shape in inputs.values()))

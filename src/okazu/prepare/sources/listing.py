@@ -67,7 +67,7 @@ def model_files(names: Collection[str], *, with_code: bool) -> list[str]:
         raise OkazuError("the source is a LoRA adapter. Declare it in adapters/, with its base.")
     return _only_gguf(
         names,
-        "no model: that takes config.json with model.safetensors or pytorch_model.bin. "
+        "no model. A model needs config.json with model.safetensors or pytorch_model.bin. "
         "Point source at the folder that save_pretrained wrote, or at a .gguf file.",
     )
 
