@@ -13,7 +13,9 @@ import attrs
 from bentoml.images import Image
 
 from okazu.bentoml_internals import CONTAINER_METADATA, BentoEnvSchema, uses_uv_lock
-from okazu.bundle.payload import Payload, installed_requirements
+from okazu.bundle.nvidia import with_driver_variables
+from okazu.bundle.payload import Payload
+from okazu.bundle.requirements import image_requirements
 from okazu.engines.installs.environments import PINS
 from okazu.engines.installs.llamacpp import COMPILE_OPTIONS, PORTABLE_OPTIONS
 from okazu.errors import OkazuError, shown_plainly
@@ -72,7 +74,10 @@ class EngineImage(Image):  # type: ignore[misc]
     ) -> Any:
         with shown_plainly():
             _refuse_secrets(envs)
+            pins = image_requirements(self.python_version)
             self.payload.write(bento_fs / "src")
+        if self.payload.contents.needs.gpus:
+            envs[:] = with_driver_variables(envs)
         envs.append(BentoEnvSchema(name="BENTOML_DO_NOT_TRACK", value="True"))
         engines = sorted({model.engine for model in self.payload.models.values()})
         installs = [_write_install(engine, bento_fs) for engine in engines]
@@ -80,7 +85,7 @@ class EngineImage(Image):  # type: ignore[misc]
         self.scripts |= self.own_scripts
         # What is installed here is already a whole set, and to lock it again takes the network.
         self.lock_python_packages &= bool(self.python_requirements)
-        self.python_requirements += "".join(f"{pin}\n" for pin in installed_requirements())
+        self.python_requirements += "".join(f"{pin}\n" for pin in pins)
         return super().freeze(bento_fs, envs, platform_)
 
     def _own_commands(self) -> list[str]:

@@ -2,13 +2,10 @@
 
 import shutil
 from dataclasses import dataclass
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, Self
 
 import bentoml
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from okazu.bundle.sizing import gpu_type, needs_of
 from okazu.errors import OkazuError
@@ -61,23 +58,6 @@ class Payload:
             (source / name).write_text(text, "utf-8")
         left_out = shutil.ignore_patterns("__pycache__", "_starter")
         shutil.copytree(_PACKAGE, source / "okazu", ignore=left_out, dirs_exist_ok=True)
-
-
-def installed_requirements() -> list[str]:
-    """All that okazu depends on, at the versions with which it runs here."""
-    seen: set[tuple[str, str]] = set()
-    pins = set()
-    pending = [("okazu", "")]
-    while pending:
-        name, extra = pending.pop()
-        for needed in map(Requirement, distribution(name).requires or ()):
-            if not needed.marker or needed.marker.evaluate({"extra": extra}):
-                key = canonicalize_name(needed.name)
-                pins.add(f"{key}=={distribution(key).version}")
-                fresh = {(key, each) for each in ("", *needed.extras)} - seen
-                seen |= fresh
-                pending += fresh
-    return sorted(pins)
 
 
 def source_folder(bento: bentoml.Bento) -> Path:

@@ -12,9 +12,13 @@ install() {
 }
 
 if [ "$pins" = vllm-cuda ]; then
-    # CUDA itself comes as wheels. Triton compiles its launchers at run time, so GCC stays.
+    # CUDA itself comes as wheels. Triton compiles against Python.h at run time, so GCC stays.
     apt-get update -q
     apt-get install -qy --no-install-recommends g++
+    # Python's own images have the header. Debian and Ubuntu keep it in a package.
+    header=$(python3 -c 'import sysconfig; print(sysconfig.get_config_var("INCLUDEPY"))')/Python.h
+    [ -f "$header" ] || apt-get install -qy --no-install-recommends python3-dev
+    [ -f "$header" ] || { echo "vLLM needs $header. Add it to the base image." >&2; exit 1; }
     apt-get clean
     install -r "$pins.in"
 else
