@@ -70,9 +70,9 @@ def test_only_the_answer_is_trained_on(template, answer):
 
 
 def test_a_bad_record_is_reported_by_file_and_line_before_anything_starts(small):
-    append(small / "data.csv", "No answer,")
+    append(small / "data.csv", "No answer")
     done = okazu(small, "train", "data.csv", status=1)
-    assert done.stderr.startswith(f"Error: {small / 'data.csv'}:42: it has no answer")
+    assert done.stderr.startswith(f"Error: {small / 'data.csv'}:42: This record has no answer")
 
 
 @pytest.mark.full

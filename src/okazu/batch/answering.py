@@ -1,17 +1,22 @@
 """From one row to its line of output."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from okazu.api.bodies import checked
 from okazu.api.openai.requests import ChatRequest, CompletionRequest
 from okazu.api.openai.routes import submit
 from okazu.api.prompt import PromptRequest
-from okazu.batch.rows import PROMPTS, Row
+from okazu.batch.rows import PROMPTS
 from okazu.catalog.fields import key_spelling
+from okazu.errors import OkazuError
 from okazu.generation import RequestError
+from okazu.records.reading import as_json
+from okazu.records.row import Row, is_nan
+from okazu.records.shapes import earlier_turns
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import error_code
 
@@ -35,17 +40,36 @@ def model_of(row: Row) -> object:
     return ":".join(str(name).strip() for name in names) or None
 
 
-def _prompt_keys(row: Row) -> list[str]:
+def _prompt_keys(names: Collection[str]) -> list[str]:
     """The first that the row has, or Alpaca's two."""
-    keys = [key for key in PROMPTS if key in row.fields]
+    keys = [key for key in PROMPTS if key in names]
     return ["instruction", "input"] if keys[:1] == ["instruction"] and "input" in keys else keys[:1]
+
+
+def _history(row: Row) -> list[dict[str, str]]:
+    """A `history` that holds anything but earlier turns is a column like any other."""
+    if "history" in row.fields and not is_openai(row):
+        with suppress(OkazuError):
+            return as_json(earlier_turns(row.fields["history"]))
+    return []
 
 
 def copied(row: Row) -> Line:
     """The row's own columns, such as an id, which go to its line as they are."""
-    read = {*_OPTIONS, *_MODELS, *_prompt_keys(row), *(set(PROMPTS) - row.fields.keys())}
+    read = {*_OPTIONS, *_MODELS, *_prompt_keys(row.fields), *(set(PROMPTS) - row.fields.keys())}
+    read |= {"history"} if _history(row) else set()
     own = {key: value for key, value in row.given.items() if key_spelling(key) not in read}
-    return {} if is_openai(row) else own
+    return {} if is_openai(row) else {key: None if is_nan(v) else v for key, v in own.items()}
+
+
+def digested_fields(row: Row) -> Line:
+    """The row as its digest sees it. Stored outputs depend on this, so it changes only where the
+    answer does: a NaN counts in a column that is not read, and earlier turns count as such.
+    """
+    nans = {key_spelling(key): value for key, value in row.given.items() if is_nan(value)}
+    read = {*_OPTIONS, *_MODELS, *_prompt_keys(row.fields | nans)}
+    fields = row.fields | {key: value for key, value in nans.items() if key not in read}
+    return fields | ({"history": {"turns": turns}} if (turns := _history(row)) else {})
 
 
 async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
@@ -54,11 +78,11 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
     if is_openai(row):
         return await _openai_answer(runner, row, defaults)
     fields = {key: value for key, value in row.fields.items() if key in _OPTIONS}
-    texts = [row.fields[key] for key in _prompt_keys(row)]
+    texts = [row.fields[key] for key in _prompt_keys(row.fields)]
     if len(texts) == 1 and isinstance(texts[0], list) and "messages" not in fields:
         fields["messages"] = texts.pop()
     if not texts and "messages" not in fields:
-        raise RequestError("It has no prompt. Give it a prompt, or messages.")
+        raise RequestError("This row has no prompt. Give it a prompt or messages.")
     for key in {"messages", "json_schema", "logit_bias", "stop"} & fields.keys():
         with suppress(ValueError, TypeError, RecursionError):  # A CSV cell holds them as JSON.
             fields[key] = (
@@ -67,6 +91,8 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
     fields["prompt"] = (
         "\n\n".join(t if isinstance(t, str) else json.dumps(t) for t in texts) or None
     )
+    if turns := _history(row):
+        fields |= _after(turns, fields["prompt"], fields.get("messages"))
     fields["model"] = model_of(row) or defaults.get("model")
     sequences = checked({**defaults, **fields}, PromptRequest).submit(runner)
     [(delta, end)] = await sequences.whole()
@@ -79,11 +105,21 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
     }
 
 
+def _after(turns: list[dict[str, str]], prompt: str | None, messages: object) -> Line:
+    """The earlier turns go between the system prompt and the rest."""
+    if messages is None:
+        return {"prompt": None, "messages": [*turns, {"role": "user", "content": prompt}]}
+    if not isinstance(messages, list):
+        return {}
+    opening = list(takewhile(lambda m: isinstance(m, dict) and m.get("role") == "system", messages))
+    return {"messages": [*opening, *turns, *messages[len(opening) :]]}
+
+
 async def _openai_answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
     given = row.fields["body"]
     usual = "/v1/chat/completions" if "messages" in given else "/v1/completions"
     if not (kind := _ROUTES.get(str(row.fields.get("url", usual)))):
-        raise RequestError(f"Its url is not supported. Use {' or '.join(_ROUTES)}.")
+        raise RequestError(f"This row's url is not supported. Use {' or '.join(_ROUTES)}.")
     sequences, reply = submit(runner, checked({**defaults, **given}, kind))
     return {
         "response": {"status_code": 200, "body": json.loads(await anext(reply.whole(sequences)))}
@@ -100,4 +136,4 @@ def line_of(row: Row, digest: str, result: Line | RequestError) -> Line:
         head = {"id": f"batch_req_{digest}", "custom_id": row.fields.get("custom_id")}
     else:
         head = {"columns": columns} if (columns := copied(row)) else {}
-    return {"line": row.line, **head, **result, "error": error, "digest": digest}
+    return {"line": row.number, **head, **result, "error": error, "digest": digest}

@@ -5,19 +5,28 @@ import fcntl
 import json
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from okazu.batch.answering import Line, answer, copied, is_openai, line_of, model_of
-from okazu.batch.rows import Row, read_rows
+from okazu.batch.answering import (
+    Line,
+    answer,
+    copied,
+    digested_fields,
+    is_openai,
+    line_of,
+    model_of,
+)
+from okazu.batch.rows import read_prompts
 from okazu.catalog.project import Catalog
 from okazu.engines.wire import EngineLost
 from okazu.errors import OkazuError
 from okazu.generation import RequestError
 from okazu.progress import note, step, warn
+from okazu.records.row import Row
 from okazu.runner.runner import Runner
 from okazu.service.standalone import runner_for
 from okazu.settings import load_settings
@@ -36,10 +45,13 @@ class Totals:
 
 def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[str, Any]) -> Totals:
     if target.suffix.lower() in (".csv", ".tsv", ".xlsx"):
-        raise OkazuError(f"The answers are JSON lines. Name the output {target.stem}.jsonl.")
+        raise OkazuError(
+            f"The answers are written as JSON lines. Name the output {target.stem}.jsonl."
+        )
     if target.exists() and not target.is_file():
         raise OkazuError(
-            f"{target} is no plain file, so a batch could not go on in it. Name a file."
+            f"{target} is not a regular file, so the batch could not resume from it. Name a file "
+            "as the output."
         )
     totals, names = _survey(catalog, source, defaults)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +60,7 @@ def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[st
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise OkazuError(f"Another batch is writing {target}. Wait for it to end.") from None
-        rows, runner = read_rows(source), runner_for(catalog.folder, names)
+        rows, runner = read_prompts(source), runner_for(catalog.folder, names)
         digest = partial(_digest, runner, defaults, {})
         _skip_answered(output, rows, digest, totals)
         if totals.done < totals.rows:
@@ -64,10 +76,13 @@ def _survey(
     named: dict[str, None] = {}
     columns: dict[str, None] = {}
     totals, unnamed = Totals(), False
-    for row in read_rows(source):
+    for row in read_prompts(source):
         totals.rows += 1
         if is_openai(row) and defaults.keys() & {"system", "raw"}:
-            raise OkazuError("OpenAI's rows say all themselves. Leave out --system and --raw.")
+            raise OkazuError(
+                "--system and --raw do not apply to rows in OpenAI's batch format. Leave them out, "
+                "and set what you need in each row's body."
+            )
         parts = str(name).lower().split(":") if (name := model_of(row)) else []
         unnamed |= not parts and not row.problem
         named |= dict.fromkeys(p for p in parts if p in catalog.models or p in catalog.adapters)
@@ -75,7 +90,9 @@ def _survey(
     if not totals.rows:
         raise OkazuError(f"{source} holds no prompts. Add some.")
     if columns:
-        note(f"These columns are no settings, and are only copied: {', '.join(columns)}.")
+        names = ", ".join(f"`{name}`" for name in columns)
+        subject = f"The column {names} is" if len(columns) == 1 else f"The columns {names} are"
+        note(f"{subject} copied to the output, and not sent to the model.")
     given = defaults["model"].lower().split(":") if "model" in defaults else load_settings().models
     # A bare adapter means the default variant of its base, as it does on the server.
     roots = {catalog.adapters[name].root for name in (*given, *named) if name in catalog.adapters}
@@ -95,7 +112,8 @@ def _digest(runner: Runner, defaults: Mapping[str, Any], setups: dict[str, str],
         setups[route.full_name] = digest_of(
             [weights, route.behaviour.model_dump(exclude_none=True)]
         )
-    return digest_of([row.fields, row.problem, defaults, route and setups[route.full_name]])[:16]
+    setup = route and setups[route.full_name]
+    return digest_of([digested_fields(row), row.problem, defaults, setup])[:16]
 
 
 def _skip_answered(
@@ -109,13 +127,15 @@ def _skip_answered(
         row = next(rows, None)
         try:
             line = json.loads(text)
+            if row and row.problem:  # Another version of okazu may have worded it differently.
+                row = replace(row, problem=line["error"]["message"])
             matches = row and line["digest"] == digest(row)
         except (ValueError, LookupError, TypeError):
             matches = False
         if not matches:
             raise OkazuError(
-                f"Line {totals.done + 1} of {output.name} is no answer to this input with these "
-                "options and weights. Name another output, or delete that one."
+                f"Line {totals.done + 1} of {output.name} is not an answer to this input with "
+                "these options and weights. Name another output file, or delete this one."
             )
         end += len(text)
         totals.done += 1
@@ -126,13 +146,13 @@ def _skip_answered(
 
 async def _answer_all(
     runner: Runner,
-    lines: Iterator[Coroutine[Any, Any, Line]],
+    lines: Iterator[Coroutine[Any, Any, tuple[Row, Line]]],
     source: Path,
     output: IO[bytes],
     totals: Totals,
 ) -> None:
     slots = sum(each.capacity.slots for each in runner.supervisors.values())
-    window: deque[asyncio.Task[Line]] = deque()
+    window: deque[asyncio.Task[tuple[Row, Line]]] = deque()
     async with runner.running():
         with step(f"Answering {totals.rows - totals.done} rows") as report:
             try:
@@ -141,13 +161,13 @@ async def _answer_all(
                     window.extend(map(asyncio.create_task, islice(lines, room)))
                     if not window:
                         return
-                    line = await window.popleft()
+                    row, line = await window.popleft()
                     output.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
                     output.flush()
                     totals.done += 1
                     totals.failed += bool(line["error"])
                     if line["error"] and totals.failed <= _MOST_WARNINGS:
-                        warn(f"{source}:{line['line']}: {line['error']['message']}")
+                        warn(f"{row.place(source)}: {line['error']['message']}")
                     report(totals.done - totals.resumed, totals.rows - totals.resumed)
             finally:
                 for task in window:
@@ -161,7 +181,7 @@ async def _line(
     digest: Callable[[Row], str],
     retrying: asyncio.Lock,
     row: Row,
-) -> Line:
+) -> tuple[Row, Line]:
     """A row that the engine keeps dying on is a bad row. An engine that stays down ends all."""
 
     async def attempt() -> Line | RequestError:
@@ -169,7 +189,7 @@ async def _line(
             return await answer(runner, row, defaults)
         except RequestError as error:
             if error.status == 503 and not isinstance(error, EngineLost):
-                raise OkazuError(f"{error} The same command goes on from here.") from None
+                raise OkazuError(f"{error} Run the same command again to resume.") from None
             return error
 
     if isinstance(result := await attempt(), EngineLost):
@@ -178,4 +198,4 @@ async def _line(
             for _ in range(_RETRIES):
                 if not isinstance(result := await attempt(), EngineLost):
                     break
-    return line_of(row, digest(row), result)
+    return row, line_of(row, digest(row), result)

@@ -12,7 +12,7 @@ from okazu.cli.options import engine_option, json_option, print_json, this_catal
 @click.command()
 @click.argument("source", metavar="IN", type=click.Path(path_type=Path))
 @click.argument("target", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--model", "-m", help="For rows that name none. Default: the default model.")
+@click.option("--model", "-m", help="The model for rows that name none, if not the default one.")
 @click.option("--system", "-s", help="A system prompt.")
 @click.option("--max-tokens", type=click.IntRange(1))
 @click.option("--temperature", "-t", type=click.FloatRange(0, 2))
@@ -23,7 +23,8 @@ def batch(source: Path, target: Path, as_json: bool, **options: Any) -> None:
     """Answer a file of prompts, with no server.
 
     IN is text lines, JSONL, CSV or OpenAI's batch format. OUT gets one JSON line for each row, in
-    order. After an interruption, the same command goes on. It exits with 1 if a row failed.
+    order. To resume after an interruption, run the same command again. The exit status is 1 if
+    a row failed.
     """
     from okazu.batch.running import run_batch
 
@@ -33,7 +34,7 @@ def batch(source: Path, target: Path, as_json: bool, **options: Any) -> None:
         print_json(asdict(totals))
     else:
         earlier = f" ({totals.resumed} were there already)" if totals.resumed else ""
-        failed = f" {totals.failed} failed: see their `error`." if totals.failed else ""
+        failed = f" {totals.failed} failed, and `error` says why." if totals.failed else ""
         click.echo(f"{target} has {totals.done} lines{earlier}.{failed}")
     if totals.failed:
         raise click.exceptions.Exit(1)

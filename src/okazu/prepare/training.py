@@ -12,7 +12,7 @@ from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.prepare.importing import normalise
 from okazu.progress import note, warn
-from okazu.records.reading import as_json, as_served, read_records
+from okazu.records.reading import as_json, as_served, read_training_records
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
@@ -45,7 +45,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 return
             records = [
                 (r.place, as_json([*as_served(r.messages[:-1], behaviour), r.messages[-1]]))
-                for r in read_records(data)
+                for r in read_training_records(data)
             ]
             on_cpu = not context.hardware.gpus
             result = context.jobs.run(

@@ -10,7 +10,7 @@ from okazu.errors import OkazuError, about
 from okazu.prepare.context import open_context
 from okazu.prepare.pipeline import prepare
 from okazu.project.add import declare, likely_base, spelling
-from okazu.records.reading import read_records
+from okazu.records.reading import read_training_records
 from okazu.settings import Settings
 
 
@@ -34,7 +34,7 @@ def train(
         prepare(catalog, catalog.select([adapter.name]), settings)
         return adapter.name
     file = Path(data).expanduser().resolve()
-    read_records(file)
+    read_training_records(file, quiet=True)
     how = {"data": spelling(file, catalog.folder, "adapters"), **options}
     values = {"base": base or likely_base(catalog, None), "train": how}
     return declare(catalog, "adapters", name or name_from(file.stem), values, settings).stem

@@ -1,1 +1,1 @@
-"""The files of examples that users train on, calibrate with and verify against."""
+"""The one reader of users' data files, for training, calibration, verification and batches."""

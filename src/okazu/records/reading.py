@@ -1,59 +1,109 @@
 """A whole file of records, or the places of the bad ones."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError
 from okazu.generation import Message, with_system
-from okazu.records.files import read_text, rows
-from okazu.records.shapes import messages_of
+from okazu.progress import warn
+from okazu.records.files import NOT_UTF8, read_text, small_file
+from okazu.records.row import Row, is_empty
+from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Layout, read_rows
+from okazu.records.shapes import Blank, is_header, messages_of
 
 _MOST_REPORTED = 10
-_RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+_RECORDS = Layout(
+    is_header,
+    "No header names a prompt column and an answer column. Start the file with the line "
+    "`prompt,completion` or `instruction,input,output`, or save it as JSONL.",
+)
+_TEXTS = replace(_RECORDS, fits=lambda names: "text" in names or is_header(names))
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     place: str
-    """Its file and line."""
+    """Its file, and its line or its number."""
     messages: tuple[Message, ...]
 
 
 def read_records(path: Path) -> list[Record]:
+    """Every record must be whole: a score on fewer examples than were given would mislead."""
+    return _read(path, None)
+
+
+def read_training_records(path: Path, *, quiet: bool = False) -> list[Record]:
+    """Records with a blank prompt or answer are skipped, as most large data sets have a few."""
+    blanks: list[str] = []
+    records = _read(path, blanks)
+    if blanks and not quiet:
+        warn(
+            f"Skipped {len(blanks)} of {len(blanks) + len(records)} records for a blank prompt or "
+            f"answer. The first is at {blanks[0]}."
+        )
+    return records
+
+
+def _read(path: Path, blanks: list[str] | None) -> list[Record]:
+    """The places of blank records go to `blanks`. Without that list, they are bad records."""
     records, problems = [], []
     try:
-        for line, row in rows(path, read_text(path)):
+        for row in read_rows(small_file(path), _RECORDS):
             try:
-                records.append(Record(f"{path}:{line}", messages_of(row)))
+                records.append(Record(row.place(path), _messages(row)))
             except OkazuError as error:
-                problems.append(f"{path}:{line}: {error}")
-            if len(problems) == _MOST_REPORTED:
+                if isinstance(error, Blank) and blanks is not None:
+                    blanks.append(row.place(path))
+                else:
+                    problems.append(f"{row.place(path)}: {error}")
+            if len(problems) == _MOST_REPORTED or row.problem == NOT_UTF8:
                 break
     except OkazuError as error:
         problems.append(str(error))
     if problems:
         raise OkazuError("\n".join(problems))
+    if blanks and not records:
+        raise OkazuError(f"{path}: Every record has a blank prompt or answer. Fill them in.")
     if not records:
         raise OkazuError(f"{path} holds no records. Add some.")
     return records
 
 
+def _messages(row: Row) -> tuple[Message, ...]:
+    if row.problem:
+        raise OkazuError(row.problem)
+    return messages_of(row.given)
+
+
 def read_texts(path: Path) -> Sequence[str | Record]:
-    """A plain text, the `text` of each row of a JSON file, or records."""
-    text = read_text(path)
-    if path.suffix.lower() not in _RECORD_SUFFIXES:
-        found = [text]
-    elif "json" in path.suffix.lower():
-        found = [row.get("text") if isinstance(row, dict) else row for _, row in rows(path, text)]  # type: ignore[misc]
-    else:
-        return read_records(path)
-    if not all(isinstance(each, str) for each in found):
-        return read_records(path)
-    if not "".join(found).strip():
+    """A plain text, the `text` of each row, or records."""
+    is_plain = path.suffix.lower() not in (*JSON_SUFFIXES, *TABLE_SUFFIXES)
+    texts = []
+    for text in [read_text(path)] if is_plain else _text_cells(path):
+        if not isinstance(text, str):
+            return read_training_records(path)
+        texts.append(text)
+    if not any(text.strip() for text in texts):
         raise OkazuError(f"{path} holds no text. Add some.")
-    return found
+    return texts
+
+
+def _text_cells(path: Path) -> Iterator[object]:
+    is_table = path.suffix.lower() in TABLE_SUFFIXES
+    for row in read_rows(small_file(path), _TEXTS):
+        if row.problem:
+            raise OkazuError(f"{row.place(path)}: {row.problem}")
+        cells = {key_spelling(name): cell for name, cell in row.given.items()}
+        name = "prompt" if cells.keys() == {"prompt"} and not is_table else "text"
+        if name not in cells or (is_table and is_header(cells.keys())):
+            yield None
+        elif is_empty(cells[name]):
+            yield None if is_header(row.fields.keys()) else ""
+        else:
+            yield cells[name]
 
 
 def as_served(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Message, ...]:

@@ -1,17 +1,20 @@
 """From a chat, prompt/completion or instruction record to one list of messages."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
+from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError, did_you_mean
 from okazu.generation import Message
+from okazu.records.row import is_empty
 
 _CHATS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _ASKS = ("instruction", "prompt", "question", "query", "user")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("completion", "output", "response", "answer", "target", "expected", "assistant")
+FIELD_NAMES = (*_CHATS, *_SYSTEMS, *_ASKS, *_CONTEXTS, *_ANSWERS, "history")
 _ROLES: Mapping[str, Any] = {
     "system": "system",
     "developer": "system",
@@ -22,62 +25,98 @@ _ROLES: Mapping[str, Any] = {
     "model": "assistant",
     "bot": "assistant",
 }
-_UNREAD = ("tools", "tool_calls", "function_call", "history")
+_UNREAD = ("tools", "tool_calls", "function_call")
+HALF_A_CHARACTER = "This record holds half of a character, such as a cut emoji. Remove that half."
 
 
-def is_header(cells: Collection[str]) -> bool:
-    names = {cell.strip().lower() for cell in cells}
+class Blank(OkazuError):
+    """The record has the right shape, but its prompt or its answer was left blank."""
+
+
+def is_header(names: Set[str]) -> bool:
     asks = names & {*_ASKS, *_CONTEXTS}
     return bool(names & set(_CHATS) or (asks and names & set(_ANSWERS)))
 
 
-def messages_of(record: object) -> tuple[Message, ...]:
-    fields = _fields({"messages": record} if isinstance(record, list) else record)
+def messages_of(record: Mapping[str, Any]) -> tuple[Message, ...]:
+    fields = _fields(record)
     system = _one_of(fields, _SYSTEMS)
     messages = [Message("system", _text(fields[system]))] if system else []
-    if chat := _one_of(fields, _CHATS):
-        messages += _chat(fields[chat])
-    else:
-        messages += _exchange(fields)
-    if not any(message.role == "user" for message in messages):
-        raise OkazuError("it has no user message. Add one, or remove the record.")
-    if messages[-1].role != "assistant":
-        raise OkazuError("it does not end with an answer. Add one, or remove the record.")
-    return tuple(messages)
+    chat = _one_of(fields, _CHATS)
+    turns = _chat(fields[chat]) if chat else _exchange(fields, set(map(key_spelling, record)))
+    if not any(message.role == "user" for message in turns):
+        raise OkazuError("This record has no user message. Add one, or remove the record.")
+    if turns[-1].role != "assistant":
+        raise OkazuError("This record does not end with an answer. Add one, or remove the record.")
+    while turns[0].role == "system":
+        messages.append(turns.pop(0))
+    return (*messages, *earlier_turns(fields.get("history", [])), *turns)
 
 
-def _fields(record: object) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise OkazuError('it is no record. Write {"prompt": "...", "completion": "..."}.')
-    fields = {
-        key.strip().lower().replace(" ", "_"): value
-        for key, value in record.items()
-        if value not in (None, []) and str(value).strip()
-    }
+def earlier_turns(history: object) -> list[Message]:
+    """LLaMA-Factory's `history`, which is a list of pairs, or the same as a list of messages."""
+    history = _from_cell(history)
+    if _is_chat(history):
+        return _chat(history)
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 for pair in history
+    ):
+        raise OkazuError(
+            'The history is not a JSON list of pairs. Write it as [["prompt", "answer"]], or '
+            "rename the field."
+        )
+    if any(_is_blank(text) for pair in history for text in pair):
+        raise Blank("The history has a blank prompt or answer. Fill it in, or remove that pair.")
+    return [
+        message
+        for asked, answer in history
+        for message in (Message("user", _text(asked)), Message("assistant", _text(answer)))
+    ]
+
+
+def _is_blank(value: object) -> bool:
+    return is_empty(value) or value == [] or (isinstance(value, str) and value.isspace())
+
+
+def _from_cell(value: object) -> object:
+    """A CSV cell holds a list as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+
+
+def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {key_spelling(key): value for key, value in record.items() if not _is_blank(value)}
     if unread := next((key for key in _UNREAD if key in fields), None):
-        raise OkazuError(f"{unread} is not supported. Write it into the messages' text.")
+        raise OkazuError(
+            f"The field {unread} is not supported. Write what it holds into the messages' text."
+        )
     return fields
 
 
 def _one_of(fields: Mapping[str, Any], names: Collection[str]) -> str | None:
     found = [name for name in names if name in fields]
     if len(found) > 1:
-        raise OkazuError(f"it has both {found[0]} and {found[1]}. Keep one of the two.")
+        raise OkazuError(f"This record has both {found[0]} and {found[1]}. Keep one of the two.")
     return found[0] if found else None
 
 
-def _exchange(fields: Mapping[str, Any]) -> list[Message]:
+def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Message]:
     asks = [fields[key] for key in (_one_of(fields, _ASKS), _one_of(fields, _CONTEXTS)) if key]
     answer = _one_of(fields, _ANSWERS)
     if not asks or not answer:
-        lacks, has = "answer" if asks else "prompt", ", ".join(fields)[:200] or "blanks"
+        lacks = "answer" if asks else "prompt"
+        if is_header(names):
+            raise Blank(f"This record's {lacks} is blank. Fill it in, or remove the record.")
+        has = f", only {', '.join(fields)[:200]}" if fields else ""
         raise OkazuError(
-            f"it has no {lacks}, only {has}. "
+            f"This record has no {lacks}{has}. "
             "Give it messages, or prompt and completion, or instruction and output."
         )
     prompt, reply = "\n\n".join(map(_text, asks)), fields[answer]
     if _is_chat(asks[0]) and len(asks) > 1:
-        raise OkazuError("it has both messages as its prompt and an input. Join the two.")
+        raise OkazuError("This record has messages as its prompt, and an input too. Join the two.")
     asked = _chat(asks[0]) if _is_chat(asks[0]) else [Message("user", prompt)]
     return asked + (_chat(reply) if _is_chat(reply) else [Message("assistant", _text(reply))])
 
@@ -89,29 +128,34 @@ def _is_chat(value: object) -> bool:
 
 
 def _chat(value: object) -> list[Message]:
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, list):
-        raise OkazuError('its messages are no list. Write [{"role": "user", "content": "..."}].')
+    value = _from_cell(value)
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        raise OkazuError(
+            'The messages are not a JSON list of objects. Write them as [{"role": "user", '
+            '"content": "Hi"}].'
+        )
     messages = []
-    for number, fields in enumerate(map(_fields, value), 1):
-        role = str(fields.get("role") or fields.get("from")).strip().lower()
+    for number, given in enumerate(value, 1):
+        fields = _fields(given)
+        role = str(fields.get("role") or fields.get("from") or "").strip().lower()
         content = fields.get("content", fields.get("value"))
         if fields.get("weight") == 0:
-            raise OkazuError(f"message {number} has weight 0, but every answer counts. Remove it.")
+            raise OkazuError(
+                f"Message {number} has weight 0, but okazu trains on every answer. Remove it."
+            )
         if role not in _ROLES:
             known = did_you_mean(role, ("system", "user", "assistant"))
-            raise OkazuError(f"message {number} has the role {role[:50]}. {known}")
+            has = f"the unknown role {role[:50]}" if role else "no role"
+            raise OkazuError(f"Message {number} has {has}. {known}")
         if isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content):
             if not all(isinstance(part.get("text"), str) for part in content):
-                raise OkazuError(f"message {number} holds more than text. Leave the rest out.")
+                raise OkazuError(f"Message {number} holds more than text. Remove its other parts.")
             content = "\n".join(part["text"] for part in content)
         if content is not None:
             messages.append(Message(_ROLES[role], _text(content)))
         elif _ROLES[role] != "system":
-            raise OkazuError(f"message {number} has no content. Add it, or remove the record.")
+            kind = Blank if {"content", "value"} & set(map(key_spelling, given)) else OkazuError
+            raise kind(f"Message {number} has no content. Add it, or remove the record.")
     return messages
 
 
@@ -121,5 +165,5 @@ def _text(value: object) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise OkazuError("it holds half of a character, such as a cut emoji. Remove it.") from None
+        raise OkazuError(HALF_A_CHARACTER) from None
     return text

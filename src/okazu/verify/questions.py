@@ -8,7 +8,7 @@ from pathlib import Path
 from okazu.catalog.project import Adapter, Catalog
 from okazu.errors import about
 from okazu.generation import Message
-from okazu.records.reading import read_records
+from okazu.records.reading import read_records, read_training_records
 from okazu.verify.subjects import checked_file
 
 MOST_EXAMPLES, COMPARED, SHOWN = 200, 6, 3
@@ -43,7 +43,7 @@ def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
             spread = records[:: -(-len(records) // MOST_EXAMPLES)]
             return [Question(r.messages[:-1], r.messages[-1].content, r.place) for r in spread]
         if adapter.declared.train:
-            records = read_records(Path(str(adapter.source)))[:COMPARED]
+            records = read_training_records(Path(str(adapter.source)), quiet=True)[:COMPARED]
             return [Question(record.messages[:-1], None, record.place) for record in records]
     return general_questions()
 
