@@ -23,7 +23,7 @@ TARGET_MODULES = {
     "kubernetes": "okazu.bundle.targets.kubernetes",
     "skypilot": "okazu.bundle.targets.skypilot",
     "bentocloud": "okazu.bundle.targets.bentocloud",
-    "ray": "okazu.bundle.targets.ray",
+    "ray": "okazu.cluster.target",
 }
 
 

@@ -1,10 +1,15 @@
 import json
+from dataclasses import replace
 
 import bentoml
 import pytest
 
+from okazu.bundle.exports import Export
+from okazu.bundle.targets.contract import DeploySpec
+from okazu.store.contents import Needs
 from tests.harness.processes import okazu
 from tests.harness.projects import CRON_PROMPT, TICKET_PROMPT, example_project
+from tests.harness.stubs import stub_project
 
 QUESTIONS = [["cron", CRON_PROMPT], ["support", TICKET_PROMPT], ["smollm2-q4", TICKET_PROMPT]]
 
@@ -13,6 +18,16 @@ def built(project, *arguments, **env):
     return bentoml.get(
         json.loads(okazu(project, "build", *arguments, "--json", **env).stdout)["tag"]
     )
+
+
+def spec_for(kind, **changes):
+    """For a model on a "cpu" or on a "gpu", with no Bento behind it."""
+    gpus = 2 if kind == "gpu" else 0
+    sizes = {"cores": 8, "memory_gib": 24, "disk_gib": 60, "concurrency": 16, "start_seconds": 700}
+    needs = Needs(**sizes, gpus=gpus, gpu_gib=11 * gpus)
+    spec = DeploySpec("tickets", "okazu:v1", "okazu", "example.invalid/tickets:1", needs, 2, 4)
+    export = Export("s3://bucket/okazu-v1" if gpus else "/shared/okazu-v1", "0123abcd")
+    return replace(spec, export=export, **changes)
 
 
 def names_in(bento):
@@ -29,3 +44,10 @@ def shipped(tmp_path_factory, entries):
 @pytest.fixture(scope="package")
 def for_gpu(tmp_path_factory, entries):
     return built(example_project(tmp_path_factory.mktemp("gpu")), "--engine", "vllm")
+
+
+@pytest.fixture(scope="session")
+def stub_bento(tmp_path_factory, fake):
+    """A project that needs no model, and its Bento."""
+    project = stub_project(tmp_path_factory.mktemp("stub-bento"))
+    return project, built(project, **fake)

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 from dataclasses import replace
@@ -39,6 +40,21 @@ def test_a_cpu_machine_builds_the_gpu_bento(for_gpu):
     assert for_gpu.info.services[0].config["resources"]["gpu"] == 1
     assert "vllm==" in Path(for_gpu.path, "env/docker/okazu/vllm-cuda.txt").read_text()
     assert "vllm-cuda" in for_gpu.info.image.commands[0]
+
+
+def test_only_the_gpu_image_looks_for_a_driver(shipped, for_gpu, tmp_path):
+    program = tmp_path / "docker"
+    program.write_text('#!/bin/sh\nfor context; do :; done\ncat "$context/Dockerfile"')
+    program.chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    on_cpu, on_gpu = (
+        okazu(tmp_path, "containerize", bento.tag, PATH=path).stderr
+        for bento in (shipped[1], for_gpu)
+    )
+    assert "HEALTHCHECK" in on_cpu and "nvidia" not in on_cpu
+    assert "ENV PATH=${PATH}:/usr/local/nvidia/bin\n" in on_gpu
+    for text in (on_gpu, Path(for_gpu.path, "env/docker/Dockerfile").read_text()):
+        assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64\n" in text
 
 
 class TestInAnEmptyHome:

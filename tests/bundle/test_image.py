@@ -57,6 +57,8 @@ def assert_it_serves(image):
         command = [*inside, "env", "OKAZU_API_KEY=key", *config["Entrypoint"]]
         seen = offline(None, QUESTIONS, *command, unshare="-n")
         assert run(None, *inside, "sh", "-c", "command -v cc c++ cmake git || true").stdout == ""
+        # Where vLLM, Triton and CUDA keep what they compile.
+        run(None, *inside, "sh", "-c", "mkdir -p ~/.cache/vllm ~/.triton ~/.nv /tmp/torchinductor")
     cron, ticket, base = seen["answers"]
     assert (cron, json.loads(ticket)) == (CRON, TICKET) and "category" not in base
     assert seen["uid"] != 0

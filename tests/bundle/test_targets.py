@@ -1,11 +1,16 @@
+import os
 import re
 import subprocess
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.harness.cloud import bentocloud
+from okazu.bundle.deploying import TARGETS, Options, deploy
+from okazu.errors import OkazuError
+from tests.bundle.conftest import spec_for
 from tests.harness.processes import (
     BENTOML,
     Server,
@@ -17,26 +22,26 @@ from tests.harness.processes import (
     started,
     until,
 )
-from tests.harness.projects import CRON, CRON_PROMPT
+from tests.harness.projects import CRON, CRON_PROMPT, ROOT
 from tests.harness.tools import INDEX, environment, program
 
 full = pytest.mark.full
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=full)])
-def written(request, shipped, tmp_path):
-    def write(target, *options):
-        chosen = ["--bento", request.getfixturevalue("for_gpu").tag] if on_gpu else []
-        okazu(shipped[0], "deploy", target, "--out", tmp_path, *chosen, *options)
+@pytest.fixture(params=["cpu", "gpu"])
+def written(request, tmp_path):
+    def write(target, **changes):
+        for name, text in TARGETS[target].plan(spec_for(request.param, **changes)).files.items():
+            (tmp_path / name).write_text(text)
         return tmp_path
 
-    write.on_gpu = on_gpu = request.param == "gpu"
+    write.on_gpu = request.param == "gpu"
     return write
 
 
 @full
 def test_compose_accepts_its_file_and_needs_the_key(written):
-    folder = written("compose", "--replicas", 2)
+    folder = written("compose")
     command = [program("docker-compose"), "config"]
     assert "OKAZU_API_KEY" in run(folder, *command, status=1).stderr
     config = run(folder, *command, OKAZU_API_KEY="k", OKAZU_MAX_QUEUE=7).stdout
@@ -47,8 +52,9 @@ def test_compose_accepts_its_file_and_needs_the_key(written):
     assert ("reservations" in resources) == written.on_gpu
 
 
+@pytest.mark.real
 def test_kubernetes_schemas_accept_the_manifests(written):
-    folder = written("kubernetes", "--image", "example.invalid/a:1", "--secret", "keys")
+    folder = written("kubernetes", secret="keys")
     validate = environment("kubernetes-validate==1.37.0") / "kubernetes-validate"
     assert run(folder, validate, "--strict", "okazu.yaml").stdout.count("passed for") == 4
     deployment, *_, scaler = yaml.safe_load_all((folder / "okazu.yaml").read_text())
@@ -60,38 +66,86 @@ def test_kubernetes_schemas_accept_the_manifests(written):
 
 @full
 def test_skypilot_parses_the_task(written):
-    folder = written("skypilot", "--image", "example.invalid/a:1")
+    folder = written("skypilot")
     script = (
         "import sky, yaml; config = yaml.safe_load(open('task.yaml'));"
         "task = sky.Task.from_yaml_config(config, secrets_overrides=[('OKAZU_API_KEY', 'k')]);"
-        "print(task.service.readiness_path, [next(iter(task.resources)).accelerators])"
+        "print(task.service.lb_stream_timeout_seconds, task.service.readiness_path,"
+        "[next(iter(task.resources)).accelerators])"
     )
     python = environment("skypilot==0.14.1") / "python"
     env = {"SKYPILOT_DISABLE_USAGE_COLLECTION": 1, "HOME": folder}
     printed = run(folder, "unshare", "-rn", python, "-c", script, **env).stdout
-    assert f"/readyz [{ {'L4': 1} if written.on_gpu else None }]" in printed
+    assert f"600 /readyz [{ {'L4': 2} if written.on_gpu else None }]" in printed
 
 
-@pytest.mark.full
-def test_bentocloud_gets_the_bento_its_weights_and_the_config(shipped, tmp_path):
-    project, bento = shipped
-    options = ["bentocloud", "--out", tmp_path, "--secret", "keys"]
-    assert "bentoml cloud login" in okazu(project, "deploy", *options).stdout
-    with bentocloud() as cloud:
-        run(tmp_path, BENTOML, "deploy", "-f", "deployment.yaml", **cloud.env)
-        assert "already has a deployment" in refusal(project, "deploy", *options, **cloud.env)
-        okazu(project, "deploy", *options, "--name", "second", "--replicas", 2, **cloud.env)
-    assert cloud.uploads.keys() == {str(each.tag) for each in (bento, *bento.info.all_models)}
-    assert max(cloud.uploads.values()) > 50e6
-    first, second = cloud.deployments["smollm2-q4"], cloud.deployments["second"]
-    assert (first["bento"], first["secrets"]) == (str(bento.tag), ["keys"])
-    assert first["access_authorization"]
-    scaling = second["services"]["okazu"]["scaling"]
-    assert (scaling["min_replicas"], scaling["max_replicas"]) == (2, 4)
+def test_the_options_reach_the_files(stub_bento, tmp_path):
+    options = ["--image", "a:1", "--secret", "keys", "--platform", "arm64", "--replicas", 3]
+    done = okazu(stub_bento[0], "deploy", "Kubernetes", "--out", tmp_path, *options)
+    assert "kubectl apply -f okazu.yaml" in done.stdout and "Warning" not in done.stderr
+    deployment, *_, scaler = yaml.safe_load_all((tmp_path / "okazu.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "keys"
+    assert (container["image"], pod["nodeSelector"]["kubernetes.io/arch"]) == ("a:1", "arm64")
+    assert (scaler["spec"]["minReplicas"], scaler["spec"]["maxReplicas"]) == (3, 5)
 
 
-def test_a_written_file_is_replaced_unless_it_was_edited(shipped, tmp_path):
-    command = [shipped[0], "deploy", "compose", "--out", tmp_path]
+@pytest.mark.parametrize(
+    ("where", "options", "message"),
+    [
+        ("compose", {"address": "a:1"}, "--address means nothing to compose"),
+        ("skypilot", {"spare_gpu": True}, "--spare-gpu means nothing to skypilot"),
+        ("kubernetes", {"spare_gpu": True}, "runs on a CPU"),
+        ("kubernetes", {"image": "a b"}, "not a valid --image"),
+        ("kubernetes", {"replicas": 3, "max_replicas": 2}, "below the 3 of --replicas"),
+        ("bentocloud", {"name": "My_Model"}, "cannot name a deployment"),
+        ("ray", {"storage": "nowhere://a"}, "Protocol not known"),
+        ("ray", {"address": "http://127.0.0.1:8265"}, "serve deploy serve.yaml"),
+    ],
+)
+def test_a_bad_option_names_its_fix(stub_bento, tmp_path, where, options, message):
+    usual = {"tag": None, "out": tmp_path, "force": False, "dry_run": False, "say": print}
+    with pytest.raises(OkazuError, match=message):
+        deploy(where, stub_bento[0], Options(**options), **usual)
+
+
+def test_a_new_target_is_one_file_and_one_row(stub_bento, tmp_path):
+    (tmp_path / "dummy.py").write_text(
+        "from okazu.bundle.targets.contract import Plan, Target\n"
+        "TARGET = Target(lambda spec: Plan({'job': spec.image}, ['submit job']), ('image',))"
+    )
+    code = (
+        "import sys, okazu.registry; okazu.registry.TARGET_MODULES['dummy'] = 'dummy';"
+        "from okazu.cli import main; assert 'bentoml' not in sys.modules; main()"
+    )
+    options = ["--bento", stub_bento[1].tag, "--image", "a:1"]
+    printed = run(tmp_path, sys.executable, "-c", code, "deploy", "dummy", *options).stdout
+    assert printed.endswith("cd deploy/dummy\n  submit job\n")
+    assert (tmp_path / "deploy/dummy/job").read_text().endswith("\na:1")
+
+
+@pytest.mark.real
+def test_the_docs_commands_for_a_rented_box_work_as_written(stub, fake, tmp_path):
+    page = (ROOT / "docs/deploying.md").read_text().partition("## A rented GPU box")[2]
+    on_laptop, on_box = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[:2]
+    (box := tmp_path / "the box").mkdir()
+    env = {"PATH": f"{Path(BENTOML).parent}:{os.environ['PATH']}", **fake}
+    # Only the engine differs, and scp copies to a folder.
+    script = f'scp() {{ cp "$1" "{box}"; }}\n' + on_laptop.replace("vllm", "llamacpp")
+    run(stub, "bash", "-ec", script, BENTOML_HOME=tmp_path / "laptop", **env)
+    port = free_port()
+    env |= {"BENTOML_HOME": tmp_path / "home", "BENTOML_PORT": port}
+    *before, last = on_box.splitlines()
+    run(box, "bash", "-ec", "\n".join(before), **env)
+    with started(box, ["bash", "-c", f"exec env {last}"], port, **env) as server:
+        assert server.status("/v1/models") == 401
+        server.client.api_key = "..."
+        assert server.answer("cron", "Hi").startswith("cron")
+
+
+def test_a_written_file_is_replaced_unless_it_was_edited(stub_bento, tmp_path):
+    command = [stub_bento[0], "deploy", "compose", "--out", tmp_path]
     okazu(*command)
     okazu(*command, "--replicas", 3)
     file = tmp_path / "nginx.conf"

@@ -12,8 +12,8 @@ import httpx
 import openai
 import pytest
 
-from tests.harness.cluster import RAY, ray_cluster
-from tests.harness.processes import okazu, refusal, run, until
+from tests.harness.cluster import ray_cluster
+from tests.harness.processes import okazu, refusal, until
 from tests.harness.projects import append, example_project
 
 pytestmark = pytest.mark.full
@@ -200,7 +200,7 @@ def test_a_deploy_that_would_drop_the_key_is_refused(cluster, project):
 
 
 def test_a_port_in_use_is_named_and_does_not_stick(cluster, project):
-    run(project, RAY.with_name("serve"), "shutdown", "-y", "-a", cluster.dashboard, **cluster.env)
+    cluster.shutdown()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         error = cluster.deploy(project, "--port", taken.getsockname()[1], command=refusal)
     assert "give another --host or --port" in error
@@ -212,7 +212,7 @@ def test_an_update_may_grow_into_the_last_free_node(cluster, project):
         cluster.deploy(project, *TWO, **SETTINGS)
     assert cluster.metric("okazu_engine_up") == 2
     assert len({each for _, each in results}) == 1
-    run(project, RAY.with_name("serve"), "shutdown", "-y", "-a", cluster.dashboard, **cluster.env)
+    cluster.shutdown()
 
 
 def test_a_node_that_cannot_read_the_export_says_so(cluster, project):
@@ -223,11 +223,10 @@ def test_a_node_that_cannot_read_the_export_says_so(cluster, project):
 
 
 def test_the_written_config_deploys_and_scales_on_load(cluster, project):
-    serve = [RAY.with_name("serve")]
-    run(project, *serve, "shutdown", "-y", "-a", cluster.dashboard, **cluster.env)
+    cluster.shutdown()
     okazu(project, "build", "smollm2-q4")
     cluster.deploy(project, "--dry-run", "--max-replicas", 2)
-    run(project, *serve, "deploy", "deploy/ray/serve.yaml", "-a", cluster.dashboard, **cluster.env)
+    cluster.serve(project, "deploy", "deploy/ray/serve.yaml")
     until(lambda: cluster.status("/readyz") == 200, 180)
     assert httpx.get(f"{cluster.url}/admin/adapters").status_code == 404
     assert cluster.metric("okazu_engine_up") == 1

@@ -10,14 +10,15 @@ from okazu.errors import OkazuError
 from okazu.store.contents import Contents
 from okazu.store.entries import Store
 from tests.bundle.conftest import built
-from tests.harness.processes import okazu, refusal, run
-from tests.harness.projects import ROOT, append, example_project
+from tests.harness.processes import okazu, run
+from tests.harness.projects import ROOT, append
+from tests.harness.stubs import stub_project
 
 
 @pytest.fixture(scope="module")
-def shipped(tmp_path_factory, entries):
-    project = example_project(tmp_path_factory.mktemp("exported"))
-    return project, built(project, "smollm2-q4")
+def shipped(tmp_path_factory, fake):
+    project = stub_project(tmp_path_factory.mktemp("exported"))
+    return project, built(project, **fake)
 
 
 @pytest.fixture
@@ -78,19 +79,13 @@ def test_a_replica_asks_for_all_its_gpus(project):
     )
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["ray", "--storage", "nowhere://a"], "Protocol not known"),
-        (["ray", "--address", "http://127.0.0.1:8265"], "serve deploy serve.yaml"),
-        (["compose", "--address", "a:1"], "--address means nothing to compose"),
-    ],
-)
-def test_a_bad_option_names_its_fix(shipped, tmp_path, options, message):
-    assert message in refusal(shipped[0], "deploy", *options, "--out", tmp_path)
+@pytest.mark.parametrize("storage", ["bentos", "file://bentos"])
+def test_a_relative_storage_means_the_same_on_every_node(shipped, tmp_path, monkeypatch, storage):
+    monkeypatch.chdir(tmp_path)
+    assert export_of(shipped[1], storage).url.startswith(f"{tmp_path}/bentos/okazu-")
 
 
 def test_one_machine_does_not_import_ray():
-    modules = "service, okazu.cli, okazu.bundle.deploying, okazu.service.deployment_hook"
+    modules = "service, okazu.cli, okazu.cluster.target, okazu.service.deployment_hook"
     code = f"import sys, {modules}; print('ray' in sys.modules)"
     assert run(ROOT, sys.executable, "-c", code).stdout == "False\n"

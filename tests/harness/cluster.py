@@ -10,7 +10,7 @@ import psutil
 
 from okazu.bundle.targets.ray import QUIET
 from okazu.settings import load_settings
-from tests.harness.processes import Server, free_port, is_gone, okazu, started, until
+from tests.harness.processes import Server, free_port, is_gone, okazu, run, started, until
 
 RAY = Path(sys.executable).with_name("ray")
 
@@ -55,6 +55,13 @@ class Cluster(Server):
         self.client.api_key = self.key
         place = ["--address", self.address, "--port", self.url.rpartition(":")[2]]
         return command(project, "deploy", "ray", *place, *options, **self.env | env)
+
+    def serve(self, folder, *arguments):
+        """Ray's own `serve` command."""
+        return run(folder, RAY.with_name("serve"), *arguments, "-a", self.dashboard, **self.env)
+
+    def shutdown(self):
+        self.serve(self.folder, "shutdown", "-y")
 
     def kill(self, node):
         """As a power cut would."""

@@ -1,93 +1,144 @@
-"""Write a target's files for a Bento, and for BentoCloud deploy it."""
+"""`okazu deploy`: write a target's files for a Bento, and deploy it if the target can."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import shlex
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import bentoml
-from bentoml.exceptions import CloudRESTApiClientError, NotFound
 
-from okazu.bentoml_internals import CloudClientConfig
-from okazu.bundle.building import bentoml_errors
-from okazu.bundle.exports import Export, export_of, upload
-from okazu.bundle.payload import source_folder
-from okazu.bundle.targets import bentocloud, compose, kubernetes, ray, skypilot
-from okazu.bundle.targets.order import Order, Plan
+from okazu.bundle.building import build_bento, find_bento
+from okazu.bundle.exports import export_of, upload
+from okazu.bundle.payload import newest_bento, source_folder
+from okazu.bundle.platforms import image_platform
+from okazu.bundle.targets.contract import LOOPBACK, PORT, DeploySpec, Plan, Target
 from okazu.errors import OkazuError
 from okazu.progress import warn
-from okazu.store.contents import Contents
+from okazu.registry import TARGET_MODULES, Loaded
+from okazu.store.contents import Contents, Needs
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
 from okazu.store.lock import Lock
 
-
-@dataclass(frozen=True)
-class _Target:
-    plan: Callable[[Order], Plan]
-    options: tuple[str, ...]
-    pulls: bool = False
-    """Whether the image must be in a registry."""
-
-
-TARGETS: Mapping[str, _Target] = {
-    "compose": _Target(compose.plan, ("image",)),
-    "kubernetes": _Target(kubernetes.plan, ("image", "max_replicas", "secret"), pulls=True),
-    "skypilot": _Target(skypilot.plan, ("image", "max_replicas"), pulls=True),
-    "bentocloud": _Target(bentocloud.plan, ("max_replicas", "secret")),
-    "ray": _Target(
-        ray.plan, ("image", "max_replicas", "secret", "storage", "address", "host", "port")
-    ),
-}
+TARGETS = Loaded[Target](TARGET_MODULES, "TARGET")
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?")
-_IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
-_SECRET = re.compile(r"\w[\w.-]*", re.ASCII)
+_SPELLINGS = {
+    "image": re.compile(r"\w[\w.:/@-]*", re.ASCII),
+    "secret": re.compile(r"\w[\w.-]*", re.ASCII),
+}
 _HEAD = "# Written by `okazu deploy`, which replaces it unless you have edited it ({digest}).\n"
 
 
-def check_options(target: str, options: Mapping[str, object]) -> None:
-    for option, value in options.items():
-        if value is not None and option not in ("name", "replicas", *TARGETS[target].options):
-            raise OkazuError(
-                f"--{option.replace('_', '-')} means nothing to {target}. Leave it out."
-            )
+@dataclass(frozen=True)
+class Options:
+    """As the user gave them. Every target takes the first two."""
+
+    name: str | None = None
+    replicas: int | None = None
+    image: str | None = None
+    platform: str | None = None
+    max_replicas: int | None = None
+    spare_gpu: bool = False
+    secret: str | None = None
+    cluster: str | None = None
+    address: str | None = None
+    storage: str | None = None
+    host: str | None = None
+    port: int | None = None
 
 
-def order_for(
-    target: str,
-    bento: bentoml.Bento,
+def deploy(
+    where: str,
+    project: Path,
+    options: Options,
     *,
-    name: str | None,
-    image: str | None,
-    replicas: int | None,
-    max_replicas: int | None,
-    secret: str | None,
-    storage: str | None,
-    host: str | None,
-    port: int | None,
-) -> Order:
+    tag: str | None,
+    out: Path | None,
+    force: bool,
+    dry_run: bool,
+    say: Callable[[str], object],
+) -> None:
+    target = TARGETS[where]
+    _check_options(where, target, options)
+    folder = out or Path(os.path.relpath(project / "deploy" / where))
+    bento = find_bento(tag) if tag else newest_bento(project) or build_bento(project)
+    spec = _spec(target, bento, options, folder)
+    plan = target.plan(spec)
+    files = _write_files(plan, folder, force=force)
+    say(f"Wrote {', '.join(map(str, files))} for {spec.bento}.\n{_size(spec.needs)}")
+    if spec.export:
+        upload(bento, spec.export)
+    if target.deploy and not dry_run and (outcome := target.deploy(spec)):
+        say(f"Deployed {spec.name}. {outcome}")
+        return
+    for note in plan.notes:
+        say(note)
+    say("\n  ".join(["Next:", f"cd {shlex.quote(str(folder))}", *plan.steps]))
+
+
+def _check_options(where: str, target: Target, options: Options) -> None:
+    for option, value in asdict(options).items():
+        flag = f"--{option.replace('_', '-')}"
+        if value is None or value is False:
+            continue
+        if option not in ("name", "replicas", *target.options):
+            raise OkazuError(f"{flag} means nothing to {where}. Leave it out.")
+        if option in _SPELLINGS and not _SPELLINGS[option].fullmatch(value):
+            raise OkazuError(f"{value!r} is not a valid {flag}. Check its spelling.")
+
+
+def _spec(target: Target, bento: bentoml.Bento, options: Options, folder: Path) -> DeploySpec:
+    name, needs = _name(bento, options.name), Contents.of(source_folder(bento)).needs
+    replicas = options.replicas or (1 if needs.gpus else target.cpu_replicas)
+    if options.max_replicas and options.max_replicas < replicas:
+        raise OkazuError(f"--max-replicas is below the {replicas} of --replicas. Raise it.")
+    if options.spare_gpu and not needs.gpus:
+        raise OkazuError(f"{bento.tag} runs on a CPU. Leave out --spare-gpu.")
+    if target.pulls_image and not options.image:
+        warn(f"other machines cannot pull {bento.tag}. Push it, and give its new name as --image.")
+    storage = options.storage or str(folder / "bentos")
+    routes = (each["name"] for each in bento.info.schema["routes"])
+    return DeploySpec(
+        name=name,
+        bento=str(bento.tag),
+        service=bento.info.entry_service,
+        image=options.image or str(bento.tag),
+        needs=needs,
+        replicas=replicas,
+        max_replicas=options.max_replicas or replicas + 2,
+        platform=image_platform(options.platform),
+        is_named=bool(options.name),
+        spare_gpu=options.spare_gpu,
+        own_routes=tuple(each for each in routes if each != "prompt"),
+        secret=options.secret,
+        cluster=options.cluster,
+        address=options.address,
+        export=export_of(bento, storage) if "storage" in target.options else None,
+        host=options.host or LOOPBACK,
+        port=options.port or PORT,
+    )
+
+
+def _name(bento: bentoml.Bento, given: str | None) -> str:
     first = next(iter(Lock.of(source_folder(bento)).models))
     stem = first if bento.tag.name == "okazu" else bento.tag.name  # Every project starts as okazu.
-    name = name or re.sub(r"[^a-z0-9]+", "-", stem)[:40].strip("-")
+    name = given or re.sub(r"[^a-z0-9]+", "-", stem)[:40].strip("-")
     if not _NAME.fullmatch(name):
         raise OkazuError(f"{name!r} cannot name a deployment. Give a --name such as my-model.")
-    for text, pattern, option in ((image, _IMAGE, "--image"), (secret, _SECRET, "--secret")):
-        if text is not None and not pattern.fullmatch(text):
-            raise OkazuError(f"{text!r} is no valid {option}. Check its spelling.")
-    if not image and TARGETS[target].pulls:
-        warn(f"other machines cannot pull {bento.tag}. Push it, and give its new name as --image.")
-    needs = Contents.of(source_folder(bento)).needs
-    replicas = replicas or (2 if target == "compose" and not needs.gpus else 1)
-    if max_replicas and max_replicas < replicas:
-        raise OkazuError(f"--max-replicas is below the {replicas} of --replicas. Raise it.")
-    tag, most = str(bento.tag), max_replicas or replicas + 2
-    order = Order(name, tag, bento.info.entry_service, image or tag, needs, replicas, most, secret)
-    export = export_of(bento, storage) if storage else None
-    return replace(order, export=export, host=host or order.host, port=port or order.port)
+    return name
 
 
-def write_files(plan: Plan, folder: Path, *, force: bool) -> list[Path]:
+def _size(needs: Needs) -> str:
+    gpus = f", {needs.gpus} GPU(s) of {needs.gpu_gib} GiB or more" if needs.gpus else ""
+    return (
+        f"Each replica takes {needs.cores} cores, {needs.memory_gib} GiB{gpus}, and runs "
+        f"{needs.concurrency} requests at once."
+    )
+
+
+def _write_files(plan: Plan, folder: Path, *, force: bool) -> list[Path]:
     files = {folder / name: text for name, text in plan.files.items()}
     for path in files:
         if path.exists() and not force:
@@ -102,30 +153,3 @@ def write_files(plan: Plan, folder: Path, *, force: bool) -> list[Path]:
 
 def _headed(text: str) -> str:
     return _HEAD.format(digest=digest_of(text)[:8]) + text
-
-
-def export_for_ray(bento: bentoml.Bento, export: Export) -> None:
-    if own := [each["name"] for each in bento.info.schema["routes"] if each["name"] != "prompt"]:
-        warn(f"Ray serves okazu's routes only, and not {', '.join(own)} of service.py.")
-    upload(bento, export)
-
-
-def logged_in() -> bool:
-    try:
-        CloudClientConfig.get_config().get_context()
-    except CloudRESTApiClientError:
-        return False
-    return True
-
-
-def deploy_to_bentocloud(folder: Path, name: str, *, update: bool) -> str:
-    """Push the Bento, create or update its deployment, and return the address of its console."""
-    with bentoml_errors("Check `bentoml cloud current-context`, and the config."):
-        with suppress(NotFound):
-            if not update and bentoml.deployment.get(name):
-                raise OkazuError(
-                    f"BentoCloud already has a deployment {name}. To replace it, give --name "
-                    f"{name}; or else another --name."
-                )
-        deployment = bentoml.deployment.apply(config_file=str(folder.resolve() / bentocloud.CONFIG))
-    return str(deployment.admin_console)

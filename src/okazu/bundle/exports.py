@@ -36,6 +36,7 @@ class Export:
 
 def export_of(bento: bentoml.Bento, storage: str) -> Export:
     digest = _digest(source_folder(bento))
+    storage = storage.removeprefix("file://")  # It too may be relative.
     root = storage.rstrip("/") if "://" in storage else Path(storage).expanduser().absolute()
     return Export(f"{root}/{bento.tag.name}-{bento.tag.version}-{digest[:8]}", digest)
 

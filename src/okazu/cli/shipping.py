@@ -3,14 +3,18 @@
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from okazu.cli.options import json_option, print_json, set_engine, setting_flag, this_project
+from okazu.registry import TARGET_MODULES
 
-if TYPE_CHECKING:
-    from bentoml import Bento
+_platform_option = click.option(
+    "--platform",
+    metavar="[linux/amd64|linux/arm64]",
+    help="The image's processor. Default: linux/amd64, but linux/arm64 on an Arm Linux machine.",
+)
 
 
 @click.command()
@@ -70,39 +74,32 @@ def build(
     envvar="BENTOML_CONTAINERIZE_BACKEND",
     show_default=True,
 )
+@_platform_option
 @click.option("--opt", metavar="KEY[=VALUE]", multiple=True, help="An option for the backend.")
 def containerize(
-    tag: str | None, tags: tuple[str, ...], backend: str, opt: tuple[str, ...]
+    tag: str | None, tags: tuple[str, ...], backend: str, platform: str | None, opt: tuple[str, ...]
 ) -> None:
     """Build an image with a health check, and the weights in layers of their own.
 
     With no BENTO, it builds one from the project first.
     """
-    from okazu.bundle import building, layers
+    from okazu.bundle import containerizing
 
-    options: dict[str, Any] = {}
-    for key, equals, value in (each.lstrip("-").partition("=") for each in opt):
-        key = key.replace("-", "_")
-        options[key] = [*options.get(key, ()), value] if equals else True
-    bento = building.find_bento(tag) if tag else building.build_bento(this_project())
-    tags = tags or (str(bento.tag),)
-    layers.containerize(bento, backend, tags, options)
-    click.echo(f"Built the image. Next: okazu deploy compose --bento {bento.tag} --image {tags[0]}")
+    bento, image = containerizing.containerize(this_project(), tag, tags, backend, platform, opt)
+    click.echo(f"Built the image. Next: okazu deploy compose --bento {bento} --image {image}")
 
 
 @click.command()
-@click.argument(
-    "target",
-    type=click.Choice(
-        ["compose", "kubernetes", "skypilot", "bentocloud", "ray"], case_sensitive=False
-    ),
-)
+@click.argument("target", type=click.Choice(list(TARGET_MODULES), case_sensitive=False))
 @click.option("--bento", "tag", help="Default: the newest one of this project, or a new one.")
 @click.option("--image", help="The image as the target pulls it. Default: the Bento's tag.")
+@_platform_option
 @click.option("--name", help="The deployment's name. Default: the Bento's, or its model's.")
 @click.option("--replicas", type=click.IntRange(1, 1000), help="Default: 1; compose on CPUs, 2.")
 @click.option("--max-replicas", type=click.IntRange(1, 1000), help="Default: two more.")
+@click.option("--spare-gpu", is_flag=True, help="Update without downtime, on one more GPU.")
 @click.option("--secret", help="The name of a secret in Kubernetes or BentoCloud.")
+@click.option("--cluster", help="A cluster of BentoCloud. Default: your account's default one.")
 @click.option("--address", help="Ray's head, as HOST:6379. Default: the cluster of this machine.")
 @click.option("--storage", help="A folder or URL that every Ray node reads. Default: in --out.")
 @click.option("--host", help="Where Ray's head listens. Default: 127.0.0.1.")
@@ -121,37 +118,14 @@ def deploy(
     """
     from okazu.bundle import deploying
 
-    deploying.check_options(target, options)
-    address = options.pop("address")
-    folder = out or Path(os.path.relpath(this_project() / "deploy" / target))
-    if target == "ray":
-        options["storage"] = options["storage"] or str(folder / "bentos")
-    bento = _bento(tag)
-    order = deploying.order_for(target, bento, **options)
-    plan, needs = deploying.TARGETS[target].plan(order), order.needs
-    files = deploying.write_files(plan, folder, force=force)
-    gpus = f", {needs.gpus} GPU(s) of {needs.gpu_gib} GiB or more" if needs.gpus else ""
-    click.echo(
-        f"Wrote {', '.join(map(str, files))} for {order.bento}.\nEach replica takes {needs.cores} "
-        f"cores, {needs.memory_gib} GiB{gpus}, and runs {needs.concurrency} requests at once."
+    given = deploying.Options(**options)
+    deploying.deploy(
+        target,
+        this_project(),
+        given,
+        tag=tag,
+        out=out,
+        force=force,
+        dry_run=dry_run,
+        say=click.echo,
     )
-    if order.export:
-        deploying.export_for_ray(bento, order.export)
-    if target == "ray" and not dry_run:
-        from okazu.cluster.driver import run
-
-        click.echo(f"Deployed {order.name}. It answers at {run(order, address)}")
-    elif target == "bentocloud" and not dry_run and deploying.logged_in():
-        console = deploying.deploy_to_bentocloud(folder, order.name, update=bool(options["name"]))
-        click.echo(f"Deployed {order.name}. Follow it at {console}")
-    else:
-        steps = [f"cd {shlex.quote(str(folder))}", *plan.steps.splitlines()]
-        click.echo("\n  ".join(["Next:", *steps]))
-
-
-def _bento(tag: str | None) -> "Bento":
-    from okazu.bundle import building, payload
-
-    if tag:
-        return building.find_bento(tag)
-    return payload.newest_bento(this_project()) or building.build_bento(this_project())

@@ -9,48 +9,52 @@ from importlib.util import find_spec
 from typing import Any
 
 from okazu.bundle.targets import ray as target
-from okazu.bundle.targets.order import Order
+from okazu.bundle.targets.contract import DeploySpec
 from okazu.errors import OkazuError
 from okazu.progress import step, warn
 from okazu.settings import load_settings
 
 
-def run(order: Order, address: str | None) -> str:
-    """The URL at which it answers."""
-    with _connected(address):
+def deploy(spec: DeploySpec) -> str:
+    with _connected(spec.address):
         import ray
         from ray import serve
 
         from okazu.cluster.application import assembled
 
-        wanted = {"CPU": order.needs.cores, "GPU": order.needs.gpus}
-        wanted["memory"] = order.needs.memory_gib * 2**30
-        _check_room(order, wanted)
-        http, settings, args = _listening(order), load_settings(), target.arguments(order)
-        if not settings.api_key and _has_key(order.name):
+        wanted = {"CPU": spec.needs.cores, "GPU": spec.needs.gpus}
+        wanted["memory"] = spec.needs.memory_gib * 2**30
+        room = _room((each["Resources"] for each in ray.nodes() if each["Alive"]), wanted)
+        if room < spec.replicas:
+            warn(
+                f"the cluster has room for {room:g} of {spec.replicas} replica(s), so this waits "
+                "for more nodes. Add them, or lower --replicas."
+            )
+        http, settings, args = _listening(spec), load_settings(), target.arguments(spec)
+        if not settings.api_key and _has_key(spec.name):
             raise OkazuError(
-                f"{order.name} was deployed with an OKAZU_API_KEY, and this would open it to "
+                f"{spec.name} was deployed with an OKAZU_API_KEY, and this would open it to "
                 "everyone. Set the key again, or run `serve shutdown` first."
             )
         keys = {"api_key": settings.api_key, "admin_key": settings.admin_key}
         args["settings"] |= {name: value for name, value in keys.items() if value}
         if not settings.api_key and not _is_loopback(http.host):
             warn("unless the head node has an OKAZU_API_KEY, anyone can use the model. Set one.")
-        application = assembled(args, target.deployments(order, surge=_can_surge(order, wanted)))
+        surge = spec.spare_gpu or _can_surge(spec, wanted, room)
+        application = assembled(args, target.deployments(spec, surge=surge))
         try:
-            with step(f"Starting {order.replicas} replica(s)"):
-                serve.run(application, name=order.name)
+            with step(f"Starting {spec.replicas} replica(s)"):
+                serve.run(application, name=spec.name)
         except (RuntimeError, TimeoutError, serve.exceptions.RayServeException) as error:
-            status = serve.status().applications.get(order.name)
-            reports = [each.message for each in status.deployments.values()] if status else []
+            reports = [each.message for each in _statuses(spec.name).values()]
             cause = _cause("\n".join([str(error), *reports]))
             raise OkazuError(
-                f"Ray could not start {order.name}: {cause}\nEarlier replicas that are left serve "
+                f"Ray could not start {spec.name}: {cause}\nEarlier replicas that are left serve "
                 "on, but none is replaced until a deploy succeeds."
             ) from None
         head = next(each for each in ray.nodes() if "node:__internal_head__" in each["Resources"])
         host = head["NodeManagerAddress"] if http.host == "0.0.0.0" else http.host
-        return f"http://{host}:{http.port}/v1"
+        return f"It answers at http://{host}:{http.port}/v1"
 
 
 @contextmanager
@@ -84,59 +88,50 @@ def _connected(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
-def _check_room(order: Order, wanted: dict[str, int]) -> None:
-    if (room := _whole_room(wanted)) < order.replicas:
-        warn(
-            f"the cluster has room for {room:g} of {order.replicas} replica(s), so this waits for "
-            "more nodes. Add them, or lower --replicas."
-        )
-
-
-def _can_surge(order: Order, wanted: dict[str, int]) -> bool:
+def _can_surge(spec: DeploySpec, wanted: dict[str, int], room: float) -> bool:
     """A surge stops an old replica only while one too many run, and waits for ever for that."""
     import ray
 
-    held = _running(order.name, target.REPLICA)
+    held = _running(spec.name, target.REPLICA)
     free = _room(ray._private.state.available_resources_per_node().values(), wanted)
-    return min(held + free, _whole_room(wanted)) > max(held, order.replicas)
+    return min(held + free, room) > max(held, spec.replicas)
 
 
-def _running(name: str, part: str) -> int:
+def _statuses(name: str) -> dict[str, Any]:
+    """Of each of an application's deployments."""
     from ray import serve
 
     application = serve.status().applications.get(name)
-    deployment = application.deployments.get(part) if application else None
-    return deployment.replica_states.get("RUNNING", 0) if deployment else 0
+    return application.deployments if application else {}
 
 
-def _whole_room(wanted: dict[str, int]) -> float:
-    import ray
-
-    return _room((each["Resources"] for each in ray.nodes() if each["Alive"]), wanted)
+def _running(name: str, part: str) -> int:
+    status = _statuses(name).get(part)
+    return status.replica_states.get("RUNNING", 0) if status else 0
 
 
 def _room(nodes: Iterable[Mapping[str, float]], wanted: dict[str, int]) -> float:
     return sum(min(node.get(key, 0) // n for key, n in wanted.items() if n) for node in nodes)
 
 
-def _listening(order: Order) -> Any:
+def _listening(spec: DeploySpec) -> Any:
     """Serve's HTTP options. It keeps those with which it first started."""
     import ray
     from ray import serve
 
     was_running = bool(serve.status().proxies)
     try:
-        serve.start("HeadOnly", {"host": order.host, "port": order.port})
+        serve.start("HeadOnly", {"host": spec.host, "port": spec.port})
     except (ray.exceptions.RayError, ValueError, TimeoutError):
         if not was_running:
             serve.shutdown()
         raise OkazuError(
-            f"Ray's head cannot listen on {order.host}, port {order.port}. Stop the program that "
+            f"Ray's head cannot listen on {spec.host}, port {spec.port}. Stop the program that "
             "holds it, or give another --host or --port. If none holds it, the head was too busy "
             "to start its proxy in time: try again."
         ) from None
     http = serve.context._get_global_client().http_config
-    if (http.host, http.port) != (order.host, order.port):
+    if (http.host, http.port) != (spec.host, spec.port):
         warn(f"Serve stays on {http.host}, port {http.port}, until `serve shutdown`.")
     return http
 

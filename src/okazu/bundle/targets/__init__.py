@@ -1,1 +1,1 @@
-"""One module for each place to deploy to. Each turns an order into files, and does nothing else."""
+"""One module for each place to deploy to. Each defines TARGET, and has a row in registry.py."""

@@ -1,8 +1,17 @@
 """Docker Compose: replicas behind nginx."""
 
-from okazu.bundle.layers import HEALTH_CHECK
+from okazu.bundle.containerizing import HEALTH_CHECK
 from okazu.bundle.payload import LONGEST_ANSWER_SECONDS
-from okazu.bundle.targets.order import CARRIED, DRAIN_SECONDS, KEY, PORT, Order, Plan, yaml_text
+from okazu.bundle.targets.contract import (
+    DRAIN_SECONDS,
+    FORWARDED_SETTINGS,
+    KEY,
+    PORT,
+    DeploySpec,
+    Plan,
+    Target,
+    yaml_text,
+)
 
 _NGINX = """\
 events {{
@@ -36,8 +45,8 @@ http {{
 """
 
 
-def plan(order: Order) -> Plan:
-    names = [f"okazu-{index + 1}" for index in range(order.replicas)]
+def plan(spec: DeploySpec) -> Plan:
+    names = [f"okazu-{index + 1}" for index in range(spec.replicas)]
     nginx = {
         "image": "nginx:stable-alpine",
         "ports": [f"{PORT}:{PORT}"],
@@ -47,25 +56,26 @@ def plan(order: Order) -> Plan:
         "restart": "unless-stopped",
         "stop_grace_period": f"{DRAIN_SECONDS}s",
     }
-    services = {name: _replica(order, index) for index, name in enumerate(names)}
+    services = {name: _replica(spec, index) for index, name in enumerate(names)}
     servers = "\n".join(f"        server {name}:{PORT};" for name in names)
     files = {
-        "compose.yaml": yaml_text({"name": order.name, "services": services | {"nginx": nginx}}),
+        "compose.yaml": yaml_text({"name": spec.name, "services": services | {"nginx": nginx}}),
         "nginx.conf": _NGINX.format(servers=servers, port=PORT, timeout=LONGEST_ANSWER_SECONDS),
     }
-    return Plan(files, f"{KEY}=... docker compose up --detach  # On a smaller host, set CORES too.")
+    start = f"{KEY}=... docker compose up --detach  # On a smaller host, set CORES too."
+    return Plan(files, [start])
 
 
-def _replica(order: Order, index: int) -> dict[str, object]:
-    needs = order.needs
+def _replica(spec: DeploySpec, index: int) -> dict[str, object]:
+    needs = spec.needs
     resources: dict[str, object] = {
         "limits": {"cpus": f"${{CORES:-{needs.cores}}}", "memory": f"{needs.memory_gib}G"}
     }
     replica: dict[str, object] = {
-        "image": order.image,
+        "image": spec.image,
         "environment": {KEY: f"${{{KEY}:?Set it to the key that clients will send.}}"}
         # With no value, each comes from the shell that runs Compose, if it is set there.
-        | dict.fromkeys(f"OKAZU_{name}".upper() for name in ("admin_key", *CARRIED)),
+        | dict.fromkeys(f"OKAZU_{name}".upper() for name in ("admin_key", *FORWARDED_SETTINGS)),
         "deploy": {"resources": resources},
         "healthcheck": {
             "test": ["CMD", *HEALTH_CHECK],
@@ -83,3 +93,6 @@ def _replica(order: Order, index: int) -> dict[str, object]:
         resources["reservations"] = {"devices": [device]}
         replica["shm_size"] = "2G"
     return replica
+
+
+TARGET = Target(plan, ("image",), cpu_replicas=2)

@@ -2,26 +2,45 @@
 
 from typing import Any
 
-from okazu.bundle.targets.order import DRAIN_SECONDS, KEY, PORT, USER, Order, Plan, yaml_text
+from okazu.bundle.platforms import ARM
+from okazu.bundle.targets.contract import (
+    DRAIN_SECONDS,
+    KEY,
+    PORT,
+    USER,
+    DeploySpec,
+    Plan,
+    Target,
+    yaml_text,
+)
 
 _UNLISTED_SECONDS = 10
 """For which a stopping pod still takes requests, while the Service learns of it."""
+_STOPS_FIRST = (
+    "An update stops a replica to free its GPU, and then starts the new one, so a single replica "
+    "is down meanwhile. If the cluster has or can add a GPU, give --spare-gpu to start it first."
+)
+_STARTS_FIRST = (
+    "An update starts a new replica first. With no GPU free, that pod stays Pending and the update "
+    "stalls: then run this command again without --spare-gpu."
+)
 
 
-def plan(order: Order) -> Plan:
-    labels = {"app.kubernetes.io/name": order.name}
+def plan(spec: DeploySpec) -> Plan:
+    labels = {"app.kubernetes.io/name": spec.name}
     selector = {"selector": {"matchLabels": labels}}
-    key = {"name": order.secret or order.name, "key": KEY}
+    key = {"name": spec.secret or spec.name, "key": KEY}
 
-    def resource(version: str, kind: str, spec: dict[str, Any]) -> dict[str, Any]:
-        metadata = {"name": order.name, "labels": labels}
-        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+    def resource(version: str, kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+        metadata = {"name": spec.name, "labels": labels}
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": fields}
 
+    rolling = {"maxSurge": int(spec.can_surge), "maxUnavailable": int(not spec.can_surge)}
     # No `replicas`: each apply would undo the autoscaler's count.
     deployment = selector | {
-        "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-        "progressDeadlineSeconds": 600 + order.needs.start_seconds,
-        "template": {"metadata": {"labels": labels}, "spec": _pod(order, key)},
+        "strategy": {"rollingUpdate": rolling},
+        "progressDeadlineSeconds": 600 + DRAIN_SECONDS + spec.needs.start_seconds,
+        "template": {"metadata": {"labels": labels}, "spec": _pod(spec, key)},
     }
     service = {"selector": labels, "ports": [{"name": "http", "port": PORT, "targetPort": "http"}]}
     # An entry of its own, because OKAZU_API_KEY may hold several keys.
@@ -32,7 +51,7 @@ def plan(order: Order) -> Plan:
             resource("apps/v1", "Deployment", deployment),
             resource("v1", "Service", service),
             resource("policy/v1", "PodDisruptionBudget", selector | {"maxUnavailable": 1}),
-            resource("autoscaling/v2", "HorizontalPodAutoscaler", _scaling(order)),
+            resource("autoscaling/v2", "HorizontalPodAutoscaler", _scaling(spec)),
         ),
         "monitor.yaml": yaml_text(
             resource(
@@ -42,21 +61,35 @@ def plan(order: Order) -> Plan:
             )
         ),
     }
-    steps = (
+    steps = [
         f"kubectl create secret generic {key['name']} --from-literal={KEY}=KEY1,KEY2 "
-        "--from-literal=METRICS_KEY=KEY2\n"
-        "kubectl apply -f okazu.yaml\n"
-        "kubectl apply -f monitor.yaml  # to scale, with Prometheus Operator and prometheus-adapter"
-    )
-    return Plan(files, steps)
+        "--from-literal=METRICS_KEY=KEY2",
+        "kubectl apply -f okazu.yaml",
+        "kubectl apply -f monitor.yaml  # to scale; needs Prometheus Operator, prometheus-adapter",
+    ]
+    return Plan(files, steps, rollout_notes(spec))
 
 
-def _pod(order: Order, key: dict[str, str]) -> dict[str, Any]:
-    needs = order.needs
+def rollout_notes(spec: DeploySpec) -> list[str]:
+    return [_STARTS_FIRST if spec.spare_gpu else _STOPS_FIRST] if spec.needs.gpus else []
+
+
+def scheduling(platform: str, gpus: int) -> dict[str, Any]:
+    """The fields that put a pod on a node that can run its image."""
+    taints = ["nvidia.com/gpu"] if gpus else []
+    if platform == ARM:
+        taints.append("kubernetes.io/arch")  # GKE taints its Arm nodes.
+    tolerations = [{"key": key, "operator": "Exists"} for key in taints]
+    selector = {"nodeSelector": {"kubernetes.io/arch": platform.partition("/")[2]}}
+    return selector | ({"tolerations": tolerations} if tolerations else {})
+
+
+def _pod(spec: DeploySpec, key: dict[str, str]) -> dict[str, Any]:
+    needs = spec.needs
     limits: dict[str, object] = {"cpu": needs.cores, "memory": f"{needs.memory_gib}Gi"}
     container: dict[str, Any] = {
         "name": "okazu",
-        "image": order.image,
+        "image": spec.image,
         "ports": [{"name": "http", "containerPort": PORT}],
         "env": [{"name": KEY, "valueFrom": {"secretKeyRef": key}}],
         "resources": {"requests": limits, "limits": limits},
@@ -78,12 +111,12 @@ def _pod(order: Order, key: dict[str, str]) -> dict[str, Any]:
         },
         "terminationGracePeriodSeconds": _UNLISTED_SECONDS + DRAIN_SECONDS,
         "containers": [container],
+        **scheduling(spec.platform, needs.gpus),
     }
     if needs.gpus:
         limits["nvidia.com/gpu"] = needs.gpus
         container["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
         pod["volumes"] = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}]
-        pod["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists"}]
     return pod
 
 
@@ -96,12 +129,12 @@ def _probe(path: str, period: int, failures: int) -> dict[str, object]:
     }
 
 
-def _scaling(order: Order) -> dict[str, Any]:
-    target = {"type": "AverageValue", "averageValue": str(max(1, order.needs.concurrency // 2))}
+def _scaling(spec: DeploySpec) -> dict[str, Any]:
+    target = {"type": "AverageValue", "averageValue": str(max(1, spec.needs.concurrency // 2))}
     return {
-        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": order.name},
-        "minReplicas": order.replicas,
-        "maxReplicas": order.max_replicas,
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": spec.name},
+        "minReplicas": spec.replicas,
+        "maxReplicas": spec.max_replicas,
         "metrics": [
             {"type": "Pods", "pods": {"metric": {"name": "okazu_queue_depth"}, "target": target}}
         ],
@@ -113,3 +146,8 @@ def _scaling(order: Order) -> dict[str, Any]:
             }
         },
     }
+
+
+TARGET = Target(
+    plan, ("image", "platform", "max_replicas", "spare_gpu", "secret"), pulls_image=True
+)

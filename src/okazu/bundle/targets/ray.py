@@ -2,34 +2,47 @@
 
 import math
 import os
+import shlex
 from typing import Any
 
-from okazu.bundle.targets.order import (
-    CARRIED,
+from okazu.bundle.targets.contract import (
     DRAIN_SECONDS,
+    FORWARDED_SETTINGS,
     KEY,
     PORT,
     USER,
-    Order,
+    DeploySpec,
     Plan,
     yaml_text,
 )
+from okazu.bundle.targets.kubernetes import rollout_notes, scheduling
+from okazu.progress import warn
 from okazu.settings import load_settings
 
 VERSION = "2.61.0"
+OPTIONS = (
+    "image", "platform", "max_replicas", "spare_gpu", "secret", "storage", "address", "host", "port"
+)  # fmt: skip
 GATEWAY, REPLICA = "gateway", "replica"
 # Even with its reports off, a head node reports that they are off, unless it has no URL for it.
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 _BUSY = 0.7
 """The share of its slots in use above which a replica gets company."""
 _RAYS_OWN_GIB = 2
+_STORAGE_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_SECOND_CLUSTER = (
+    "When the image or a replica's size changes, KubeRay starts a second cluster, which waits for "
+    "GPUs of its own. New weights need no new image, so keep the same --image; or first run "
+    "`kubectl delete -f rayservice.yaml`."
+)
+_NO_MOUNT = "KubeRay's pods do not mount {url}. For them, give a URL such as s3://... as --storage."
 
 _DOCKERFILE = """\
 FROM {image}
 USER root
-# KubeRay starts Ray from a login shell, which resets PATH, and probes it with wget.
+# KubeRay may start Ray from a login shell, which resets PATH, and probes it with wget.
 RUN apt-get update -q && apt-get install -qy --no-install-recommends wget \\
-    && uv pip install --no-cache "ray[serve]=={version}" \\
+    && uv pip install --no-cache {packages} \\
     && ln -s /app/.venv/bin/ray /usr/local/bin/ray
 USER {user}
 # Without this file, a head node asks the clouds' metadata addresses where it is.
@@ -39,40 +52,50 @@ ENTRYPOINT []
 """
 
 
-def plan(order: Order) -> Plan:
-    options = deployments(order, surge=False)
+def plan(spec: DeploySpec) -> Plan:
+    assert spec.export
+    if spec.own_routes:
+        warn(f"Ray serves okazu's routes only, and not {', '.join(spec.own_routes)} of service.py.")
+    options = deployments(spec, surge=False)
     config = {
         "proxy_location": "HeadOnly",
-        "http_options": {"host": order.host, "port": order.port},
-        "applications": [_application(order, options)],
+        "http_options": {"host": spec.host, "port": spec.port},
+        "applications": [_application(spec, options)],
     }
-    secret, image = order.secret or order.name, _with_ray(order.image)
+    secret, image = spec.secret or spec.name, _with_ray(spec.image)
+    protocol, is_url, _ = spec.export.url.partition("://")
+    packages = filter(None, [f"ray[serve]=={VERSION}", _STORAGE_PACKAGES.get(protocol)])
     files = {
         "serve.yaml": yaml_text(config),
-        "rayservice.yaml": yaml_text(_service(order, image, secret)),
-        "Dockerfile": _DOCKERFILE.format(image=order.image, version=VERSION, user=USER),
+        "rayservice.yaml": yaml_text(_service(spec, image, secret)),
+        "Dockerfile": _DOCKERFILE.format(
+            image=spec.image, packages=shlex.join(packages), user=USER
+        ),
     }
-    steps = (
-        f"serve deploy serve.yaml  # on a cluster whose head was started with {KEY}\n"
-        "# or, with KubeRay:\n"
-        f"docker build -t {image} . && docker push {image}\n"
-        f"kubectl create secret generic {secret} --from-literal={KEY}=KEY\n"
-        "kubectl apply -f rayservice.yaml"
-    )
-    return Plan(files, steps)
+    steps = [
+        f"serve deploy serve.yaml  # on a cluster whose head was started with {KEY}",
+        "# or, with KubeRay:",
+        f"docker build --platform {spec.platform} -t {image} . && docker push {image}",
+        f"kubectl create secret generic {secret} --from-literal={KEY}=KEY",
+        "kubectl apply -f rayservice.yaml",
+    ]
+    notes = [*rollout_notes(spec), _SECOND_CLUSTER] if spec.needs.gpus else []
+    if not is_url:
+        notes.append(_NO_MOUNT.format(url=spec.export.url))
+    return Plan(files, steps, notes)
 
 
-def arguments(order: Order) -> dict[str, Any]:
+def arguments(spec: DeploySpec) -> dict[str, Any]:
     """For `okazu:ray_application`. Written configs hold these names."""
-    assert order.export
-    given = {name: os.environ.get(f"OKAZU_{name}".upper()) for name in CARRIED}
+    assert spec.export
+    given = {name: os.environ.get(f"OKAZU_{name}".upper()) for name in FORWARDED_SETTINGS}
     settings = {name: value for name, value in given.items() if value}
-    return {"bento": order.export.url, "digest": order.export.digest, "settings": settings}
+    return {"bento": spec.export.url, "digest": spec.export.digest, "settings": settings}
 
 
-def deployments(order: Order, *, surge: bool) -> dict[str, dict[str, Any]]:
+def deployments(spec: DeploySpec, *, surge: bool) -> dict[str, dict[str, Any]]:
     """With `surge`, an update starts a new replica before it stops an old one."""
-    needs = order.needs
+    needs = spec.needs
     both = {
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},
@@ -88,8 +111,8 @@ def deployments(order: Order, *, surge: bool) -> dict[str, dict[str, Any]]:
         "health_check_period_s": 3,
         "max_constructor_retry_count": 3,
         "autoscaling_config": {
-            "min_replicas": order.replicas,
-            "max_replicas": order.max_replicas,
+            "min_replicas": spec.replicas,
+            "max_replicas": spec.max_replicas,
             "target_ongoing_requests": math.ceil(_BUSY * needs.concurrency),
         },
         # One actor has all the GPUs, because vLLM's own workers share them out.
@@ -102,11 +125,11 @@ def deployments(order: Order, *, surge: bool) -> dict[str, dict[str, Any]]:
     return {GATEWAY: gateway | {"ray_actor_options": on_head} | both, REPLICA: replica | both}
 
 
-def _application(order: Order, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _application(spec: DeploySpec, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {
-        "name": order.name,
+        "name": spec.name,
         "import_path": "okazu:ray_application",
-        "args": arguments(order),
+        "args": arguments(spec),
         "deployments": [{"name": name, **each} for name, each in options.items()],
     }
 
@@ -116,15 +139,16 @@ def _with_ray(image: str) -> str:
     return f"{name}-ray" if ":" in name.rpartition("/")[2] else f"{name}:ray"
 
 
-def _service(order: Order, image: str, secret: str) -> dict[str, Any]:
-    needs = order.needs
+def _service(spec: DeploySpec, image: str, secret: str) -> dict[str, Any]:
+    needs = spec.needs
     config = {
-        "proxy_location": "HeadOnly",
+        # KubeRay sends traffic to every ready worker, and tests readiness on the worker's proxy.
+        "proxy_location": "EveryNode",
         "http_options": {"host": "0.0.0.0", "port": PORT},
-        "applications": [_application(order, deployments(order, surge=True))],
+        "applications": [_application(spec, deployments(spec, surge=spec.can_surge))],
     }
 
-    def pod(cores: int, gib: int, gpus: int = 0, **fields: object) -> dict[str, Any]:
+    def pod(cores: int, gib: int, gpus: int, ports: dict[str, int]) -> dict[str, Any]:
         limits = {"cpu": cores, "memory": f"{gib}Gi"} | ({"nvidia.com/gpu": gpus} if gpus else {})
         container = {
             "name": "ray",
@@ -132,24 +156,25 @@ def _service(order: Order, image: str, secret: str) -> dict[str, Any]:
             "env": [{"name": name, "value": value} for name, value in QUIET.items()],
             "envFrom": [{"secretRef": {"name": secret}}],
             "resources": {"requests": limits, "limits": limits},
+            "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         }
-        spec = {
+        fields = {
             "enableServiceLinks": False,
             "securityContext": {"runAsNonRoot": True, "runAsUser": USER, "runAsGroup": USER},
             "terminationGracePeriodSeconds": DRAIN_SECONDS,
-            "containers": [container | fields],
+            "containers": [container],
         }
-        tolerations = [{"key": "nvidia.com/gpu", "operator": "Exists"}]
-        return {"spec": spec | ({"tolerations": tolerations} if gpus else {})}
+        return {"spec": fields | scheduling(spec.platform, gpus)}
 
-    ports = {"gcs-server": 6379, "dashboard": 8265, "serve": PORT}
-    head = pod(2, 6, ports=[{"name": name, "containerPort": at} for name, at in ports.items()])
+    serving = {"serve": PORT}  # Without a port of this name, KubeRay probes 8000.
+    head = pod(2, 6, 0, {"gcs-server": 6379, "dashboard": 8265} | serving)
+    surge = math.ceil(spec.max_replicas / 5) if spec.can_surge else 0
     workers = {
         "groupName": "replicas",
-        "minReplicas": order.replicas,
-        "maxReplicas": order.max_replicas + math.ceil(order.max_replicas / 5),
+        "minReplicas": spec.replicas,
+        "maxReplicas": spec.max_replicas + surge,
         "rayStartParams": {"object-store-memory": str(2**30)},
-        "template": pod(needs.cores, needs.memory_gib + _RAYS_OWN_GIB, needs.gpus),
+        "template": pod(needs.cores, needs.memory_gib + _RAYS_OWN_GIB, needs.gpus, serving),
     }
     cluster = {
         "rayVersion": VERSION,
@@ -161,6 +186,6 @@ def _service(order: Order, image: str, secret: str) -> dict[str, Any]:
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayService",
-        "metadata": {"name": order.name},
+        "metadata": {"name": spec.name},
         "spec": {"serveConfigV2": yaml_text(config), "rayClusterConfig": cluster},
     }

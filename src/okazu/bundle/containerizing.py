@@ -15,9 +15,12 @@ from typing import Any
 import bentoml
 
 from okazu.bentoml_internals import construct_containerfile, enable_buildkit
-from okazu.bundle.building import bentoml_errors
+from okazu.bundle.building import bentoml_errors, build_bento, find_bento
+from okazu.bundle.nvidia import PROGRAMS
 from okazu.bundle.payload import source_folder
+from okazu.bundle.platforms import ARM, X86, image_platform, own_platform
 from okazu.errors import OkazuError
+from okazu.progress import note
 from okazu.store.contents import Contents
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
@@ -35,6 +38,42 @@ HEALTH_CHECK = (
 
 
 def containerize(
+    project: Path,
+    tag: str | None,
+    images: Sequence[str],
+    backend: str,
+    platform: str | None,
+    opts: Sequence[str],
+) -> tuple[str, str]:
+    """The Bento's tag and the image's. With no tag, it builds a Bento first."""
+    options = backend_options(opts, platform)
+    bento = find_bento(tag) if tag else build_bento(project)
+    images = images or [str(bento.tag)]
+    _build(bento, backend, images, options)
+    return str(bento.tag), images[0]
+
+
+def backend_options(opts: Sequence[str], platform: str | None) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, equals, value in (each.lstrip("-").partition("=") for each in opts):
+        key = key.replace("-", "_")
+        options[key] = [*options.get(key, ()), value] if equals else True
+    if options.keys() & {"platform", "arch", "all_platforms"}:
+        if platform:
+            raise OkazuError("Both --platform and --opt name a platform. Give only one of them.")
+        return options
+    chosen = image_platform(platform)
+    if chosen != own_platform():
+        note(
+            f"Building for {chosen} under emulation, which is slow. To run the image on this "
+            f"machine, give --platform {own_platform()}."
+        )
+    elif chosen == ARM and not platform:
+        note(f"Building for {ARM}, like this machine. For an x86 server, give --platform {X86}.")
+    return options | {"platform": [chosen]}
+
+
+def _build(
     bento: bentoml.Bento, backend: str, tags: Sequence[str], options: dict[str, Any]
 ) -> None:
     Contents.of(source_folder(bento)).check(Store.open())
@@ -62,7 +101,8 @@ def containerize(
         ).returncode:
             raise OkazuError(
                 f"{backend} failed, for the cause above. Check that it is running, and can reach "
-                "the base image and the package indexes."
+                "the base image and the package indexes. An `exec format error` means that it "
+                "cannot emulate the --platform: install QEMU, or build on such a machine."
             )
 
 
@@ -91,6 +131,9 @@ def _rearranged(context: Path, text: str) -> str:
     for path in sorted(context.iterdir()):
         if not path.name.startswith("layer-"):
             copies.append(f"COPY --chown=bentoml:bentoml {json.dumps([path.name, path.name])}\n")
-    start = Contents.of(context / "src").needs.start_seconds
-    health = f"HEALTHCHECK --start-period={start}s --interval=10s CMD {json.dumps(HEALTH_CHECK)}\n"
-    return text.replace(_LAST_COPY, "".join(copies)) + "\n" + health
+    needs = Contents.of(context / "src").needs
+    timing = f"--start-period={needs.start_seconds}s --interval=10s"
+    ending = [f"HEALTHCHECK {timing} CMD {json.dumps(HEALTH_CHECK)}\n"]
+    if needs.gpus:  # For nvidia-smi. A Bento's envs can replace PATH, but cannot add to it.
+        ending.append(f"ENV PATH=${{PATH}}:{PROGRAMS}\n")
+    return text.replace(_LAST_COPY, "".join(copies)) + "\n" + "".join(ending)

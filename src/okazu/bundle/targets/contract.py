@@ -1,0 +1,87 @@
+"""What a deployment target is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import yaml
+
+from okazu.bundle.exports import Export
+from okazu.bundle.platforms import X86
+from okazu.store.contents import Needs
+
+LOOPBACK, PORT = "127.0.0.1", 3000
+DRAIN_SECONDS = 300
+KEY = "OKAZU_API_KEY"
+USER = 1034  # BentoML's
+# The settings that go along. Not the keys, which no file holds, nor the paths, which are local.
+FORWARDED_SETTINGS = (
+    "models", "engine", "rate_limit", "max_queue", "queue_timeout", "hang_timeout", "max_resident",
+    "max_new_tokens", "temperature", "log_format", "patience",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class DeploySpec:
+    """What to deploy: the Bento's facts, and the command's options with their defaults."""
+
+    name: str
+    bento: str
+    service: str
+    image: str
+    needs: Needs
+    replicas: int
+    max_replicas: int
+    platform: str = X86
+    is_named: bool = False
+    """Whether the user gave the name, and so may mean to replace what has it."""
+    spare_gpu: bool = False
+    own_routes: tuple[str, ...] = ()
+    """The methods that the user added to service.py."""
+    secret: str | None = None
+    cluster: str | None = None
+    address: str | None = None
+    export: Export | None = None
+    host: str = LOOPBACK
+    port: int = PORT
+
+    @property
+    def can_surge(self) -> bool:
+        """Whether an update may count on room for one more replica."""
+        return self.spare_gpu or not self.needs.gpus
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: Mapping[str, str]
+    steps: Sequence[str]
+    """The commands to run next, in the folder of the files."""
+    notes: Sequence[str] = ()
+    """What to know before running them."""
+
+
+@dataclass(frozen=True)
+class Target:
+    plan: Callable[[DeploySpec], Plan]
+    options: tuple[str, ...]
+    """Those that it takes besides name and replicas. With storage, the Bento is exported there."""
+    pulls_image: bool = False
+    """Whether the image must be in a registry."""
+    cpu_replicas: int = 1
+    """The default for a Bento that needs no GPU."""
+    deploy: Callable[[DeploySpec], str | None] | None = None
+    """It returns a sentence on where the deployment is, or None to leave the steps to the user."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def yaml_text(*documents: object) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=100)
