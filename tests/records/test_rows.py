@@ -145,6 +145,10 @@ def test_one_word_above_a_lone_column_is_a_title(read):
     assert read("a.csv", "Export\ntext\nwhy")[0].fields == {"text": "why"}
 
 
+def test_a_row_of_separators_is_blank_below_a_lone_column_too(read):
+    assert prompts_of(read("a.csv", "prompt\n,\na")) == [(3, "a")]
+
+
 def test_the_first_row_does_not_displace_the_header(read):
     assert prompts_of(read("a.csv", "prompt\nList audio, text")) == [(2, "List audio, text")]
     assert prompts_of(read("a.csv", "prompt,kind (new)\nwhy,question")) == [(2, "why")]
@@ -192,6 +196,7 @@ def test_a_row_is_named_by_its_number_where_its_line_would_not_tell(read, conten
         ('[{"prompt": "a"}, {"prompt" "b"}]', ", record 2: This is not valid JSON"),
         ('{\n"prompt": "a"\n}\n{\n"prompt" "b"\n}', ":4: This is not valid JSON"),
         ('[\n{"prompt": "a"}\n]\n{"prompt": "b"}', ":4: The file goes on after its list"),
+        ('// Prompts\n[\n{"prompt": "a"}\n]', ":1: This is not valid JSON"),
     ],
 )
 def test_broken_json_that_hides_where_the_rows_end_refuses_the_file(read, content, message):

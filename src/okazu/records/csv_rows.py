@@ -71,12 +71,14 @@ def csv_rows(path: Path, file: TextIO, header: Line, limit: int) -> Iterator[Row
             lines.give_back()
             yield Row(line, problem=f"A quote in this row is not closed where its cell ends. {fix}")
             continue
+        if not any(cell.strip() for cell in cells):
+            continue
         if len(names) == 1 < len(cells):  # With one column, nothing tells the separator.
             cells = ["".join(lines.taken).removesuffix("\n")]
         if any(cell.strip() for cell in cells[len(names) :]):
             cause = f"This row has {len(cells)} cells, but the header has {len(names)}."
             yield Row(line, problem=f"{cause} {fix}")
-        elif any(cell.strip() for cell in cells):
+        else:
             yield row_of(line, dict(zip(names, cells, strict=False)))
 
 

@@ -162,15 +162,16 @@ def _unlisted(path: Path, scanner: _Scanner, limit: int, *, is_indented: bool) -
     is_first = True
     while scanner.skip(_BETWEEN):
         line = scanner.line
-        # A table that is stored by columns is one value, and has no rows until it is read whole.
-        most = MAX_BYTES if is_first and path.suffix.lower() == ".json" else limit
+        # The first value may be the whole file, as a table that is stored by columns is.
+        may_be_all = is_first and path.suffix.lower() == ".json"
+        most = MAX_BYTES if may_be_all else limit
         try:
             value = scanner.value(most)
             if scanner.skip(_BLANKS) not in ("\n{[" if isinstance(value, dict | list) else "\n"):
                 raise _Broken("more text follows the value")
         except (_Broken, _TooLong) as error:
             row = _problem(error, line, most)
-            if is_indented:  # The next line is a part of the same record.
+            if is_indented or may_be_all:  # The next line may be a part of the same record.
                 raise OkazuError(f"{row.place(path)}: {row.problem}") from None
             scanner.skip(_REST_OF_LINE)
             yield row
