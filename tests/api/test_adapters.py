@@ -45,6 +45,7 @@ def test_nothing_leaks_between_adapters_on_one_shared_prompt(server, expected):
         list(pool.map(check, models))
 
 
+@pytest.mark.fake_too
 def test_models_are_listed_with_their_parent(server):
     listed = {model.id: model.parent for model in server.client.models.list()}
     assert listed == {"smollm2": None} | dict.fromkeys(["cron", "support", *DECLARED], "smollm2")

@@ -39,6 +39,7 @@ def test_a_stream_gives_the_same_text_and_usage(server):
     assert whole.usage.total_tokens == whole.usage.prompt_tokens + whole.usage.completion_tokens
 
 
+@pytest.mark.fake_too
 def test_each_chunk_has_the_usage_so_far_when_asked(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = list(server.ask("cron", CRON_PROMPT, stream=True, stream_options=options))
@@ -47,10 +48,12 @@ def test_each_chunk_has_the_usage_so_far_when_asked(server):
     assert len({chunk.usage.prompt_tokens for chunk in chunks}) == 1
 
 
+@pytest.mark.fake_too
 def test_every_chunk_has_a_choice_unless_usage_is_asked_for(server):
     assert {len(chunk.choices) for chunk in server.ask("cron", CRON_PROMPT, stream=True)} == {1}
 
 
+@pytest.mark.fake_too
 def test_max_completion_tokens_cuts_the_answer(server):
     reply = server.ask("smollm2", STORY, max_tokens=None, max_completion_tokens=3)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (3, "length")
@@ -84,6 +87,7 @@ def test_n_gives_different_choices_and_counts_the_prompt_once(server):
     )
 
 
+@pytest.mark.fake_too
 def test_logprobs_cover_the_answer_with_the_likeliest_first(server):
     choice = server.ask("smollm2", STORY, max_tokens=5, logprobs=True, top_logprobs=3).choices[0]
     assert "".join(token.token for token in choice.logprobs.content) == choice.message.content

@@ -36,6 +36,7 @@ def texts_by_dialect(server, model, prompt, stop):
     yield "".join(chunk["text"] for chunk in chunks)
 
 
+@pytest.mark.fake_too
 @pytest.mark.long
 @settings(max_examples=3)
 @example(model="smollm2", unit=["🦊", "狐"], stop=[])
@@ -66,6 +67,7 @@ def test_generate_answers_in_both_shapes(server):
     assert both["completion"] == [" Paris", " three"]
 
 
+@pytest.mark.fake_too
 def test_a_beam_search_is_real_or_refused(server):
     body = {"prompt": "Once upon a", "use_beam_search": True, "n": 3, "max_tokens": 4}
     reply = server.call("POST", "/generate", body | {"temperature": 0})

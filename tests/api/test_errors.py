@@ -1,6 +1,5 @@
 import json
 
-import httpx
 import openai
 import pytest
 
@@ -15,6 +14,7 @@ def shaped(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
+@pytest.mark.fake_too
 def test_an_unknown_model_is_refused_with_the_nearest_name(server):
     with pytest.raises(openai.NotFoundError, match=r"Did you mean support\?") as caught:
         server.ask("suport", "Hello")
@@ -23,6 +23,7 @@ def test_an_unknown_model_is_refused_with_the_nearest_name(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("words", [600, 100_000])
+@pytest.mark.fake_too
 def test_a_prompt_past_the_context_is_refused_with_the_fix(server, stream, words):
     with pytest.raises(openai.BadRequestError, match=r"512.*Shorten the prompt") as caught:
         server.ask("cron", "word " * words, stream=stream, max_tokens=None)
@@ -66,8 +67,9 @@ def test_an_answer_with_no_length_ends_at_the_context(server):
         ({"temperature": float("nan")}, "not valid JSON"),
     ],
 )
+@pytest.mark.fake_too
 def test_a_bad_field_gets_a_400_that_names_it(server, fields, message):
-    reply = httpx.post(f"{server.url}/v1/chat/completions", content=json.dumps(HELLO | fields))
+    reply = server.call("POST", "/v1/chat/completions", content=json.dumps(HELLO | fields))
     assert reply.status_code == 400, reply.text
     assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
     assert message in reply.json()["error"]["message"]
@@ -87,8 +89,9 @@ def test_a_bad_field_gets_a_400_that_names_it(server, fields, message):
     ],
     ids=range(8),
 )
+@pytest.mark.fake_too
 def test_a_bad_request_gets_openais_error_shape(server, method, route, body, status):
-    reply = httpx.request(method, server.url + route, content=body)
+    reply = server.call(method, route, content=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (status, "invalid_request_error")
 
 
@@ -99,8 +102,7 @@ def test_a_schema_that_the_engine_cannot_follow_is_refused(server):
         server.ask("cron", "Hello", **shaped({"$ref": "#/$defs/none"}))
 
 
+@pytest.mark.fake_too
 def test_a_bom_nulls_and_no_model_are_accepted(server):
     body = json.dumps(HELLO | {"stop": None, "audio": None, "user": "u"}).encode("utf-8-sig")
-    assert (
-        httpx.post(f"{server.url}/v1/chat/completions", content=body).json()["model"] == "smollm2"
-    )
+    assert server.call("POST", "/v1/chat/completions", content=body).json()["model"] == "smollm2"

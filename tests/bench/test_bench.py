@@ -9,8 +9,9 @@ from okazu.bench.figures import Level, highest_within
 from okazu.bench.load import Load
 from okazu.bench.running import levels_of
 from okazu.bench.sending import Timing
-from tests.harness.processes import okazu, refusal, serving
-from tests.harness.projects import example_project
+from tests.harness.commands import okazu, refusal
+from tests.harness.inprocess import hosting
+from tests.harness.stubs import stub_project
 
 
 def test_a_load_follows_its_seed_its_spreads_its_rate_and_its_mix():
@@ -46,13 +47,14 @@ def test_the_figures_are_as_defined_and_leave_failures_out():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, entries, fake):
-    project = example_project(tmp_path_factory.mktemp("bench"))
-    with serving(project, FAKE_TOKEN_SECONDS=0.01, OKAZU_API_KEY="key", **fake) as server:
+def server(tmp_path_factory):
+    project = stub_project(tmp_path_factory.mktemp("bench"))
+    with hosting(project, FAKE_TOKEN_SECONDS=0.01, OKAZU_API_KEY="key") as server:
         yield server
 
 
-def test_runs_are_written_for_llmperfs_readers_and_drawn_together(server, tmp_path):
+@pytest.mark.parametrize("plot", [False, pytest.param(True, marks=pytest.mark.real)])
+def test_runs_are_written_for_llmperfs_readers_and_drawn_together(server, tmp_path, plot):
     command = [tmp_path, "bench", server.url, "--output", "5", "--label", "a", "--json"]
     assert "Set OKAZU_API_KEY" in refusal(*command)
     first = okazu(
@@ -68,6 +70,7 @@ def test_runs_are_written_for_llmperfs_readers_and_drawn_together(server, tmp_pa
     )
     assert json.loads(first.stdout)["highest_within_target"] == 4
     assert server.metric("okazu_requests_total", adapter="support") > 0
+    command += [] if plot else ["--no-plot"]
     okazu(
         *command, "--rate", 50, "-n", 5, "--chat", "--max-ttft", 1e-6, status=1, OKAZU_API_KEY="key"
     )
@@ -76,4 +79,5 @@ def test_runs_are_written_for_llmperfs_readers_and_drawn_together(server, tmp_pa
     assert summary["results_number_output_tokens_quantiles_p99"] == 5
     [row] = csv.DictReader((tmp_path / "bench/a-2.csv").read_text().splitlines())
     assert (row["rate"], row["requests"], row["errors"]) == ("50.0", "5", "0")
-    assert (tmp_path / "bench/plot.png").read_bytes().startswith(b"\x89PNG")
+    pictures = [file.read_bytes()[:4] for file in tmp_path.glob("bench/plot.png")]
+    assert pictures == [b"\x89PNG"] * plot

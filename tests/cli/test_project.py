@@ -4,22 +4,25 @@ import shutil
 import pytest
 
 from okazu.host.hardware import cpu_flags
+from okazu.store.entries import Store
+from tests.harness import commands
 from tests.harness.processes import BENTOML, okazu, refusal, run
 from tests.harness.projects import ROOT, append
+from tests.harness.stubs import write_adapter, write_model
 
 
-def listed(project, **env):
+def listed(project, okazu=okazu, **env):
     return {e["name"]: e for e in json.loads(okazu(project, "list", "--json", **env).stdout)}
 
 
 def test_init_writes_the_example_project_and_overwrites_nothing(tmp_path):
-    okazu(tmp_path, "init", "new")
+    commands.okazu(tmp_path, "init", "new")
     project = tmp_path / "new"
     assert (project / "service.py").read_text() == (ROOT / "service.py").read_text()
-    assert {"smollm2", "support", "cron"} <= listed(project).keys()
-    assert "(not prepared)" in okazu(project, "list").stdout
+    assert {"smollm2", "support", "cron"} <= listed(project, commands.okazu).keys()
+    assert "(not prepared)" in commands.okazu(project, "list").stdout
     append(project / "service.py", "# mine")
-    okazu(project, "init")
+    commands.okazu(project, "init")
     assert (project / "service.py").read_text().endswith("# mine\n")
 
 
@@ -52,9 +55,51 @@ def test_add_reads_the_kind_from_the_source_and_remove_undoes_it(tmp_path, tiny)
     assert (source / "adapter_model.safetensors").exists()
 
 
-def test_a_failed_add_leaves_no_declaration(project, tiny):
-    assert "hidden size 64" in refusal(project, "add", tiny / "plain")
-    assert "plain" not in listed(project)
+def test_gguf_files_are_added_listed_shown_and_removed(tmp_path, fake):
+    def command(*arguments):
+        return commands.okazu(tmp_path, *arguments, **fake).stdout
+
+    command("init", "--empty")
+    write_model(tmp_path / "Own Model.gguf", "q8_0")
+    write_adapter(tmp_path / "own-lora.gguf", rank=8)
+    command("add", "Own Model.gguf")
+    command("add", "own-lora.gguf")
+    items = listed(tmp_path, commands.okazu, **fake)
+    assert {name: (item["kind"], item["weights"]) for name, item in items.items()} == {
+        "own-model": ("model", "q8_0"),
+        "own-lora": ("adapter", "rank 8"),
+    }
+    assert items["own-model"]["tag"] in command("show", "own-lora")
+    for name in ("own-lora", "own-model"):
+        command("remove", name)
+        assert not Store.open().has(items[name]["tag"])
+    assert listed(tmp_path, commands.okazu) == {} and (tmp_path / "own-lora.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["add", "wide.gguf"], "hidden size 128"),
+        (["add", "cut.gguf"], "not a complete GGUF file"),
+        (["add", "./none.gguf"], "does not exist"),
+        (["add", "adapters/cron.gguf"], "already exists"),
+        (["add", "stub-q8", "--quantize", "q4_0"], "stub-q8"),
+        (["remove", "stub"], "Remove those first"),
+        (["remove", "crom"], "Did you mean cron?"),
+        (["show", "crom"], "Did you mean cron?"),
+        (["prepare", "stub-q5"], "Did you mean stub-q"),
+        (["live", "list"], "Set OKAZU_ADMIN_KEY"),
+    ],
+    ids=range(10),
+)
+def test_a_refused_command_names_its_cause_and_changes_no_declaration(
+    stub, fake, arguments, message
+):
+    write_adapter(stub / "wide.gguf", hidden=128)
+    (stub / "cut.gguf").write_bytes((stub / "models/stub.gguf").read_bytes()[:100])
+    before = {file: file.read_text() for file in stub.glob("*/*.yaml")}
+    assert message in commands.refusal(stub, *arguments, **fake)
+    assert {file: file.read_text() for file in stub.glob("*/*.yaml")} == before
 
 
 def test_doctor_shows_the_instructions_that_llama_server_uses(project):
@@ -73,8 +118,8 @@ def test_doctor_shows_the_instructions_that_llama_server_uses(project):
     "arguments", [["nonsense"], ["serve", "--engine", "tgi"], ["show"], ["query"]]
 )
 def test_bad_usage_exits_with_2(tmp_path, arguments):
-    assert "Usage:" in okazu(tmp_path, *arguments, status=2).stderr
+    assert "Usage:" in commands.okazu(tmp_path, *arguments, status=2).stderr
 
 
-def test_a_bad_setting_is_named(project):
-    assert refusal(project, "prepare", OKAZU_MAX_QUEUE="many").startswith("OKAZU_MAX_QUEUE: ")
+def test_a_bad_setting_is_named(stub):
+    assert commands.refusal(stub, "prepare", OKAZU_MAX_QUEUE="many").startswith("OKAZU_MAX_QUEUE: ")

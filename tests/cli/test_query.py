@@ -6,7 +6,7 @@ from okazu.engines.installs.environments import tools_python
 from okazu.engines.installs.llamacpp import llama_server, llama_source
 from okazu.host.hardware import Hardware
 from okazu.settings import load_settings
-from tests.harness.processes import free_port, okazu, refusal, serving
+from tests.harness.processes import okazu, serving
 from tests.harness.projects import BASE, CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT
 
 KEY = {"OKAZU_API_KEY": "secret"}
@@ -41,9 +41,3 @@ def test_chat_switches_models_and_goes_on_after_an_error(url):
     assert "Did you mean cron?" in done.stderr
     assert f"cron> {CRON}\n" in done.stdout
     assert f"support> {json.dumps(TICKET)}\n" in done.stdout
-
-
-def test_query_says_why_it_got_no_answer(url):
-    assert "API key is missing" in refusal(None, "query", "Hi", "--url", url)
-    nobody = f"127.0.0.1:{free_port()}"
-    assert "Start `okazu serve`" in refusal(None, "query", "Hi", "--url", nobody)

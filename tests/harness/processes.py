@@ -45,7 +45,10 @@ def okazu(folder, *arguments, **options):
 
 def refusal(folder, *arguments, **env):
     """The one error of a command that must fail."""
-    stderr = okazu(folder, *arguments, status=1, **env).stderr
+    return only_error(okazu(folder, *arguments, status=1, **env).stderr)
+
+
+def only_error(stderr):
     assert f"\n{stderr}".count("\nError: ") == 1, stderr
     return stderr.partition("Error: ")[2]
 
@@ -83,6 +86,16 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def samples_in(metrics, name):
+    families = text_string_to_metric_families(metrics)
+    return [each for family in families for each in family.samples if each.name == name]
+
+
+def total(samples, **labels):
+    assert samples, "there is no such metric"
+    return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
 
 class Server:
@@ -145,13 +158,10 @@ class Server:
         return reply
 
     def samples(self, name):
-        families = text_string_to_metric_families(self.call("GET", "/metrics").text)
-        return [each for family in families for each in family.samples if each.name == name]
+        return samples_in(self.call("GET", "/metrics").text, name)
 
     def metric(self, name, **labels):
-        samples = self.samples(name)
-        assert samples, f"there is no {name}"
-        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+        return total(self.samples(name), **labels)
 
     def ready(self):
         assert self.process.poll() is None, self.log

@@ -23,22 +23,22 @@ _TYPES = {
 }
 
 
-def stub_project(folder):
-    declare(folder, models_stub="source: ./stub.gguf\ndefault: true\n")
+def stub_project(folder, model="stub"):
+    declare(folder, **{f"models_{model}": f"source: ./{model}.gguf\ndefault: true\n"})
     shutil.copy(ROOT / "bentofile.yaml", folder)
-    write_model(folder / "models/stub.gguf")
-    for name, weight_type in (("stub-q4", "q4_0"), ("stub-q8", "q8_0")):
+    write_model(folder / f"models/{model}.gguf")
+    for name, weight_type in ((f"{model}-q4", "q4_0"), (f"{model}-q8", "q8_0")):
         write_model(folder / f"models/{name}.gguf", weight_type)
-        (folder / f"models/{name}.yaml").write_text(f"base: stub\nsource: ./{name}.gguf\n")
+        (folder / f"models/{name}.yaml").write_text(f"base: {model}\nsource: ./{name}.gguf\n")
     for name in ("cron", "support"):
-        add_adapter(folder, name)
+        add_adapter(folder, name, base=model)
     return folder
 
 
-def add_adapter(project, name, declared=""):
-    """An adapter of `stub` with weights of its own. `declared` is more YAML for its file."""
+def add_adapter(project, name, declared="", base="stub"):
+    """An adapter with weights of its own. `declared` is more YAML for its file."""
     write_adapter(project / f"adapters/{name}.gguf", seed=zlib.crc32(name.encode()))
-    text = f"base: stub\nsource: ./{name}.gguf\n{declared}\n"
+    text = f"base: {base}\nsource: ./{name}.gguf\n{declared}\n"
     (project / f"adapters/{name}.yaml").write_text(text)
 
 
@@ -70,6 +70,14 @@ def _write(writer):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def unread_checkpoint(folder):
+    """It passes for a transformers model until a job opens it."""
+    folder.mkdir()
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (folder / name).write_text("{}")
+    return folder
 
 
 def fake_program(folder, **variables):

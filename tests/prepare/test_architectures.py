@@ -4,6 +4,7 @@ import pytest
 
 from okazu.catalog.project import Catalog
 from okazu.catalog.sources import HubSource
+from tests.harness import commands
 from tests.harness.processes import okazu, serving, with_torch
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
@@ -49,7 +50,7 @@ def test_a_real_model_with_no_chat_template_completes_and_verifies(
 
 
 def test_a_ready_declaration_is_inert_until_it_is_moved_up(tmp_path):
-    okazu(tmp_path, "init")
+    commands.okazu(tmp_path, "init")
     before = set(Catalog.load(tmp_path).models)
     for file in (tmp_path / "models/ready").iterdir():
         shutil.copy(file, tmp_path / "models")

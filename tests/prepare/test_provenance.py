@@ -2,8 +2,11 @@ import pytest
 
 from okazu.catalog.project import Catalog
 from okazu.prepare.provenance import recorded_base, same_name
+from okazu.prepare.sources.gguf_file import GgufFile
 from okazu.store.entries import Store
+from okazu.store.manifest import Description
 from tests.harness.projects import BASE, declare
+from tests.harness.stubs import write_model
 
 
 @pytest.mark.parametrize(
@@ -21,6 +24,18 @@ from tests.harness.projects import BASE, declare
 )
 def test_a_re_upload_or_a_path_keeps_a_models_name_and_a_sibling_does_not(recorded, same):
     assert same_name(recorded, "meta-llama/Llama-3.1-8B-Instruct") == same
+
+
+@pytest.fixture(scope="module")
+def root():
+    """An unquantized model's entry, of which only the digests and the format count here."""
+
+    def make(draft):
+        write_model(draft / "model.safetensors")
+        facts = GgufFile(draft / "model.safetensors").model_facts()
+        return Description(model=facts.model_copy(update={"format": "transformers"}))
+
+    return Store.open().ensure("recorded", "model", {}, make)
 
 
 @pytest.mark.parametrize(
@@ -43,11 +58,10 @@ def test_a_re_upload_or_a_path_keeps_a_models_name_and_a_sibling_does_not(record
     ids=range(13),
 )
 def test_a_recorded_base_is_judged_only_by_what_it_proves(
-    tmp_path, entries, context, source, recorded, verdict
+    tmp_path, root, context, source, recorded, verdict
 ):
     (tmp_path / "a/final").mkdir(parents=True)
     (tmp_path / "a/final/model.safetensors").write_text("other weights")
     base = Catalog.load(declare(tmp_path, models_m=f"source: {source}")).models["m"]
-    root = Store.open().get(f"smollm2:{entries['smollm2'].name}")
     recorded = recorded and recorded.format(weights=root.path, folder=tmp_path)
     assert recorded_base(recorded, base, root, context)[0] == verdict

@@ -4,8 +4,10 @@ import pytest
 
 from okazu.engines.table import ENGINES, choose_engine
 from okazu.host.hardware import Hardware
+from tests.harness import commands
 from tests.harness.processes import okazu, refusal, serving, with_torch
 from tests.harness.projects import CRON_PROMPT, ROOT, TICKET_PROMPT, append, declare
+from tests.harness.stubs import unread_checkpoint
 
 full = pytest.mark.full
 
@@ -45,16 +47,17 @@ def test_gptq_warns_of_thin_calibration_and_records_its_lineage(tmp_path, tiny):
     assert entry["model"]["calibration"] == "5 tokens of few.txt"
 
 
-def test_an_engine_that_cannot_run_a_variant_is_refused_before_it_is_made(project):
-    declare(project, models_nf4="base: smollm2\nquantize: bnb-nf4\nengine: llamacpp")
-    done = okazu(project, "prepare", "nf4", status=1)
+def test_an_engine_that_cannot_run_a_variant_is_refused_before_it_is_made(tmp_path):
+    project = declare(tmp_path, models_m=f"source: {unread_checkpoint(tmp_path / 'source')}")
+    declare(project, models_nf4="base: m\nquantize: bnb-nf4\nengine: llamacpp")
+    done = commands.okazu(project, "prepare", "nf4", status=1)
     assert done.stderr.startswith("Error: models/nf4.yaml: llamacpp does not run bitsandbytes")
     assert f"Use the engine {engine_for('bitsandbytes')}" in done.stderr
 
 
-def test_quantized_weights_are_not_quantized_again(tmp_path, entries):
-    project = declare(tmp_path, models_m=f"source: {entries['smollm2-q8']}\nquantize: q4_0")
-    assert "already quantized (q8_0)" in refusal(project, "prepare")
+def test_quantized_weights_are_not_quantized_again(stub, fake):
+    declare(stub, models_m="source: ./stub-q8.gguf\nquantize: q4_0")
+    assert "already quantized (q8_0)" in commands.refusal(stub, "prepare", "m", **fake)
 
 
 @full

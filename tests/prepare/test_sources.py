@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.harness import commands
 from tests.harness.hub import COMMIT, TOKEN, hub
 from tests.harness.processes import free_port, okazu, refusal, serving
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT, append, declare
@@ -32,7 +33,7 @@ def test_a_missing_source_is_named_with_the_fix(tmp_path, fake, monkeypatch):
     nobody = f"http://127.0.0.1:{free_port()}"
     assert "cannot reach the Hub" in refusal(project, "prepare", HF_ENDPOINT=nobody)
     declare(project, models_m="source: ./none")
-    assert "models/none does not exist" in refusal(project, "prepare")
+    assert "models/none does not exist" in commands.refusal(project, "prepare")
 
 
 @pytest.mark.full

@@ -8,17 +8,23 @@ import psutil
 import pytest
 
 from okazu.prepare.jobs.prompts import answer_text, prompt_text
+from tests.harness import commands
 from tests.harness.processes import OKAZU, okazu, refusal, serving, until
 from tests.harness.projects import ROOT, append, declare
+from tests.harness.stubs import unread_checkpoint
 
 CRON_LINES = (ROOT / "adapters/cron.jsonl").read_text().splitlines(keepends=True)
 
 
+def with_data(folder, model):
+    rows = "".join(f"Item {index},ok\n" for index in range(40))
+    (folder / "data.csv").write_text(f"prompt,completion\n{rows}")
+    return declare(folder, models_tiny=f"source: {model}")
+
+
 @pytest.fixture
 def small(tmp_path, tiny):
-    rows = "".join(f"Item {index},ok\n" for index in range(40))
-    (tmp_path / "data.csv").write_text(f"prompt,completion\n{rows}")
-    return declare(tmp_path, models_tiny=f"source: {tiny / 'model'}")
+    return with_data(tmp_path, tiny / "model")
 
 
 def facts(project, name):
@@ -69,10 +75,11 @@ def test_only_the_answer_is_trained_on(template, answer):
     )
 
 
-def test_a_bad_record_is_reported_by_file_and_line_before_anything_starts(small):
-    append(small / "data.csv", "No answer")
-    done = okazu(small, "train", "data.csv", status=1)
-    assert done.stderr.startswith(f"Error: {small / 'data.csv'}:42: This record has no answer")
+def test_a_bad_record_is_reported_by_file_and_line_before_anything_starts(tmp_path):
+    project = with_data(tmp_path, unread_checkpoint(tmp_path / "source"))
+    append(project / "data.csv", "No answer")
+    done = commands.okazu(project, "train", "data.csv", status=1)
+    assert done.stderr.startswith(f"Error: {project / 'data.csv'}:42: This record has no answer")
 
 
 @pytest.mark.full

@@ -17,8 +17,10 @@ from okazu.settings import Rate
 from okazu.store.archives import pack
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
+from okazu.store.manifest import Description
 from tests.harness.processes import run, serving, until
-from tests.harness.projects import append, example_project
+from tests.harness.projects import append
+from tests.harness.stubs import stub_project
 from tests.harness.tools import environment
 
 OPEN = {"/livez", "/readyz", "/healthz", "/health"}
@@ -37,8 +39,8 @@ print(json.dumps(list(walk(bentoml.load(".").to_asgi().routes, ""))))
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, entries, fake):
-    project = example_project(tmp_path_factory.mktemp("guards"))
+def server(tmp_path_factory, fake):
+    project = stub_project(tmp_path_factory.mktemp("guards"))
     method = "\n    @bentoml.task\n    def double(self, x: int) -> int:\n        return 2 * x"
     append(project / "service.py", method)
     with serving(project, **KEYS, **fake) as server:
@@ -67,7 +69,7 @@ def test_every_route_of_the_real_app_is_closed_without_its_key(server):
         other = "first-key" if path.startswith("/admin/") else "admin-key"
         for method in methods:
             route = path.replace("{", "").replace("}", "")
-            bare = httpx.request(method, server.url + route).status_code
+            bare = httpx.request(method, server.url + route, verify=False).status_code
             statuses = bare, server.call(method, route, key=other).status_code
             assert statuses == ((200, 200) if path in OPEN else (401, 401)), (method, path)
     for key, status in (("second-key", 200), ("first", 401), (KEYS["OKAZU_API_KEY"], 401)):
@@ -80,10 +82,10 @@ def test_the_log_is_json_with_ids_and_without_prompts_or_keys(server):
     reply = server.call("POST", "/generate?key=first-key", body, key="second-key", headers=headers)
     assert reply.headers["X-Request-ID"] == "mine-1" and "my secret" in reply.text
     [line] = until(lambda: [each for each in server.log.splitlines() if "mine-1" in each])
-    wanted = {"model": "smollm2:cron", "status": 200, "key": 2, "completion_tokens": 16}
+    wanted = {"model": "stub:cron", "status": 200, "key": 2, "completion_tokens": 16}
     assert json.loads(line).items() >= wanted.items()
     assert "secret" not in server.log and "-key" not in server.log
-    labels = {"model": "smollm2", "adapter": "cron"}
+    labels = {"model": "stub", "adapter": "cron"}
     assert server.metric("okazu_completion_tokens_total", **labels) == 16
     for name in ("queue_wait", "time_to_first_token"):
         assert server.metric(f"okazu_{name}_seconds_count", **labels) == 1
@@ -140,6 +142,15 @@ def test_an_upload_with_more_than_plain_files_is_refused(server, content, messag
     assert reply.status_code == 400 and message in reply.text
 
 
+def in_peft_form(adapter, root):
+    def make(draft):
+        (draft / "adapter_model.safetensors").write_text("weights")
+        return Description(adapter=adapter.adapter.model_copy(update={"format": "peft"}))
+
+    store = Store.open()
+    return store.ensure("peft", "adapter", {}, make, parent=store.get(root))
+
+
 def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     def put(**body):
         reply = server.call("PUT", "/admin/adapters/new", body, key="admin-key")
@@ -148,15 +159,16 @@ def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     def upload(content):
         return server.call("POST", "/admin/entries", content=content, key="admin-key")
 
-    locked, buffer = Lock.of(server.project).models["smollm2"], io.BytesIO()
+    locked, buffer = Lock.of(server.project).models["stub"], io.BytesIO()
     entry = Store.open().get(locked.adapters["cron"].served)
     pack(entry, buffer)
     whole = buffer.getvalue()
-    assert "does not match its okazu.json" in upload(whole[:50_000] + b"x" + whole[50_001:]).text
+    tensor = entry.weights.read_bytes()[-64:]
+    assert "does not match its okazu.json" in upload(whole.replace(tensor, tensor[::-1])).text
     other = upload(whole.replace(entry.manifest.root.encode(), b"0" * 64)).json()
     assert "another base" in put(**other)[1]
-    assert "not in the form" in put(tag=locked.adapters["cron"].tag)[1]
-    assert "is not an adapter" in put(tag=locked.served)[1]
+    assert "not in the form" in put(tag=in_peft_form(entry, locked.root).tag)[1]
+    assert "is no adapter" in put(tag=locked.served)[1]
     assert put(tag=str(entry.path))[0] == put(tag=entry.tag, source="./cron")[0] == 400
     code = {"output": [{"function": "a.py:f"}], "code": {"a.py:f": "f = str"}}
     assert "is new code" in put(tag=entry.tag, behaviour=code)[1]

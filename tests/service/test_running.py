@@ -41,10 +41,6 @@ class TestOneServer:
             server.ask("support", "Count.", timeout=1, **ENDLESS)
         assert server.answer("cron", CRON_PROMPT, timeout=30) == CRON
 
-    def test_tools_are_refused_where_the_template_has_none(self, server):
-        with pytest.raises(openai.BadRequestError, match="has no place for tools"):
-            server.ask("cron", "Hi", tools=[{"type": "function", "function": {"name": "clock"}}])
-
     def test_a_killed_engine_fails_its_stream_and_comes_back_for_the_queue(self, server):
         stream = server.ask("support", "Count.", stream=True, **ENDLESS)
         next(stream)
@@ -54,27 +50,28 @@ class TestOneServer:
         assert server.answer("cron", CRON_PROMPT) == CRON
         assert httpx.get(f"{server.url}/readyz").status_code == 200
 
-
-@pytest.mark.parametrize(
-    ("number", "engine"),
-    [
-        (signal.SIGKILL, "llamacpp"),
-        (signal.SIGINT, "llamacpp"),
-        pytest.param(signal.SIGKILL, "vllm", marks=pytest.mark.full),
-    ],
-)
-def test_a_stopped_service_leaves_no_worker_or_engine(project, number, engine):
-    with serving(project, "--engine", engine) as server:
-        family = server.family()
-        assert len(family) >= 4
-        server.process.send_signal(number)
-        until(lambda: all(map(is_gone, family)))
-
-
-def test_sigterm_lets_an_answer_in_flight_finish(project):
-    with serving(project, "smollm2-q8") as server:
+    def test_sigterm_lets_an_answer_in_flight_finish(self, server):
+        """It ends the server, and so must stay the last."""
         stream = server.ask("cron", "Count.", stream=True, **ENDLESS | {"max_tokens": 150})
         next(stream)
         server.process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(30) == 0
+
+
+def assert_nothing_is_left_after(number, server):
+    family = server.family()
+    assert len(family) >= 4
+    server.process.send_signal(number)
+    until(lambda: all(map(is_gone, family)))
+
+
+def test_an_interrupted_service_leaves_no_worker_or_engine(stub, fake):
+    with serving(stub, **fake) as server:
+        assert_nothing_is_left_after(signal.SIGINT, server)
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=pytest.mark.full)])
+def test_a_killed_service_leaves_no_worker_or_engine(project, engine):
+    with serving(project, "--engine", engine) as server:
+        assert_nothing_is_left_after(signal.SIGKILL, server)

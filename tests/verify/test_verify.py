@@ -13,8 +13,9 @@ from okazu.settings import load_settings
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from okazu.verify.subjects import DEFAULT_TEXT
-from tests.harness.processes import okazu, refusal, run
-from tests.harness.projects import append, declare, example_project
+from tests.harness import commands
+from tests.harness.processes import okazu, run
+from tests.harness.projects import ROOT, append, declare, example_project
 
 full = pytest.mark.full
 
@@ -162,8 +163,10 @@ def test_a_wrecked_quantization_fails(project, entries, numbers):
     assert "FAILED" in okazu(project, "list").stdout
 
 
-def test_what_cannot_be_verified_is_refused_before_any_long_work(project):
-    assert "not a model with one of its adapters" in refusal(project, "verify", "cron:smollm2")
-    append(project / "adapters/cron-held-out.jsonl", "{}")
-    done = okazu(project, "verify", status=1)
+def test_what_cannot_be_verified_is_refused_before_any_long_work(stub):
+    assert "not a model with one of its adapters" in commands.refusal(stub, "verify", "cron:stub")
+    shutil.copy(ROOT / "adapters/cron-held-out.jsonl", stub / "adapters")
+    append(stub / "adapters/cron.yaml", "verify: {examples: cron-held-out.jsonl}")
+    append(stub / "adapters/cron-held-out.jsonl", "{}")
+    done = commands.okazu(stub, "verify", status=1)
     assert re.match(r"Error: adapters/cron.yaml: \S+cron-held-out.jsonl:51: ", done.stderr)
