@@ -104,9 +104,11 @@ def test_a_body_of_a_gigabyte_is_refused_early_in_bounded_memory(server, route, 
 
         key = "admin-key" if "admin" in route else "first-key"
         headers = {"Authorization": f"Bearer {key}", **length}
-        async with aiohttp.request(
-            "POST", server.url + route, data=body(), headers=headers
-        ) as reply:
+        # A kept connection: one that the server closes can be reset before its answer is read.
+        async with (
+            aiohttp.ClientSession(server.url) as session,
+            session.post(route, data=body(), headers=headers) as reply,
+        ):
             assert reply.status in (400, 413) and sent < 100
 
     assert growth(server, lambda: asyncio.run(send())) < 50e6
