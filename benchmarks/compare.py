@@ -17,7 +17,7 @@ import servers
 from servers import ADAPTERS
 
 from okazu.bench.load import Load, Spread
-from okazu.engines.vllm import CPU_ALLOCATOR
+from okazu.engines.vllm.command import CPU_ALLOCATOR
 from okazu.host.hardware import Hardware
 
 ONE = ADAPTERS[:1]

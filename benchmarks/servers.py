@@ -18,13 +18,14 @@ import psutil
 from okazu.bench.figures import Level
 from okazu.bench.load import Load, Spread
 from okazu.bench.sending import Target, send
-from okazu.engines import transformers, vllm
+from okazu.engines import transformers
 from okazu.engines.installs.environments import BUILD
 from okazu.engines.installs.folders import filled
 from okazu.engines.table import ENGINES
+from okazu.engines.vllm.command import ENTRY
 from okazu.host.child import OFFLINE, Child, run_tool
 from okazu.host.hardware import Hardware
-from okazu.runner.runner import served_model
+from okazu.runner.plan import served_model
 from okazu.settings import load_settings
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
@@ -99,7 +100,7 @@ def okazu(project, engine="llamacpp", **env):
 def same_flags(project, engine):
     """The engine alone, with all that okazu gives it but the socket."""
     model, hardware, port = served(project, engine), Hardware.detect(), _free_port()
-    launch = ENGINES[engine].engine.launch(model, hardware, project / "engine.sock")
+    launch = ENGINES[engine].launch(model, hardware, project / "engine.sock")
     args = list(launch.args)
     at = args.index(str(project / "engine.sock"))
     args[at - 1 : at + 1] = _address(port)
@@ -147,7 +148,7 @@ def packaged_llama_server():
 
 def vllm_server(project, flags="", **env):
     model, port = served(project, "vllm"), _free_port()
-    command = [_program("vllm"), "-P", "-m", vllm.ENTRY, "--model", model.weights, *_address(port)]
+    command = [_program("vllm"), "-P", "-m", ENTRY, "--model", model.weights, *_address(port)]
     command += ["--enable-lora", "--lora-modules", *(f"{a.name}={a.path}" for a in model.adapters)]
     return _peer([*command, *flags.split()], _VLLM | env, port, lambda name: {"model": name})
 
@@ -178,7 +179,7 @@ def served(project, engine):
 
 
 def _program(engine):
-    return ENGINES[engine].engine.install(load_settings(), Hardware.detect())
+    return ENGINES[engine].install(load_settings(), Hardware.detect())
 
 
 def _address(port):

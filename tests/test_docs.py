@@ -9,7 +9,8 @@ import pytest
 from okazu.catalog.declarations import AdapterDeclaration, ModelDeclaration
 from okazu.catalog.sections import AdapterChecks, ModelChecks, Training
 from okazu.cli import main
-from okazu.engines.table import ENGINES, Need
+from okazu.engines.engine import Need
+from okazu.engines.table import ENGINES
 from okazu.settings import Settings
 from tests.harness.projects import ROOT
 

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Never
@@ -13,7 +14,7 @@ Report = Callable[[int, int], None]
 
 _UNMEASURED = "{desc} [{elapsed}]"
 _MEASURED = "{desc} {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
-_LOG_SECONDS = 30
+_LOG_SECONDS = 15
 _keepers: list[list[str]] = []
 
 
@@ -44,7 +45,7 @@ def step(description: str, *, shown: bool = True) -> Iterator[Report]:
         return
     note(f"{description} ...")
     bar: tqdm[Never] = tqdm(desc=description, leave=False, disable=None, bar_format=_UNMEASURED)
-    finished = threading.Event()
+    finished, began = threading.Event(), time.monotonic()
 
     def report(done: int, total: int) -> None:
         bar.bar_format, bar.total, bar.n = _MEASURED, total, done
@@ -53,8 +54,9 @@ def step(description: str, *, shown: bool = True) -> Iterator[Report]:
         while not finished.wait(_LOG_SECONDS if bar.disable else 0.2):
             if not bar.disable:
                 bar.refresh()
-            elif bar.total:
-                note(f"{description}: {bar.n / bar.total:.0%}")
+            else:
+                done = f"{bar.n / bar.total:.0%}" if bar.total else "still running"
+                note(f"{description}: {done} after {time.monotonic() - began:.0f} s")
 
     painter = threading.Thread(target=draw, daemon=True)
     painter.start()

@@ -3,12 +3,13 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from okazu.errors import OkazuError, did_you_mean
+from okazu.registry import ENGINE_MODULES
 
 IMAGE_HOME = Path("/opt/okazu-engines")
 """Where the image of a Bento has its engines."""
@@ -55,9 +56,10 @@ def _in_image(program: str) -> Path | None:
     return IMAGE_HOME / program if os.access(IMAGE_HOME / program, os.X_OK) else None
 
 
-EngineName = Annotated[
-    Literal["vllm", "llamacpp", "transformers"], BeforeValidator(_engine_spelling)
-]
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Annotated[Literal[*ENGINE_MODULES], BeforeValidator(_engine_spelling)]
 _List = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
 _Path = Annotated[Path, AfterValidator(_absolute)]
 

@@ -4,13 +4,19 @@ from pathlib import Path
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import ServedAdapter, ServedModel
-from okazu.host.hardware import Gpu, Hardware
+from okazu.host.gpus import Gpu
+from okazu.host.hardware import Hardware
 from okazu.store.manifest import ModelFacts
 
 GIB = 2**30
 SOCKET = Path("/run/okazu/engine.sock")
 CPU = Hardware(cores=(0, 1, 2, 3), memory=64 * GIB, cpu_flags=frozenset({"avx2"}))
-GPUS = Hardware(CPU.cores, CPU.memory, CPU.cpu_flags, (Gpu("H100", 80 * GIB),) * 2)
+GPUS = Hardware(
+    CPU.cores,
+    CPU.memory,
+    CPU.cpu_flags,
+    tuple(Gpu("H100", 80 * GIB, 72 * GIB, (9, 0), str(index)) for index in range(2)),
+)
 
 
 def model(ranks=(), template=None, **options):

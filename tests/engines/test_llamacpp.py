@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from okazu.engines import llamacpp, transformers
-from okazu.engines.sizing import cache_plan, shares
+from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
 from okazu.errors import OkazuError
 from okazu.host.hardware import Hardware
+from okazu.runner.plan import wanted_memory
 from okazu.settings import load_settings
 from tests.engines.sizes import CPU, GIB, GPUS, SOCKET, model
 from tests.harness.processes import run, serving
@@ -57,7 +58,8 @@ def test_weights_that_stay_on_the_host_or_are_widened_must_fit_there():
 
 def test_a_small_model_beside_a_large_one_has_room_for_vllm_itself():
     small = replace(model(slots=1, context_length=512), size=GIB // 4)
-    assert shares([("vllm", model()), ("vllm", small)], 0)[1] * 24 > 2.25
+    large, little = (wanted_memory("vllm", each, 0) for each in (model(), small))
+    assert little / (large + little) * 24 > 2.25
 
 
 def test_busy_slots_stay_next_to_each_other():

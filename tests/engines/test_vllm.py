@@ -45,7 +45,8 @@ def value(launch, flag):
 @pytest.mark.parametrize("name", ON_GPUS)
 def test_the_gpu_command_is_as_pinned(name):
     launch = vllm.launch(ON_GPUS[name], GPUS, SOCKET)
-    words = [*(f"{key}={text}" for key, text in launch.env.items()), "python", *launch.args]
+    env = {**launch.env, **launch.env_defaults}
+    words = [*(f"{key}={text}" for key, text in env.items()), "python", *launch.args]
     assert words == shlex.split((GOLDEN / f"vllm-gpu-{name}.txt").read_text())
 
 

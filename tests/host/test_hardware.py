@@ -1,6 +1,6 @@
 import pytest
 
-from okazu.host.hardware import Gpu, cgroup_limits, visible_gpus
+from okazu.host.hardware import cgroup_limits
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/box",
@@ -27,10 +27,3 @@ def test_the_tightest_cgroup_limit_counts(tmp_path, files, limits):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cgroup_limits(tmp_path) == limits
-
-
-@pytest.mark.parametrize(
-    ("visible", "names"), [(None, "ab"), ("1", "b"), ("", ""), ("0,-1,1", "a")]
-)
-def test_cuda_visible_devices_is_followed(visible, names):
-    assert [gpu.name for gpu in visible_gpus([Gpu("a", 1), Gpu("b", 1)], visible)] == list(names)

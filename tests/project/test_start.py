@@ -29,7 +29,7 @@ def test_a_start_is_remembered_until_anything_that_it_read_changes(
     append(stub / "models/stub.yaml", "tensor_parallel: 2")
     first = cron()
     with monkeypatch.context() as patch:
-        patch.setattr(start, "prepare", lambda *_: pytest.fail("it prepared again"))
+        patch.setattr(start, "prepare_with", lambda *_: pytest.fail("it prepared again"))
         assert cron() == first
     assert capsys.readouterr().err.count("tensor_parallel has no effect") == 2
     template.write_text("{{ 2 }}")

@@ -17,8 +17,10 @@ async def _description(request: Request) -> Response:
     return JSONResponse(openapi(request.app.state.endpoints))
 
 
+# To add a dialect, write a module that defines ENDPOINTS, and list it here.
+DIALECTS = (openai, openllm, generate, llama_server)
 ENDPOINTS = [
-    *(each for dialect in (openai, openllm, generate, llama_server) for each in dialect.ENDPOINTS),
+    *(each for dialect in DIALECTS for each in dialect.ENDPOINTS),
     prompt.ENDPOINT,
     *playground.ENDPOINTS,
     Endpoint("GET", "/openapi.json", _description),

@@ -3,9 +3,6 @@
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,37 +13,12 @@ from okazu.bentoml_internals import CONTAINER_METADATA, BentoEnvSchema, uses_uv_
 from okazu.bundle.nvidia import with_driver_variables
 from okazu.bundle.payload import Payload
 from okazu.bundle.requirements import image_requirements
-from okazu.engines.installs.environments import PINS
-from okazu.engines.installs.llamacpp import COMPILE_OPTIONS, PORTABLE_OPTIONS
+from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError, shown_plainly
 from okazu.settings import IMAGE_HOME, EngineName
 
-_SCRIPTS = Path(__file__).with_name("scripts")
 _FOLDER = "env/docker/okazu"
 _SECRET = re.compile(r"OKAZU_\w+_KEY|HF_TOKEN|HUGGING_FACE_HUB_TOKEN", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class _Install:
-    script: str
-    arguments: Iterable[str]
-    files: Iterable[Path]
-
-
-def _environment(pins: str) -> _Install:
-    files = [PINS / name for name in (f"{pins}.in", f"{pins}.txt", "cpu-overrides.txt")]
-    return _Install("environment.sh", (pins, version("uv")), files)
-
-
-_INSTALLS: Mapping[EngineName, _Install] = {
-    "llamacpp": _Install(
-        "llamacpp.sh",
-        PORTABLE_OPTIONS,
-        (PINS / "build.txt", PINS / "llamacpp-source.txt", COMPILE_OPTIONS),
-    ),
-    "vllm": _environment("vllm-cuda"),
-    "transformers": _environment("transformers"),
-}
 
 
 @attrs.define
@@ -76,11 +48,11 @@ class EngineImage(Image):  # type: ignore[misc]
             _refuse_secrets(envs)
             pins = image_requirements(self.python_version)
             self.payload.write(bento_fs / "src")
+            engines = sorted({model.engine for model in self.payload.models.values()})
+            installs = [_write_install(engine, bento_fs) for engine in engines]
         if self.payload.contents.needs.gpus:
             envs[:] = with_driver_variables(envs)
         envs.append(BentoEnvSchema(name="BENTOML_DO_NOT_TRACK", value="True"))
-        engines = sorted({model.engine for model in self.payload.models.values()})
-        installs = [_write_install(engine, bento_fs) for engine in engines]
         self.commands[:] = [*installs, *self._own_commands()]
         self.scripts |= self.own_scripts
         # What is installed here is already a whole set, and to lock it again takes the network.
@@ -106,9 +78,12 @@ def _refuse_secrets(envs: list[BentoEnvSchema]) -> None:
 
 def _write_install(engine: EngineName, bento_fs: Path) -> str:
     """Copy what the engine's install reads, and return its command."""
-    install, folder = _INSTALLS[engine], bento_fs / _FOLDER
+    install, folder = ENGINES[engine].image, bento_fs / _FOLDER
+    if not install:
+        message = f"The engine {engine} has no install for an image. Build for another engine."
+        raise OkazuError(message)
     folder.mkdir(parents=True, exist_ok=True)
-    for file in (_SCRIPTS / install.script, *install.files):
+    for file in (install.script, *install.files):
         shutil.copyfile(file, folder / file.name)
     target = str(IMAGE_HOME / engine)
-    return shlex.join(["sh", f"{_FOLDER}/{install.script}", target, *install.arguments])
+    return shlex.join(["sh", f"{_FOLDER}/{install.script.name}", target, *install.arguments])

@@ -9,7 +9,7 @@ import bentoml
 
 from okazu.bundle.sizing import gpu_type, needs_of
 from okazu.errors import OkazuError
-from okazu.runner.runner import served_model
+from okazu.runner.plan import served_model
 from okazu.store.contents import CONTENTS_FILE, Contents, check_digests, fingerprint
 from okazu.store.digests import digest_of
 from okazu.store.entries import Store

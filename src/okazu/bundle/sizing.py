@@ -3,22 +3,24 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from okazu.engines.contract import ServedModel
-from okazu.engines.sizing import VLLM_OVERHEAD, least_cache, shares
+from okazu.engines.engine import Engine
+from okazu.engines.sizing import GIB, USUAL_SEQUENCE, least_cache, sequence_bytes
 from okazu.engines.table import ENGINES
 from okazu.errors import about
+from okazu.host.gpus import ANY_GPU
 from okazu.host.hardware import Hardware
+from okazu.host.placement import MOST_OF_A_GPU
 from okazu.progress import warn
+from okazu.runner.plan import wanted_memory
 from okazu.settings import EngineName
 from okazu.store.contents import Needs
 
-GIB = 2**30
 _READ_PER_SECOND = 50e6
 """A slow network disk. The weights are read once for their digests, and once by the engine."""
-_GPU_SEQUENCE, _GPU_SLOTS = 2048, 256
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,19 @@ def gpu_type(gib: int) -> GpuType:
 
 def needs_of(models: Sequence[tuple[EngineName, ServedModel]]) -> Needs:
     weights = sum(model.total_size for _, model in models)
-    on_gpu = [model for engine, model in models if engine == "vllm"]
+    on_gpu = [(ENGINES[name], model) for name, model in models if ENGINES[name].ships_for_gpu]
     cores = 2 if weights < GIB else 4 if weights < 4 * GIB or on_gpu else 8
     cores = max(cores, *(model.options.threads or 1 for _, model in models))
-    memory = sum(_memory(*pair) for pair in models) + GIB
-    gpu_gib = math.ceil(sum(map(_gpu_memory, on_gpu)) / GIB)
+    memory = sum(ENGINES[name].host_memory(model) for name, model in models) + GIB
+    gpu_gib = math.ceil(sum(_gpu_memory(*pair) for pair in on_gpu) / GIB)
     if gpu_gib > GPU_TYPES[-1].gib:
         warn(f"each GPU would need {gpu_gib} GiB. Raise tensor_parallel, or quantize the model.")
-    gpus = max((model.options.tensor_parallel for model in on_gpu), default=0)
-    parts = shares(models, resident=sys.maxsize)
+    gpus = max((_gpu_count(*pair) for pair in on_gpu), default=0)
+    wanted = [wanted_memory(*pair, resident=sys.maxsize) for pair in models]
+    machine = Hardware(tuple(range(cores)), memory, frozenset())
     concurrency = sum(
-        _concurrency(*pair, Hardware(tuple(range(cores)), memory, frozenset(), share=part), gpu_gib)
-        for pair, part in zip(models, parts, strict=True)
+        _concurrency(ENGINES[name], model, replace(machine, share=size / sum(wanted)), gpu_gib)
+        for (name, model), size in zip(models, wanted, strict=True)
     )
     return Needs(
         cores=max(cores, 4 * gpus),
@@ -63,28 +66,26 @@ def needs_of(models: Sequence[tuple[EngineName, ServedModel]]) -> Needs:
         gpu_gib=gpu_gib,
         concurrency=concurrency,
         start_seconds=math.ceil(2 * weights / _READ_PER_SECOND)
-        + sum(60 if engine == "llamacpp" else 600 for engine, _ in models),
+        + sum(ENGINES[name].start_seconds for name, _ in models),
     )
 
 
-def _memory(engine: EngineName, model: ServedModel) -> int:
-    if engine == "vllm":  # The weights pass through, on their way to the GPUs.
-        return min(model.total_size, 16 * GIB) + 8 * GIB * model.options.tensor_parallel
-    if engine == "transformers":  # On a CPU it may hold them all in float32.
-        return model.total_size * (8 if model.facts.quantized else 2) + 3 * GIB
-    return model.total_size + 2 * least_cache(model) + GIB // 2
+def _gpu_count(engine: Engine, model: ServedModel) -> int:
+    return engine.gpu_count(model.options) or 1
 
 
-def _gpu_memory(model: ServedModel) -> float:
-    """vLLM takes nine tenths of a GPU."""
-    return ((model.size + least_cache(model)) / model.options.tensor_parallel + VLLM_OVERHEAD) / 0.9
+def _gpu_memory(engine: Engine, model: ServedModel) -> float:
+    each = (model.size + least_cache(model)) / _gpu_count(engine, model)
+    return (each + engine.overhead) / MOST_OF_A_GPU
 
 
-def _concurrency(engine: EngineName, model: ServedModel, machine: Hardware, gpu_gib: int) -> int:
-    if engine != "vllm":
-        with about(model.name):
-            return ENGINES[engine].engine.launch(model, machine, Path("engine.sock")).capacity.slots
-    each = 0.9 * gpu_type(gpu_gib).gib * GIB * machine.share - VLLM_OVERHEAD
-    cache = each * model.options.tensor_parallel - model.size
-    fitting = int(cache // (_GPU_SEQUENCE * model.facts.layers * model.facts.kv_width * 2))
-    return max(1, min(fitting, model.options.slots or _GPU_SLOTS))
+def _concurrency(engine: Engine, model: ServedModel, machine: Hardware, gpu_gib: int) -> int:
+    count = _gpu_count(engine, model) if engine.ships_for_gpu else 0
+    with about(model.name):  # It also refuses options that no GPU could follow.
+        anywhere = replace(machine, gpus=(ANY_GPU,) * count)
+        slots = engine.launch(model, anywhere, Path("engine.sock")).capacity.slots
+    if not count:
+        return slots
+    each = MOST_OF_A_GPU * gpu_type(gpu_gib).gib * GIB * machine.share - engine.overhead
+    fitting = (each * count - model.size) // sequence_bytes(model, USUAL_SEQUENCE, copies=2)
+    return max(1, min(int(fitting), slots))

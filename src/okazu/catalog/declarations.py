@@ -17,15 +17,8 @@ from okazu.catalog.behaviour import DeclaredBehaviour
 from okazu.catalog.fields import Strict, lowered
 from okazu.catalog.sections import AdapterChecks, ModelChecks, Training
 from okazu.errors import OkazuError, did_you_mean
+from okazu.registry import CALIBRATED_TYPES, GGUF_TYPES, QUANTIZER_OF
 from okazu.settings import EngineName
-
-# The types that llama-quantize writes without an importance matrix.
-GGUF_TYPES = (
-    "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s",
-    "q4_1", "q4_0", "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "iq3_m", "iq3_s", "q2_k",
-)  # fmt: skip
-CALIBRATED_TYPES = ("gptq-4bit", "gptq-8bit", "w8a8")
-CHECKPOINT_TYPES = (*CALIBRATED_TYPES, "bnb-nf4", "bnb-int8")
 
 # BentoML's rule for a tag, less room for the suffix of a derived entry.
 _NAME = re.compile(r"[a-z0-9]([-._a-z0-9]{0,54}[a-z0-9])?")
@@ -45,7 +38,7 @@ def name_from(text: str) -> str:
 
 
 def _quantizer(value: str) -> str:
-    spelt = {re.sub("[-_ ]", "", name): name for name in (*GGUF_TYPES, *CHECKPOINT_TYPES)}
+    spelt = {re.sub("[-_ ]", "", name): name for name in QUANTIZER_OF}
     if found := spelt.get(re.sub("[-_ ]", "", value)):
         return found
     raise ValueError(f"{value} is not a known type. {did_you_mean(value, spelt.values())}")

@@ -19,9 +19,16 @@ def doctor(as_json: bool) -> None:
     from okazu.project.doctor import diagnose
 
     found = diagnose(this_project(), load_settings())
+    gpus = [
+        f"{gpu.name} ({size_text(gpu.free)} free of {size_text(gpu.memory)}, compute capability "
+        f"{gpu.capability[0]}.{gpu.capability[1]})"
+        for gpu in found.gpus
+    ]
+    driver = found.driver
     rows = [
         ("CPU", f"{found.cores} core(s), {size_text(found.memory)} of memory"),
-        ("GPU", ", ".join(f"{gpu.name} ({size_text(gpu.memory)})" for gpu in found.gpus) or "none"),
+        *(("GPU", gpu) for gpu in gpus or ["none"]),
+        *([("Driver", f"{driver.version}, for CUDA up to {driver.cuda}")] if driver else []),
         ("Store", f"{found.store} ({size_text(found.free_disk)} free)"),
     ]
     for engine in found.engines:
@@ -34,6 +41,7 @@ def doctor(as_json: bool) -> None:
     for model in found.models:
         cache = f"{model.slots} slots of up to {model.context_length} tokens"
         rows.append((model.name, f"{size_text(model.size)} on {model.engine}, {cache}"))
+    rows += [("Note", note) for note in found.notes]
     rows += [("Problem", problem) for problem in found.problems]
     if as_json:
         print_json(asdict(found))

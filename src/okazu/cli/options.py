@@ -11,20 +11,21 @@ import click
 
 from okazu.catalog.project import Catalog, project_folder
 from okazu.errors import OkazuError
+from okazu.registry import ENGINE_MODULES
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _set_engine(_: click.Context, __: click.Parameter, engine: str | None) -> None:
     if engine:
-        os.environ["OKAZU_ENGINE"] = "llamacpp" if engine == "llama.cpp" else engine
+        os.environ["OKAZU_ENGINE"] = engine.replace(".", "")
 
 
 def set_engine(help: str) -> Decorator:
     return click.option(
         "--engine",
-        type=click.Choice(["vllm", "llamacpp", "llama.cpp", "transformers"], case_sensitive=False),
-        metavar="[vllm|llamacpp|transformers]",
+        type=click.Choice([*ENGINE_MODULES, "llama.cpp"], case_sensitive=False),
+        metavar=f"[{'|'.join(ENGINE_MODULES)}]",
         callback=_set_engine,
         expose_value=False,
         help=help,

@@ -10,6 +10,7 @@ import click
 from okazu.cli.options import engine_option, existing_catalog, this_catalog
 from okazu.errors import OkazuError
 from okazu.progress import size_text
+from okazu.registry import GGUF_TYPES, QUANTIZER_OF
 from okazu.settings import load_settings
 
 
@@ -38,7 +39,9 @@ def init(folder: Path, empty: bool) -> None:
 @click.option(
     "--quantize",
     metavar="TYPE",
-    help="A GGUF type such as q8_0 or q4_k_m; gptq-4bit, gptq-8bit, w8a8, bnb-nf4 or bnb-int8.",
+    help="A GGUF type such as q8_0 or q4_k_m, or one of: "
+    + ", ".join(name for name in QUANTIZER_OF if name not in GGUF_TYPES)
+    + ".",
 )
 @click.option(
     "--calibration",

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.templates import SWITCH, switching
@@ -13,7 +13,7 @@ from okazu.engines.wire import Wire
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Event, GenerationRequest
 from okazu.host.hardware import Hardware
-from okazu.settings import Settings
+from okazu.store.lock import CacheLayout
 from okazu.store.manifest import ModelFacts
 
 # Unless a model has its own defaults, every engine samples as OpenAI does.
@@ -51,6 +51,7 @@ class ServedModel:
     adapters: tuple[ServedAdapter, ...] = ()
     room: int = 0
     """How many adapters may be loaded at once, if others than these may yet come."""
+    cache_layout: CacheLayout | None = None
 
     @property
     def total_size(self) -> int:
@@ -106,6 +107,10 @@ class Launch:
     """The most tokens that one sequence may hold."""
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[Path, str] = field(default_factory=dict)
+    env_defaults: Mapping[str, str] = field(default_factory=dict)
+    """Variables that the user's own may override."""
+    may_shorten: bool = False
+    """Whether the engine picks a context that fits, which `Session.context` then reports."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +149,10 @@ class Session(ABC):
     async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
         """The prompt that the chat template makes."""
 
+    async def context(self) -> int | None:
+        """The context that the engine picked, if it picks one."""
+        return None
+
     async def load(self, adapter: ServedAdapter) -> bool:
         """False where only a restart can load it."""
         return False
@@ -151,28 +160,6 @@ class Session(ABC):
     async def unload(self, adapter: ServedAdapter) -> None:
         """Called only once `load` has worked."""
         raise NotImplementedError
-
-
-class Engine(Protocol):
-    """A module that runs one engine. A new one needs a row in `table.py` as well."""
-
-    def install(self, settings: Settings, hardware: Hardware) -> Path:
-        """The program to run, installed first if need be."""
-
-    def installed(self, settings: Settings, hardware: Hardware) -> Path | None:
-        """The same program, if it is there already."""
-
-    def version(self, settings: Settings, hardware: Hardware) -> str:
-        """The pinned version, or else the path of the program that the user named."""
-
-    def vector_instructions(self, program: Path, hardware: Hardware) -> list[str]:
-        """The CPU features that this very program uses, by its own report."""
-
-    def launch(self, model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
-        """The socket's folder is private, and may take other files."""
-
-    def connect(self, wire: Wire, model: ServedModel, capacity: Capacity) -> Session:
-        """For a process that was launched with this model."""
 
 
 def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:

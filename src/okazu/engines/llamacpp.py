@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import (
     NEUTRAL_SAMPLING,
     SCORED_TOKENS,
@@ -30,20 +31,27 @@ from okazu.engines.contract import (
     neighbourly,
     template_file,
 )
+from okazu.engines.engine import ANYWHERE, Engine
+from okazu.engines.installs.environments import is_own
 from okazu.engines.installs.folders import is_complete
-from okazu.engines.installs.llamacpp import VERSION, build_folder, llama_server
+from okazu.engines.installs.llamacpp import IMAGE, VERSION, build_folder, llama_server
 from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
 from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
 from okazu.generation import Chat, Event, Finish, GenerationRequest
 from okazu.host.child import output_of
+from okazu.host.gpus import Gpu
 from okazu.host.hardware import Hardware
+from okazu.host.toolchain import nvcc_gpus
 from okazu.settings import Settings
 
 _NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
 
 # Huge pages make the cache quicker to fill at start, and to read afterwards.
 _ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# A sliding window or a recurrent state cannot be rolled back, so llama-server saves copies of it to
+# reuse a prompt from. Left alone, it keeps 32 for each slot, which can outgrow the cache itself.
+_CHECKPOINTS = 2
 
 _RESERVED = {
     "Set context_length instead.": ("-c", "--ctx-size", "--kv-unified-per-slot"),
@@ -89,8 +97,19 @@ def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
     return [feature for feature in features if feature not in _NOT_INSTRUCTIONS]
 
 
-def offloads_to_gpu(program: Path) -> bool:
-    return "MiB" in output_of([program, "--list-devices"])
+def warnings(program: Path, options: EngineOptions) -> list[str]:
+    if not options.gpu_layers or "MiB" in output_of([program, "--list-devices"]):
+        return []
+    return [
+        "gpu_layers has no effect, because llama-server finds no GPU. Its CUDA build needs an "
+        "nvcc that suits the GPU and the driver; or set OKAZU_LLAMA_SERVER to a build of your own."
+    ]
+
+
+def usable_gpus(settings: Settings, hardware: Hardware) -> tuple[Gpu, ...]:
+    if settings.llama_server:  # The image's build is for a CPU.
+        return hardware.gpus if is_own(settings.llama_server) else ()
+    return nvcc_gpus(hardware)
 
 
 def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
@@ -98,7 +117,11 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     # With float32 weights the point is exactness, which a float16 cache would lose. So would
     # flash attention, which rounds the cache to float16 whatever its type.
     exact = model.facts.weight_type == "f32"
-    cache = cache_plan(model, hardware, declared_context(model), value_bytes=4 if exact else 2)
+    if "--swa-full" in options.engine_args and (layout := model.cache_layout):
+        whole = {"full_layers": layout.full_layers + layout.sliding_layers, "sliding_layers": 0}
+        model = replace(model, cache_layout=layout.model_copy(update=whole))
+    declared, value_bytes = declared_context(model), 4 if exact else 2
+    cache = cache_plan(model, hardware, declared, value_bytes, copies=1 + _CHECKPOINTS)
     files = template_file(model, socket)
     flags: dict[str, object] = {
         "--model": model.weights,
@@ -108,6 +131,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--kv-unified-per-slot": cache.context,
         "--ctx-size": cache.slots * cache.context,
         "--cache-ram": 0,
+        "--ctx-checkpoints": _CHECKPOINTS if model.cache_layout else None,
         "--gpu-layers": options.gpu_layers,
         "--load-mode": "mmap+mlock" if options.mlock else None,
         "--cache-type-k": "f32" if exact else None,
@@ -127,10 +151,6 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     return Launch(
         args, Capacity(cache.slots, adapters=1), cache.context, _ENV | neighbourly(hardware), files
     )
-
-
-def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Session:
-    return _Session(wire, model, capacity)
 
 
 class _Session(Session):
@@ -230,3 +250,27 @@ def _csv(paths: list[Path]) -> str:
     row = io.StringIO()
     csv.writer(row, lineterminator="").writerow(paths)
     return row.getvalue()
+
+
+ENGINE = Engine(
+    loads="gguf",
+    runs={
+        "unquantized weights": ANYWHERE,
+        "GGUF": ANYWHERE,
+        "adapters on an architecture that vLLM cannot adapt": ANYWHERE,
+        "a GGUF adapter": ANYWHERE,
+    },
+    install=install,
+    installed=installed,
+    version=version,
+    launch=launch,
+    connect=_Session,
+    refused_features=("logprobs together with tools", "beam search"),
+    unused_options=("tensor_parallel",),
+    warnings=warnings,
+    vector_instructions=vector_instructions,
+    usable_gpus=usable_gpus,
+    gpu_count=lambda options: 0 if options.gpu_layers == 0 else None,
+    image=IMAGE,
+    start_seconds=60,
+)

@@ -1,111 +1,21 @@
-"""Which engine runs which weights on which hardware. Every choice and refusal comes from here."""
+"""Which engine runs which weights on which hardware, and which requests it takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import fields
 
 from okazu.catalog.declarations import EngineOptions
-from okazu.engines import llamacpp, transformers, vllm
-from okazu.engines.contract import Engine
+from okazu.engines.engine import Engine, Feature, Need
 from okazu.errors import OkazuError
-from okazu.generation import Chat, GenerationRequest, RequestError
+from okazu.generation import Chat, GenerationRequest, RequestError, Sampling
 from okazu.host.hardware import Hardware
-from okazu.settings import EngineName
+from okazu.registry import ENGINE_MODULES, Loaded
+from okazu.settings import EngineName, Settings
 
-Need = Literal[
-    "unquantized weights",
-    "GGUF",
-    "4-bit GPTQ",
-    "8-bit GPTQ",
-    "other GPTQ",
-    "W8A8",
-    "AWQ",
-    "bitsandbytes",
-    "other quantized weights",
-    "a model that llama.cpp cannot convert",
-    "adapters on an architecture that vLLM cannot adapt",
-    "an encoder-decoder model",
-    "a GGUF adapter",
-    "an adapter beyond plain LoRA",
-]
-Support = Literal["yes", "by name", "by name, with BF16", "no"]
-"""With "by name", the engine runs it but is never chosen unasked."""
-Field = Literal["tools", "response_format", "logprobs together with tools", "beam search"]
+ENGINES: Mapping[EngineName, Engine] = Loaded(ENGINE_MODULES, "ENGINE")
+Obstacles = Mapping[EngineName, str]
+"""Why each of these engines cannot run the model on this machine, with the fix."""
 
-
-@dataclass(frozen=True)
-class Row:
-    engine: Engine
-    loads: Literal["gguf", "plain", "peft"]
-    """The form in which it takes adapters. With "gguf", it takes models so too."""
-    runs: Mapping[Need, tuple[Support, Support]]
-    """With a GPU, and without one."""
-    unused_options: tuple[str, ...]
-    refused_fields: tuple[Field, ...] = ()
-
-    def support(self, need: Need, hardware: Hardware) -> Support:
-        support = self.runs.get(need, ("no", "no"))[not hardware.gpus]
-        if support == "by name, with BF16":
-            return "by name" if "avx512_bf16" in hardware.cpu_flags else "no"
-        return support
-
-    def lacks(self, needs: Sequence[Need], hardware: Hardware) -> Need | None:
-        return next((need for need in needs if self.support(need, hardware) == "no"), None)
-
-
-_ANYWHERE: tuple[Support, Support] = ("yes", "yes")
-_GPU_ONLY: tuple[Support, Support] = ("yes", "no")
-
-# In order of preference.
-ENGINES: Mapping[EngineName, Row] = {
-    "vllm": Row(
-        engine=vllm,
-        loads="plain",
-        runs={
-            "unquantized weights": ("yes", "by name"),
-            "4-bit GPTQ": ("yes", "by name, with BF16"),
-            "8-bit GPTQ": _GPU_ONLY,
-            "W8A8": _GPU_ONLY,  # Its CPU kernel drops the weight that the LoRA layer reads.
-            "AWQ": _GPU_ONLY,
-            "bitsandbytes": _GPU_ONLY,
-            "other quantized weights": _GPU_ONLY,
-            "a model that llama.cpp cannot convert": ("yes", "by name"),
-        },
-        unused_options=("gpu_layers", "mlock"),
-    ),
-    "llamacpp": Row(
-        engine=llamacpp,
-        loads="gguf",
-        runs={
-            "unquantized weights": _ANYWHERE,
-            "GGUF": _ANYWHERE,
-            "adapters on an architecture that vLLM cannot adapt": _ANYWHERE,
-            "a GGUF adapter": _ANYWHERE,
-        },
-        unused_options=("tensor_parallel",),
-        refused_fields=("logprobs together with tools", "beam search"),
-    ),
-    "transformers": Row(
-        engine=transformers,
-        loads="peft",
-        runs={
-            "unquantized weights": _ANYWHERE,
-            "4-bit GPTQ": _ANYWHERE,
-            "8-bit GPTQ": _ANYWHERE,
-            "other GPTQ": _ANYWHERE,
-            "W8A8": _ANYWHERE,
-            "AWQ": _ANYWHERE,
-            "bitsandbytes": _ANYWHERE,
-            "a model that llama.cpp cannot convert": _ANYWHERE,
-            "adapters on an architecture that vLLM cannot adapt": _ANYWHERE,
-            "an encoder-decoder model": _ANYWHERE,
-            "an adapter beyond plain LoRA": _ANYWHERE,
-        },
-        unused_options=("slots", "tensor_parallel", "gpu_layers", "mlock", "engine_args"),
-        refused_fields=("tools", "response_format", "beam search"),
-    ),
-}
-
+_SAMPLING = [field.name for field in fields(Sampling)]
 _QUANTIZED: Mapping[str, Need] = {
     "gptq-4bit": "4-bit GPTQ",
     "gptq-8bit": "8-bit GPTQ",
@@ -125,23 +35,34 @@ def quantized_need(weight_type: str) -> Need:
     return _QUANTIZED.get(weight_type, other)
 
 
-def able_engines(needs: Sequence[Need], hardware: Hardware) -> list[EngineName]:
+def able_engines(
+    needs: Sequence[Need], hardware: Hardware, obstacles: Obstacles | None = None
+) -> list[EngineName]:
     """Those that would be chosen unasked, the best first."""
     return [
         name
-        for name, row in ENGINES.items()
-        if all(row.support(need, hardware) == "yes" for need in needs)
+        for name, engine in ENGINES.items()
+        if all(engine.support(need, hardware) == "yes" for need in needs)
+        and name not in (obstacles or ())
     ]
 
 
 def choose_engine(
-    needs: Sequence[Need], named: EngineName | None, hardware: Hardware
+    needs: Sequence[Need],
+    named: EngineName | None,
+    hardware: Hardware,
+    obstacles: Obstacles | None = None,
 ) -> EngineName:
-    able, place = able_engines(needs, hardware), "a GPU" if hardware.gpus else "this CPU"
+    able, place = able_engines(needs, hardware, obstacles), "a GPU" if hardware.gpus else "this CPU"
     lacking = ENGINES[named].lacks(needs, hardware) if named else None
     if named and not lacking:
+        if obstacles and named in obstacles:
+            instead = f" Or name no engine, and {able[0]} runs it." if able else ""
+            raise OkazuError(cannot_run(named, obstacles[named]) + instead)
         return named
     if not able:
+        if obstacles and (blocked := able_engines(needs, hardware)):
+            raise OkazuError(cannot_run(blocked[0], obstacles[blocked[0]]))
         raise OkazuError(
             f"no engine runs {' with '.join(needs)} on {place}. Use the unquantized model as the "
             "source, alone or with `quantize: bnb-int8`."
@@ -153,6 +74,27 @@ def choose_engine(
     return able[0]
 
 
+def find_obstacles(
+    settings: Settings, hardware: Hardware, options: EngineOptions, size: int
+) -> Obstacles:
+    found = {name: e.obstacle(settings, hardware, options, size) for name, e in ENGINES.items()}
+    return {name: cause for name, cause in found.items() if cause}
+
+
+def fallback_reason(
+    needs: Sequence[Need], chosen: EngineName, hardware: Hardware, obstacles: Obstacles
+) -> str | None:
+    """One line, if an obstacle kept a better engine from being chosen."""
+    best = next(iter(able_engines(needs, hardware)), chosen)
+    if best not in obstacles:
+        return None
+    return f"{chosen} is used, because {cannot_run(best, obstacles[best])}"
+
+
+def cannot_run(engine: EngineName, obstacle: str) -> str:
+    return f"{engine} cannot run here: {obstacle}"
+
+
 def unused_options(engine: EngineName, options: EngineOptions) -> list[str]:
     """The declared options that mean nothing to this engine."""
     declared = options.model_dump(exclude_defaults=True)
@@ -161,17 +103,24 @@ def unused_options(engine: EngineName, options: EngineOptions) -> list[str]:
 
 def check_fields(engine: EngineName, request: GenerationRequest) -> None:
     with_tools = isinstance(request.input, Chat) and bool(request.input.tools)
-    asked: dict[Field, bool] = {
+    features: dict[Feature, bool] = {
         "tools": with_tools,
         "response_format": request.schema is not None,
         "logprobs together with tools": with_tools and request.logprobs is not None,
         "beam search": request.beams is not None,
     }
-    for field in ENGINES[engine].refused_fields:
-        if asked[field]:
-            able = next(name for name, row in ENGINES.items() if field not in row.refused_fields)
+    asked: list[str] = [feature for feature, is_asked in features.items() if is_asked]
+    asked += [name for name in _SAMPLING if getattr(request.sampling, name) is not None]
+    chosen = ENGINES[engine]
+    for field in asked:
+        if not _takes(chosen, field):
+            able = next((name for name, each in ENGINES.items() if _takes(each, field)), None)
+            instead = f", or serve the model on {able}" if able else ""
             raise RequestError(
-                f"The engine {engine} does not take {field}. Leave that out, or serve the model on "
-                f"{able}.",
+                f"The engine {engine} does not take {field}. Leave that out{instead}.",
                 param="use_beam_search" if field == "beam search" else field.split()[0],
             )
+
+
+def _takes(engine: Engine, field: str) -> bool:
+    return field in engine.sampling if field in _SAMPLING else field not in engine.refused_features

@@ -18,13 +18,17 @@ from okazu.engines.contract import (
     declared_context,
     neighbourly,
 )
-from okazu.engines.installs.environments import TRANSFORMERS, transformers_python
+from okazu.engines.engine import ANYWHERE, Engine
+from okazu.engines.installs.environments import TRANSFORMERS, gpus_for, transformers_python
 from okazu.engines.installs.folders import is_complete
-from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
+from okazu.engines.installs.images import environment_image
+from okazu.engines.sizing import GIB
+from okazu.engines.wire import chat_fields, content_logprobs, request_body
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Event, GenerationRequest
 from okazu.host.child import OFFLINE, torch_instructions
 from okazu.host.hardware import Hardware
+from okazu.host.toolchain import torch_gpus
 from okazu.progress import size_text
 from okazu.settings import Settings
 
@@ -49,13 +53,13 @@ def version(settings: Settings, hardware: Hardware) -> str:
 
 
 def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
-    return [] if hardware.gpus else torch_instructions(program)
+    return [] if torch_gpus(hardware) else torch_instructions(program)
 
 
 def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     options = model.options
     context = declared_context(model) or model.facts.context_length
-    memory = (sum(gpu.memory for gpu in hardware.gpus) + hardware.memory) * hardware.share
+    memory = sum(gpu.free for gpu in hardware.gpus) + hardware.memory * hardware.share
     dtype = options.dtype
     if dtype == "auto" and not hardware.gpus and not hardware.has_bfloat16:
         dtype = "float32"
@@ -89,8 +93,9 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     )
 
 
-def connect(wire: Wire, model: ServedModel, capacity: Capacity) -> Session:
-    return _Session(wire, model, capacity)
+def host_memory(model: ServedModel) -> int:
+    """On a CPU it may hold all the weights in float32."""
+    return model.total_size * (8 if model.facts.quantized else 2) + 3 * GIB
 
 
 class _Session(Session):
@@ -118,3 +123,32 @@ class _Session(Session):
 
     def _index(self, adapter: ServedAdapter | None) -> int | None:
         return self.model.adapters.index(adapter) if adapter else None
+
+
+ENGINE = Engine(
+    loads="peft",
+    runs={
+        "unquantized weights": ANYWHERE,
+        "4-bit GPTQ": ANYWHERE,
+        "8-bit GPTQ": ANYWHERE,
+        "other GPTQ": ANYWHERE,
+        "W8A8": ANYWHERE,
+        "AWQ": ANYWHERE,
+        "bitsandbytes": ANYWHERE,
+        "a model that llama.cpp cannot convert": ANYWHERE,
+        "adapters on an architecture that vLLM cannot adapt": ANYWHERE,
+        "an encoder-decoder model": ANYWHERE,
+        "an adapter beyond plain LoRA": ANYWHERE,
+    },
+    install=install,
+    installed=installed,
+    version=version,
+    launch=launch,
+    connect=_Session,
+    refused_features=("tools", "response_format", "beam search"),
+    unused_options=("slots", "tensor_parallel", "gpu_layers", "mlock", "engine_args"),
+    vector_instructions=vector_instructions,
+    usable_gpus=lambda settings, hardware: gpus_for(settings.transformers_python, hardware),
+    image=environment_image("transformers", "cpu-overrides.txt"),
+    host_memory=host_memory,
+)

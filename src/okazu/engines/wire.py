@@ -19,6 +19,7 @@ from okazu.generation import (
     JsonObject,
     Message,
     RequestError,
+    Sampling,
     TokenLogprob,
     Tool,
     ToolCallDelta,
@@ -32,7 +33,7 @@ _PAST_CONTEXT = re.compile(
     r"exceeds the available context|maximum (context|model) len|max_model_len"
 )
 _BAD_INPUT = re.compile(r"jinja|template|schema|grammar|tool call arguments", re.IGNORECASE)
-_SAME_NAME = (
+USUAL_SAMPLING = (
     "max_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty",
     "repetition_penalty", "logit_bias", "seed", "stop", "ignore_eos",
 )  # fmt: skip
@@ -132,7 +133,7 @@ def request_body(request: GenerationRequest) -> dict[str, Any]:
 
     It always asks for a stream: only then does llama-server notice a disconnect at once.
     """
-    body = {name: getattr(request.sampling, name) for name in _SAME_NAME}
+    body = {name: getattr(request.sampling, name) for name in Sampling.__slots__}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     if isinstance(request.input, Chat):
         body |= chat_fields(request.input)

@@ -24,7 +24,8 @@ _TETHER = Path(__file__).with_name("tether.py")
 _COUNTER = re.compile(r"[\[(] *(\d+)/ *(\d+)[\])]")
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(ERROR [\d:\- ]+\[\S+\] )?")
 _CAUSE = re.compile(
-    r"^\S*(Error|Exception)\b|^[\w.]+\.(?-i:[A-Z])\w+: |\berror\b|^[\d.]+ E |\u00d7|╰",
+    r"^\S*(Error|Exception)\b|^[\w.]+\.(?-i:[A-Z])\w+: |\berror\b|^[\d.]+ E |\u00d7|╰"
+    r"|^ *(cause|Caused by): ",
     re.IGNORECASE,
 )
 _ASIDE = re.compile(r"    |WARNING |W\d{4} ")
@@ -35,13 +36,26 @@ _WITHHELD = ("OKAZU_", "LLAMA_ARG_", "LLAMA_API_KEY", "VLLM_API_KEY", "PYTHONPAT
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
-_FIXES = (
+Fixes = Sequence[tuple[str, str]]
+"""Patterns of a failure's output, each with what to do about it."""
+
+_FIXES: Fixes = (
     # The last is all that llama-quantize says of a failed write.
     ("No space left on device|Disk quota exceeded|iostream error", f"The disk is full. {DISK_FIX}"),
     (
         "contains custom code|trust_remote_code ?=.?True|trust-remote-code",
         "The model needs its own code. Read that code, then set `trust_remote_code: true` in the "
         "model's declaration.",
+    ),
+    (
+        "exceeds available Mamba cache",
+        "The GPU has too little memory for that many slots. Lower slots in the model's "
+        "declaration.",
+    ),
+    (
+        "Could not find nvcc|No module named 'flashinfer'",
+        "This needs FlashInfer and a CUDA toolkit. Set OKAZU_VLLM_PYTHON to an environment that "
+        "has both, or remove the option in engine_args that asks for it.",
     ),
     (
         "out of memory|failed to allocate|KV cache (is needed|memory)|Free memory on device",
@@ -117,13 +131,13 @@ class Child:
         self._process.wait()
         self._reader.join(timeout=2)
 
-    def failure(self, what: str, fix: str) -> OkazuError:
+    def failure(self, what: str, fix: str, known: Fixes = ()) -> OkazuError:
         """Stop the process, and say what went wrong in its own words."""
         status = self._process.poll()
         self.stop()
         if status == 128 + signal.SIGKILL:
             return OkazuError(f"{what}: it was killed, as happens when memory runs out. {fix}")
-        return explain(what, list(self.lines), fix)
+        return explain(what, list(self.lines), fix, known)
 
     def _read(self) -> None:
         assert self._process.stdout
@@ -136,13 +150,13 @@ class Child:
                         self.report(int(counter[1]), int(counter[2]))
 
 
-def explain(what: str, lines: Sequence[str], fix: str) -> OkazuError:
+def explain(what: str, lines: Sequence[str], fix: str, known: Fixes = ()) -> OkazuError:
     plain = [_PREFIX.sub("", line) for line in lines]
     # The first errors name the cause. The last ones tend to say only that a worker has gone.
     causes = [line for line in plain if _CAUSE.search(line) and not _ASIDE.match(line)]
     shown = "\n".join(f"  {line[:500]}" for line in [*dict.fromkeys(causes)][:4] or plain[-4:])
-    known = (advice for pattern, advice in _FIXES if re.search(pattern, shown))
-    return OkazuError(f"{what}:\n{shown}\n{next(known, fix)}")
+    fitting = (advice for pattern, advice in (*_FIXES, *known) if re.search(pattern, shown))
+    return OkazuError(f"{what}:\n{shown}\n{next(fitting, fix)}")
 
 
 def output_of(argv: Sequence[object], env: Mapping[str, str] | None = None) -> str:
@@ -159,10 +173,15 @@ def torch_instructions(python: Path) -> list[str]:
 
 
 def run_tool(
-    description: str, argv: Sequence[object], env: Mapping[str, str] | None = None, *, fix: str
+    description: str,
+    argv: Sequence[object],
+    env: Mapping[str, str] | None = None,
+    *,
+    fix: str,
+    known: Fixes = (),
 ) -> None:
-    """Run a command to its end, with progress shown."""
+    """Run a command to its end, with progress shown. `fix` is for a cause that is not `known`."""
     with step(description) as report:
         child = Child(argv, env, report=report)
         if child.wait():
-            raise child.failure(f"{description} failed", fix)
+            raise child.failure(f"{description} failed", fix, known)

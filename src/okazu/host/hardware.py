@@ -3,19 +3,14 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import psutil
-import pynvml
 
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    memory: int
+from okazu.host.gpus import Driver, Gpu, read_nvml
 
 
 @dataclass(frozen=True)
@@ -26,17 +21,33 @@ class Hardware:
     cpu_flags: frozenset[str]
     gpus: tuple[Gpu, ...] = ()
     share: float = 1.0
-    """The part of the memory that one model may plan with."""
+    """The part of the host's memory that one model may plan with."""
+    driver: Driver | None = None
+    driver_fault: str | None = None
 
     @classmethod
     def detect(cls) -> Self:
         cpus, memory = cgroup_limits(Path("/"))
+        nvidia = read_nvml()
         return cls(
             cores=_cores()[: max(1, math.floor(cpus)) if cpus else None],
             memory=min(psutil.virtual_memory().total, memory or 2**63),
             cpu_flags=cpu_flags(),
-            gpus=_gpus(),
+            gpus=nvidia.gpus,
+            driver=nvidia.driver,
+            driver_fault=nvidia.fault,
         )
+
+    def showing(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        """The variables that show a child process these GPUs and no others."""
+        if not self.driver:  # Another maker's GPU reads them too, and is left alone.
+            return {}
+        devices = ",".join(gpu.device for gpu in gpus)
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": devices}
+
+    def idle(self) -> Self:
+        """As it would be with nothing else on its GPUs."""
+        return replace(self, gpus=tuple(replace(gpu, free=gpu.memory) for gpu in self.gpus))
 
     @property
     def has_bfloat16(self) -> bool:
@@ -91,38 +102,3 @@ def cpu_flags() -> frozenset[str]:
         if line.startswith(("flags", "Features")):
             return frozenset(line.partition(":")[2].split())
     return frozenset([platform.machine()])
-
-
-def _gpus() -> tuple[Gpu, ...]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return ()
-    try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        gpus = [Gpu(pynvml.nvmlDeviceGetName(each), _gpu_memory(each)) for each in handles]
-    finally:
-        pynvml.nvmlShutdown()
-    return visible_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
-
-
-def _gpu_memory(handle: object) -> int:
-    try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
-    except pynvml.NVMLError:  # as for a MIG device, or a GPU that shares the system's memory
-        return 0
-
-
-def visible_gpus(gpus: list[Gpu], visible: str | None) -> tuple[Gpu, ...]:
-    """Apply CUDA_VISIBLE_DEVICES, which NVML ignores. CUDA stops at the first invalid item."""
-    if visible is None:
-        return tuple(gpus)
-    found = []
-    for item in visible.replace(" ", "").split(","):
-        if item.isdigit() and int(item) < len(gpus):
-            found.append(gpus[int(item)])
-        elif item.startswith(("GPU-", "MIG-")) and gpus:
-            found.append(gpus[0])
-        else:
-            break
-    return tuple(found)

@@ -32,14 +32,16 @@ class Context:
     store: Store
     jobs: JobRunner
     commits: dict[str, str]
+    elsewhere: bool = False
+    """Whether another machine will serve, so that this one's driver and disk do not matter."""
     _listings: dict[Source, Listing] = field(default_factory=dict)
     _configs: set[Path] = field(default_factory=set)
     _warned: set[str] = field(default_factory=set)
 
-    def warn(self, message: str) -> None:
-        """Once, however many variants it holds for."""
-        if message not in self._warned:
-            self._warned.add(message)
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Once for each message or topic, however many variants it holds for."""
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
             warn(message.strip())
 
     def digest(self, file: Path) -> str:
@@ -78,8 +80,10 @@ def exact_dtype(model: Entry, memory: int) -> str:
 
 
 @contextmanager
-def open_context(project: Path, settings: Settings) -> Iterator[Context]:
+def open_context(project: Path, settings: Settings, *, serving: bool = False) -> Iterator[Context]:
+    """Unless it is for `serving` now, what else runs on the GPUs does not decide the engine."""
     hardware = Hardware.detect()
+    target = hardware if serving else hardware.idle()
     with JobRunner(settings, hardware) as jobs:
         commits = dict(Lock.of(project).commits)
-        yield Context(settings, hardware, hardware, Store.open(), jobs, commits)
+        yield Context(settings, hardware, target, Store.open(), jobs, commits)

@@ -3,14 +3,23 @@
 import shlex
 from collections.abc import Mapping
 
-from okazu.catalog.declarations import GGUF_TYPES
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sources import is_gguf
-from okazu.engines.table import ENGINES, Need, able_engines, choose_engine, quantized_need
+from okazu.engines.engine import Need
+from okazu.engines.table import (
+    ENGINES,
+    Obstacles,
+    able_engines,
+    choose_engine,
+    fallback_reason,
+    quantized_need,
+)
 from okazu.engines.vllm import WITHOUT_LORA
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
 from okazu.prepare.convert import Unconvertible, model_form
+from okazu.prepare.preflight import obstacles_for
+from okazu.registry import GGUF_TYPES
 from okazu.settings import EngineName
 from okazu.store.entries import Entry
 from okazu.store.manifest import AdapterFacts, ModelFacts
@@ -19,10 +28,19 @@ from okazu.store.manifest import AdapterFacts, ModelFacts
 def likely_engine(model: Model, context: Context) -> EngineName:
     """By the declaration alone, so that its install can start. It refuses what it already can."""
     named = context.settings.engine or model.declared.engine
-    if not model.quantize and not is_gguf(model.source) and named:
-        return named
     with about(model.file):
-        return choose_engine([_weights_need(model, None)], named, context.target)
+        needs, obstacles = [_weights_need(model, None)], obstacles_for(model, None, context)
+        if named and named not in obstacles and not model.quantize and not is_gguf(model.source):
+            return named  # Its source may yet turn out to be of a kind that this engine runs.
+        return _chosen(model, needs, obstacles, context)
+
+
+def _chosen(model: Model, needs: list[Need], obstacles: Obstacles, context: Context) -> EngineName:
+    named = context.settings.engine or model.declared.engine
+    engine = choose_engine(needs, named, context.target, obstacles)
+    if not named and (reason := fallback_reason(needs, engine, context.target, obstacles)):
+        context.warn(f"{model.file}: {reason}", topic=f"{model.name} on {engine}")
+    return engine
 
 
 def engine_for(
@@ -40,14 +58,15 @@ def engine_for(
     if adapters and facts.architecture in WITHOUT_LORA:
         needs.append("adapters on an architecture that vLLM cannot adapt")
     with about(model.file):
-        engine = choose_engine(needs, named, hardware)
+        obstacles = obstacles_for(model, weights, context)
+        engine = _chosen(model, needs, obstacles, context)
         try:
-            if engine == "llamacpp" and facts.format != "gguf":
+            if ENGINES[engine].loads == "gguf" and facts.format != "gguf":
                 model_form(model.origin, weights, model.options.dtype, context)
         except Unconvertible as error:
             needs.append("a model that llama.cpp cannot convert")
             with about(error):
-                engine = choose_engine(needs, named, hardware)
+                engine = choose_engine(needs, named, hardware, obstacles)
             context.warn(f"{model.file}: {error}, so it runs on {engine}.")
     unmerged = [name for name in adapters if not catalog.merges_of(name)]
     for name in unmerged:
@@ -57,7 +76,7 @@ def engine_for(
                 f"{adapter.file}: {adapters[name].merge_only}, so it cannot share {model.root} "
                 f"with other adapters. {_merge_offer(adapter)}"
             )
-        if need and (able := able_engines([*needs, need], hardware)):
+        if need and (able := able_engines([*needs, need], hardware, obstacles)):
             needs.append(need)
             if ENGINES[engine].lacks([need], hardware):
                 fix = _merge_offer(adapter) if adapters[name].beyond_plain else ""

@@ -7,10 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from okazu.engines.installs.environments import tools_python, training_python, transformers_python
+from okazu.engines.installs.environments import (
+    gpus_for,
+    tools_python,
+    training_python,
+    transformers_python,
+)
 from okazu.engines.transformers import ENV
 from okazu.errors import OkazuError
 from okazu.host.child import Child
+from okazu.host.gpus import Gpu
 from okazu.host.hardware import Hardware
 from okazu.progress import step
 from okazu.settings import Settings
@@ -39,6 +45,10 @@ class JobRunner:
             self._running = None
             child.stop()
             channel.close()
+
+    def gpus(self, tools: Tools) -> tuple[Gpu, ...]:
+        """Those that the jobs of this environment see."""
+        return gpus_for(getattr(self._settings, f"{tools}_python"), self._hardware)
 
     def run(
         self, description: str, job: str, *, fix: str, tools: Tools = "tools", **arguments: object
@@ -71,6 +81,7 @@ class JobRunner:
                 find = training_python if tools == "training" else transformers_python
                 python = find(self._settings, self._hardware)
             env = ENV | {"OMP_NUM_THREADS": str(len(self._hardware.cores))}
+            env |= self._hardware.showing(self.gpus(tools))
             near, far = socket.socketpair()
             with far:
                 child = Child([python, "-P", _MAIN, far.fileno()], env, pass_fds=[far.fileno()])

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.engines.llamacpp import offloads_to_gpu
 from okazu.engines.table import ENGINES, unused_options
 from okazu.engines.templates import check_template
 from okazu.errors import OkazuError, about
 from okazu.prepare import convert
+from okazu.prepare.cache_layout import cache_layout
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.engine_choice import engine_for, likely_engine
 from okazu.prepare.resolve import adapter_of, variant_of, weights_of
@@ -23,25 +23,27 @@ from okazu.store.lock import Lock, LockedAdapter, LockedModel, update_lock
 
 
 def prepare(catalog: Catalog, models: Sequence[Model], settings: Settings) -> Lock:
-    """Prepare these models with all their adapters, and install their engines."""
     with open_context(catalog.folder, settings) as context:
-        for model in models:
-            _find_sources(catalog, model, context)
-        likely = {likely_engine(model, context) for model in models}
-        installs = {engine: _installing(engine, context) for engine in likely}
-        locked = {model.name: locked_model(catalog, model, context) for model in models}
-        for model in models:
-            engine = locked[model.name].engine
-            if engine in installs:
-                installs[engine].join()
-            program = _install(engine, context)
-            if model.options.gpu_layers and engine == "llamacpp" and not offloads_to_gpu(program):
-                warn(
-                    f"{model.file}: gpu_layers has no effect, because llama-server finds no GPU. "
-                    "Its CUDA build needs nvcc; or set OKAZU_LLAMA_SERVER to a build of your own."
-                )
-        prepared = Lock(models=locked, commits=context.commits)
-        update_lock(catalog.folder, context.store, prepared, catalog.lock_keys())
+        return prepare_with(catalog, models, context)
+
+
+def prepare_with(catalog: Catalog, models: Sequence[Model], context: Context) -> Lock:
+    """Prepare these models with all their adapters, and install their engines."""
+    if context.hardware.driver_fault:
+        context.warn(context.hardware.driver_fault)
+    for model in models:
+        _find_sources(catalog, model, context)
+    likely = {likely_engine(model, context) for model in models}
+    installs = {engine: _installing(engine, context) for engine in likely}
+    locked = {model.name: locked_model(catalog, model, context) for model in models}
+    for model in models:
+        engine = locked[model.name].engine
+        if engine in installs:
+            installs[engine].join()
+        for warning in ENGINES[engine].warnings(_install(engine, context), model.options):
+            warn(f"{model.file}: {warning}")
+    prepared = Lock(models=locked, commits=context.commits)
+    update_lock(catalog.folder, context.store, prepared, catalog.lock_keys())
     return prepared
 
 
@@ -95,6 +97,7 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
         options=model.options,
         behaviour=model.behaviour,
         adapters=adapters,
+        cache_layout=cache_layout(weights, served, context.store),
     )
 
 
@@ -118,7 +121,7 @@ def _lock_adapter(
 
 
 def _install(engine: EngineName, context: Context) -> Path:
-    return ENGINES[engine].engine.install(context.settings, context.hardware)
+    return ENGINES[engine].install(context.settings, context.hardware)
 
 
 def _installing(engine: EngineName, context: Context) -> threading.Thread:

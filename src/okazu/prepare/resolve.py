@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Mapping
 
-from okazu.catalog.declarations import CALIBRATED_TYPES, GGUF_TYPES
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
 from okazu.prepare.importing import import_adapter, import_model
 from okazu.prepare.merging import merge
-from okazu.prepare.quantizers import bnb, gguf, gptq
 from okazu.prepare.templates import own_template
 from okazu.prepare.training import train
+from okazu.registry import GGUF_TYPES, QUANTIZER_OF, Loaded
 from okazu.store.entries import Entry
 
-_QUANTIZERS: Mapping[str, Callable[[Model, str, Entry, Context], Entry]] = {
-    **dict.fromkeys(GGUF_TYPES, gguf.quantize),
-    **dict.fromkeys(CALIBRATED_TYPES, gptq.quantize),
-    **dict.fromkeys(("bnb-nf4", "bnb-int8"), bnb.quantize),
-}
+_Quantize = Callable[[Model, str, Entry, Context], Entry]
+_QUANTIZERS: Mapping[str, _Quantize] = Loaded(QUANTIZER_OF, "quantize")
 
 
 def weights_of(catalog: Catalog, name: str, context: Context) -> Entry:

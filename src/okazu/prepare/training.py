@@ -47,7 +47,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 (r.place, as_json([*as_served(r.messages[:-1], behaviour), r.messages[-1]]))
                 for r in read_training_records(data)
             ]
-            on_cpu = not context.hardware.gpus
+            on_cpu = not context.jobs.gpus("training")
             result = context.jobs.run(
                 f"Training {adapter.name} on {len(records)} records",
                 "training.train",

@@ -13,8 +13,8 @@ from okazu.catalog.project import Catalog, Declaration
 from okazu.catalog.sources import HubSource, Source, is_gguf, parse_source
 from okazu.catalog.yaml_file import validated
 from okazu.errors import OkazuError, about
-from okazu.prepare.context import open_context
-from okazu.prepare.pipeline import prepare
+from okazu.prepare.context import Context, open_context
+from okazu.prepare.pipeline import prepare_with
 from okazu.prepare.sources.gguf_file import GgufFile
 from okazu.prepare.sources.listing import Listing, adapter_files, is_peft
 from okazu.settings import Settings
@@ -34,35 +34,43 @@ def add_source(
     calibration: Path | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Return the new file."""
+    """Decide what the source is, have `prepare` make it, and return its new declaration."""
     values: dict[str, object] = {"revision": revision, "quantize": quantize}
     if calibration:
         values["calibration"] = spelling(calibration.resolve(), catalog.folder, "models")
-    kind, stem = "models", text
-    if text.lower() in catalog.models:
-        if not quantize or base:
-            raise OkazuError(f"{text} is already declared. For a variant of it, give --quantize.")
-        values = {"base": text.lower(), **values}
-    else:
-        source = parse_source(text, revision, Path.cwd())
-        stem = Path(str(source)).name.lower().removesuffix(".gguf")
-        with open_context(catalog.folder, settings) as context, about(text):
-            listing = context.listing(source)
-            if _is_adapter(source, listing, base):
-                if quantize:
+    with open_context(catalog.folder, settings) as context:
+        if text.lower() in catalog.models:
+            if not quantize or base:
+                raise OkazuError(
+                    f"{text} is already declared. For a variant of it, give --quantize."
+                )
+            kind, stem, values = "models", text, {"base": text.lower(), **values}
+        else:
+            source = parse_source(text, revision, Path.cwd())
+            stem = Path(str(source)).name.lower().removesuffix(".gguf")
+            with about(text):
+                kind, base = _kind_and_base(catalog, source, context.listing(source), base)
+                if kind == "adapters" and quantize:
                     raise OkazuError("an adapter is not quantized. Leave out --quantize.")
-                kind, base = "adapters", base or likely_base(catalog, listing)
-        values = {"base": base, "source": spelling(source, catalog.folder, kind), **values}
-        if isinstance(source, HubSource):
-            values["revision"] = source.revision
-        values["default"] = not catalog.models
-    values["trust_remote_code"] = trust_remote_code
-    name = name or name_from(f"{stem}-{quantize}" if quantize else stem)
-    return declare(catalog, kind, name, values, settings)
+            values = {"base": base, "source": spelling(source, catalog.folder, kind), **values}
+            if isinstance(source, HubSource):
+                values["revision"] = source.revision
+            values["default"] = not catalog.models
+        values["trust_remote_code"] = trust_remote_code
+        name = name or name_from(f"{stem}-{quantize}" if quantize else stem)
+        return declare(catalog, kind, name, values, context)
+
+
+def _kind_and_base(
+    catalog: Catalog, source: Source, listing: Listing, base: str | None
+) -> tuple[str, str | None]:
+    if _is_adapter(source, listing, base):
+        return "adapters", base or likely_base(catalog, listing)
+    return "models", base
 
 
 def declare(
-    catalog: Catalog, kind: str, name: str, values: Mapping[str, object], settings: Settings
+    catalog: Catalog, kind: str, name: str, values: Mapping[str, object], context: Context
 ) -> Path:
     """Prepare, then write the file in the folder `kind`. A failure leaves the project as it was."""
     name, values = checked_name(name), {key: value for key, value in values.items() if value}
@@ -80,7 +88,7 @@ def declare(
     if name in catalog.adapters:
         locked, root = Lock.of(catalog.folder).models, catalog.adapters[name].root
         names += [m.name for m in catalog.models.values() if m.root == root and m.name in locked]
-    prepare(catalog, catalog.select(names), settings)
+    prepare_with(catalog, catalog.select(names), context)
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     write_atomically(catalog.folder / file, text)
     return file

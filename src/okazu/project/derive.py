@@ -37,7 +37,8 @@ def train(
     read_training_records(file, quiet=True)
     how = {"data": spelling(file, catalog.folder, "adapters"), **options}
     values = {"base": base or likely_base(catalog, None), "train": how}
-    return declare(catalog, "adapters", name or name_from(file.stem), values, settings).stem
+    with open_context(catalog.folder, settings) as context:
+        return declare(catalog, "adapters", name or name_from(file.stem), values, context).stem
 
 
 def merge(
@@ -61,4 +62,5 @@ def merge(
         values["merge"] = spelling(source, catalog.folder, "models")
         values["revision"] = source.revision if isinstance(source, HubSource) else None
     name = name or name_from(f"{stem[:49]}-merged")
-    return declare(catalog, "models", name, values | {"quantize": quantize}, settings)
+    with open_context(catalog.folder, settings) as context:
+        return declare(catalog, "models", name, values | {"quantize": quantize}, context)

@@ -4,12 +4,15 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from okazu.catalog.declarations import EngineOptions
 from okazu.catalog.project import Catalog
-from okazu.engines.table import ENGINES, choose_engine
+from okazu.engines.engine import Need
+from okazu.engines.table import ENGINES, cannot_run, choose_engine, fallback_reason, find_obstacles
 from okazu.errors import OkazuError
-from okazu.host.hardware import Gpu, Hardware
-from okazu.runner.runner import served_model
-from okazu.settings import Settings, unknown_variables
+from okazu.host.gpus import Driver, Gpu
+from okazu.host.hardware import Hardware
+from okazu.runner.plan import plan_models
+from okazu.settings import EngineName, Settings, unknown_variables
 from okazu.store.entries import Store
 from okazu.store.lock import Lock, LockedModel
 
@@ -48,16 +51,21 @@ class Diagnosis:
     """An estimate of the most parameters that fit, by the weights' type."""
     models: list[ModelReport]
     problems: list[str]
+    driver: Driver | None
+    notes: list[str]
 
 
 def diagnose(project: Path, settings: Settings) -> Diagnosis:
     hardware, store = Hardware.detect(), Store.open()
-    problems, engines, models = unknown_variables(), [], []
-    default = settings.engine or choose_engine(["unquantized weights"], None, hardware)
-    for name, row in ENGINES.items():
+    problems, engines = unknown_variables(), []
+    default, reason = _default_engine(settings, hardware.idle())
+    problems += filter(None, [hardware.driver_fault, reason])
+    # A GPU that is only busy is no problem: okazu's own server may be what runs there.
+    notes = [] if reason else list(filter(None, _default_engine(settings, hardware)[1:]))
+    for name, engine in ENGINES.items():
         try:
-            program = row.engine.installed(settings, hardware)
-            used = row.engine.vector_instructions(program, hardware) if program else []
+            program = engine.installed(settings, hardware)
+            used = list(engine.vector_instructions(program, hardware)) if program else []
             engines.append(EngineReport(name, name == default, program, used))
         except OkazuError as error:
             problems.append(str(error))
@@ -67,12 +75,16 @@ def diagnose(project: Path, settings: Settings) -> Diagnosis:
         locked = Lock.of(project).models
     except OkazuError as error:
         problems.append(str(error))
-    for model_name, model in locked.items():
+    models = []
+    for name in locked:
         try:
-            models.append(_planned(model_name, model, store, hardware))
+            [plan] = plan_models({name: locked[name]}, store, settings, hardware.idle()).values()
+            sizes = plan.model.size, plan.launch.capacity.slots, plan.launch.context
+            models.append(ModelReport(name, plan.engine, *sizes))
         except OkazuError as error:
-            problems.append(f"{model_name}: {error}")
-    room = (sum(gpu.memory for gpu in hardware.gpus) or hardware.memory) * _WEIGHTS_SHARE
+            problems.append(f"{name}: {str(error).removeprefix(f'{name}: ')}")
+    gpus = ENGINES[default].usable_gpus(settings, hardware)
+    room = (sum(gpu.memory for gpu in gpus) or hardware.memory) * _WEIGHTS_SHARE
     return Diagnosis(
         cores=len(hardware.cores),
         memory=hardware.memory,
@@ -83,10 +95,16 @@ def diagnose(project: Path, settings: Settings) -> Diagnosis:
         fits={kind: int(room * 8 / bits) for kind, bits in _BITS.items()},
         models=models,
         problems=problems,
+        driver=hardware.driver,
+        notes=notes,
     )
 
 
-def _planned(name: str, locked: LockedModel, store: Store, hardware: Hardware) -> ModelReport:
-    model = served_model(name, locked, store)
-    plan = ENGINES[locked.engine].engine.launch(model, hardware, Path("engine.sock"))
-    return ModelReport(name, locked.engine, model.size, plan.capacity.slots, plan.context)
+def _default_engine(settings: Settings, hardware: Hardware) -> tuple[EngineName, str | None]:
+    """The engine for an unquantized model, and the line that a start would print about it."""
+    needs: list[Need] = ["unquantized weights"]
+    obstacles = find_obstacles(settings, hardware, EngineOptions(), size=0)
+    if named := settings.engine:
+        return named, cannot_run(named, obstacles[named]) if named in obstacles else None
+    engine = choose_engine(needs, None, hardware, obstacles)
+    return engine, fallback_reason(needs, engine, hardware, obstacles)

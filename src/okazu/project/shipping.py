@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError
-from okazu.host.hardware import Gpu
+from okazu.host.gpus import ANY_GPU
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import locked_model
 from okazu.progress import warn
@@ -88,12 +89,12 @@ def for_server(
 
 
 def _aimed(context: Context, engine: EngineName | None) -> Context:
-    """vLLM ships for a GPU, and the other engines for a CPU, whatever this machine has."""
+    """An engine ships for a GPU or for a CPU, whatever this machine has."""
     if not engine:
         return context
-    target = replace(context.hardware, gpus=(Gpu("any", 0),) if engine == "vllm" else ())
+    target = replace(context.hardware, gpus=(ANY_GPU,) if ENGINES[engine].ships_for_gpu else ())
     settings = context.settings.model_copy(update={"engine": engine})
-    return replace(context, settings=settings, target=target)
+    return replace(context, settings=settings, target=target, elsewhere=True)
 
 
 def _unchanged(
@@ -111,7 +112,7 @@ def _unchanged(
 
 def _declared(name: str, locked: LockedModel) -> dict[str, object]:
     """By name, all that does not depend on the engine."""
-    own = locked.model_dump(exclude={"served", "engine", "default", "adapters"})
+    own = locked.model_dump(exclude={"served", "engine", "default", "adapters", "cache_layout"})
     adapters = {key: each.model_dump(exclude={"served"}) for key, each in locked.adapters.items()}
     return {name: own, **adapters}
 

@@ -9,11 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from stat import S_ISDIR
 
+from okazu.catalog.declarations import EngineOptions
 from okazu.catalog.project import Adapter, Catalog
+from okazu.engines.table import find_obstacles
 from okazu.errors import OkazuError
 from okazu.host.hardware import Hardware
 from okazu.prepare.context import open_context
-from okazu.prepare.pipeline import prepare
+from okazu.prepare.pipeline import prepare_with
 from okazu.progress import warn, warnings_kept
 from okazu.settings import Settings
 from okazu.store.digests import digest_of
@@ -24,6 +26,7 @@ from okazu.verify.subjects import checked_file, with_evidence
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCE_DEPTH = 3
+_FREE_MEMORY_STEP = 2**28
 
 
 class _Memo(Document):
@@ -37,7 +40,7 @@ class _Memo(Document):
 def ready_to_serve(project: Path, settings: Settings) -> dict[str, LockedModel]:
     store = Store.open()
     asked = settings.model_dump(mode="json", exclude={"api_key", "admin_key"})
-    file = store.scratch / "starts" / digest_of([str(project), asked, len(Hardware.detect().gpus)])
+    file = store.scratch / "starts" / digest_of([str(project), asked, _machine(settings)])
     with suppress(OkazuError, FileNotFoundError):
         memo = _Memo.read(file, fix="")
         if memo.state == _state(memo.watched) + _state(_outputs(project, store)):
@@ -49,11 +52,11 @@ def ready_to_serve(project: Path, settings: Settings) -> dict[str, LockedModel]:
     before, catalog = _state(declarations), Catalog.load(project)
     watched = declarations | dict(_inputs(catalog)) | {str(_PACKAGE): 4}
     state, is_current = _state(watched), before == _state(declarations)
-    with warnings_kept() as warnings:
-        served = prepare(catalog, catalog.select(settings.models), settings).models
-    with open_context(project, settings) as context:
+    with warnings_kept() as warnings, open_context(project, settings, serving=True) as context:
+        served = prepare_with(catalog, catalog.select(settings.models), context).models
         served = {
-            n: with_evidence(catalog, catalog.models[n], m, context) for n, m in served.items()
+            name: with_evidence(catalog, catalog.models[name], model, context)
+            for name, model in served.items()
         }
     if is_current:
         state += _state(_outputs(project, store))
@@ -62,6 +65,14 @@ def ready_to_serve(project: Path, settings: Settings) -> dict[str, LockedModel]:
             file, _Memo(watched=watched, state=state, models=served, warnings=warnings).text()
         )
     return served
+
+
+def _machine(settings: Settings) -> object:
+    """What decides among the engines."""
+    hardware = Hardware.detect()
+    gpus = [(gpu.name, gpu.free // _FREE_MEMORY_STEP) for gpu in hardware.gpus]
+    obstacles = list(find_obstacles(settings, hardware, EngineOptions(), size=0))
+    return gpus, obstacles, hardware.driver_fault
 
 
 def _outputs(project: Path, store: Store) -> dict[str, int]:

@@ -9,9 +9,10 @@ from okazu.engines.table import ENGINES
 from okazu.engines.templates import check_template
 from okazu.errors import OkazuError
 from okazu.generation import RequestError
-from okazu.runner.process import WARM_UP
+from okazu.runner.plan import served_adapter
+from okazu.runner.probe import PROBE
 from okazu.runner.routing import Route
-from okazu.runner.runner import Runner, served_adapter
+from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
 from okazu.store.contents import check_digests
 from okazu.store.entries import Entry
@@ -43,7 +44,7 @@ async def put_adapter(
         supervisor, plain = runner.supervisors[route.model], replace(route, behaviour=Behaviour())
         supervisor.changes += 1
         try:
-            await Sequences(supervisor, plain, [WARM_UP], owed=True).whole()
+            await Sequences(supervisor, plain, [PROBE], owed=True).whole()
         finally:
             supervisor.changes -= 1
     if any(runner.supervisors[each.model].changed.get(name, 0) > asked for each in routes):

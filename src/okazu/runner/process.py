@@ -1,6 +1,7 @@
 """One run of an engine, with one set of adapters, from its start to its death."""
 
 import asyncio
+import os
 import shutil
 import tempfile
 import time
@@ -9,19 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from okazu.engines.contract import Engine, ServedAdapter, ServedModel
+from okazu.engines.contract import ServedAdapter, ServedModel
+from okazu.engines.engine import Engine
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError, about
-from okazu.generation import GenerationRequest, RequestError, Sampling
+from okazu.generation import RequestError
 from okazu.host.child import Child
 from okazu.host.hardware import Hardware
+from okazu.runner.probe import Logprobs, probed
 
 _POLL_SECONDS = 0.05
 _SOCKET_PATH_LIMIT = 100
 _BUSY, _BUSY_PATIENCE = 0.2, 20
 """An engine that uses this share of a core may be on a long prompt, and gets that much longer."""
 _START_PATIENCE = 120
-WARM_UP = GenerationRequest("Hello", Sampling(max_tokens=2, temperature=0, ignore_eos=True))
 _FIX = "Check the model's declaration; `bentoml serve --debug` shows the engine's whole log."
 
 
@@ -36,14 +38,19 @@ class Process:
                 launch = engine.launch(model, hardware, socket)
             for path, text in launch.files.items():
                 path.write_text(text, "utf-8")
-            self._child = Child([program, *launch.args], launch.env)
+            defaults = {key: os.environ.get(key, v) for key, v in launch.env_defaults.items()}
+            env = {**defaults, **hardware.showing(hardware.gpus), **launch.env}
+            self._child = Child([program, *launch.args], env)
         except BaseException:
             shutil.rmtree(self._folder)
             raise
         self.session = engine.connect(Wire(socket), model, launch.capacity)
         self.resident = dict.fromkeys(model.adapters[::-1])
         """The least lately used first."""
-        self.in_flight = 0
+        self.in_flight = self.generating = 0
+        """The sequences that it holds, and those of them that are past their adapter's probe."""
+        self.context, self._may_shorten = launch.context, launch.may_shorten
+        self.base_logprobs: Logprobs = []
         self.suspect = asyncio.Event()
 
     async def ready(self, what: str, warmed: Sequence[ServedAdapter], hang: float) -> None:
@@ -54,9 +61,11 @@ class Process:
                     if not self._child.running:
                         raise await self.explained(what, _FIX)
                     await asyncio.sleep(_POLL_SECONDS)
-                for adapter in (None, *warmed):
-                    async for _ in self.session.generate(adapter, WARM_UP):
-                        pass
+                self.base_logprobs = await probed(self.session, None)
+                for adapter in warmed:
+                    await probed(self.session, adapter)
+                if self._may_shorten:
+                    self.context = await self.session.context() or self.context
         except (RequestError, TimeoutError) as error:
             self._child.lines.append(f"error: {error or 'it took longer than allowed'}")
             raise await self.explained(what, _FIX) from None

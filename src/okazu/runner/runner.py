@@ -6,22 +6,20 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Self
 
-from okazu.catalog.behaviour import Behaviour
-from okazu.engines.contract import ServedAdapter, ServedModel
-from okazu.engines.sizing import shares
-from okazu.engines.table import check_fields
+from okazu.engines.contract import ServedAdapter
+from okazu.engines.table import ENGINES, check_fields
 from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
 from okazu.host.hardware import Hardware
 from okazu.runner.checks import check_request
-from okazu.runner.filters import Filters
 from okazu.runner.metrics import metrics_text
-from okazu.runner.routing import Route, Routes
+from okazu.runner.plan import adapter_route, plan_models, plan_routes
+from okazu.runner.routing import Route
 from okazu.runner.sequences import Sequences, error_code
 from okazu.runner.shaping import shaped
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
-from okazu.store.entries import Entry, Store
+from okazu.store.entries import Store
 from okazu.store.lock import LockedAdapter, LockedModel
 
 
@@ -35,17 +33,13 @@ class Runner:
     ) -> None:
         """It starts nothing, and refuses what could not start."""
         self.locked, self.store, self.settings = locked, store, settings
-        models = [served_model(name, model, store) for name, model in locked.items()]
         hardware = hardware or Hardware.detect()
-        self.routes, self.supervisors = Routes(), {}
-        parts = shares([(locked[each.name].engine, each) for each in models], settings.max_resident)
-        for model, share in zip(models, parts, strict=True):
-            own, part = locked[model.name], replace(hardware, share=share)
-            self.supervisors[model.name] = Supervisor(model, own.engine, part, settings)
-            behaviour = self._behaviour(model.name, model.name, None)
-            self.routes.put(Route(model.name, own.served, behaviour, None, own.evidence))
-            for adapter in model.adapters:
-                self.routes.put(self.adapter_route(model.name, adapter, own.adapters[adapter.name]))
+        plans = plan_models(locked, store, settings, hardware)
+        self.routes, self.supervisors = plan_routes(locked, plans, settings), {}
+        for name, plan in plans.items():
+            with about(name):
+                program = ENGINES[plan.engine].install(settings, hardware)
+            self.supervisors[name] = Supervisor(plan, program, settings)
 
     @property
     def ready(self) -> bool:
@@ -96,6 +90,7 @@ class Runner:
         tally.requests += 1
         tally.cold_requests += not supervisor.admission.is_loaded(route.adapter)
         try:
+            supervisor.probes.check(route.adapter)
             requests = [shaped(each, route.behaviour, index) for index, each in enumerate(requests)]
             for request in requests:
                 check_fields(supervisor.engine_name, request)
@@ -121,32 +116,5 @@ class Runner:
             supervisor.admission.leave(ticket)
 
     def adapter_route(self, model: str, adapter: ServedAdapter, locked: LockedAdapter) -> Route:
-        if locked.behaviour:
-            behaviour = self._behaviour(adapter.name, model, locked.behaviour)
-        else:
-            behaviour = self.routes.find(model).behaviour
-        return Route(model, locked.served, behaviour, adapter, locked.evidence)
-
-    def _behaviour(self, name: str, model: str, own: Behaviour | None) -> Behaviour:
-        given = {
-            "max_tokens": self.settings.max_new_tokens,
-            "temperature": self.settings.temperature,
-        }
-        with about(name):
-            declared = (own or Behaviour()).over(self.locked[model].behaviour)
-            Filters(declared)  # It loads the user's functions.
-            return Behaviour.model_validate({"generation": given}).over(declared)
-
-
-def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
-    rank = entry.adapter.rank
-    return ServedAdapter(name, entry.version, entry.weights, rank, chat_template, entry.size)
-
-
-def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
-    adapters = tuple(
-        served_adapter(key, store.get(each.served), each.chat_template)
-        for key, each in locked.adapters.items()
-    )
-    entry = store.get(locked.served)
-    return ServedModel(name, entry.weights, entry.size, entry.model, locked.options, adapters)
+        base = self.routes.find(model)
+        return adapter_route(base, self.locked[model], adapter, locked, self.settings)

@@ -4,44 +4,40 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from itertools import chain, islice, takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
-from okazu.engines.contract import ServedAdapter, ServedModel, Session
+from okazu.engines.contract import ServedAdapter, Session
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, NeverSent
-from okazu.errors import OkazuError, about
+from okazu.errors import OkazuError
 from okazu.generation import Chat, Event, GenerationRequest, RequestError
-from okazu.host.hardware import Hardware
 from okazu.runner.admission import Admission
 from okazu.runner.metrics import ModelTally
+from okazu.runner.plan import ModelPlan, loaded_with
+from okazu.runner.probe import Probes
 from okazu.runner.process import Process
-from okazu.settings import EngineName, Settings
+from okazu.settings import Settings
 
 _log = logging.getLogger("bentoml.okazu")
 _MOST_BACKOFF_SECONDS, _STABLE_SECONDS = 30, 60
+_PROBED_AT_START, _PROBING_SECONDS = 8, 2
 
 
 class Supervisor:
     def __init__(
-        self, model: ServedModel, engine: EngineName, hardware: Hardware, settings: Settings
+        self, plan: ModelPlan, program: Path, settings: Settings, *, probing: bool = True
     ) -> None:
-        """Checks all that can be checked without starting the engine."""
-        self.engine_name, self.settings = engine, settings
-        self._engine, self._hardware = ENGINES[engine].engine, hardware
-        self.adapters = {adapter.name: adapter for adapter in model.adapters}
+        """Without `probing`, it serves an adapter that has no effect too."""
+        self.model, self.engine_name, self.settings = plan.model, plan.engine, settings
+        self._plan, self._program, self._probing = plan, program, probing
+        self.adapters = {adapter.name: adapter for adapter in plan.model.adapters}
         """All that are served. Only `max_resident` of them are loaded at once."""
-        changing = settings.admin_key or len(model.adapters) > settings.max_resident
-        self.model = replace(model, room=settings.max_resident if changing else 0)
-        with about(model.name):
-            self._program = self._engine.install(settings, hardware)
-            # What fits with the largest adapters fits with any.
-            largest = sorted(model.adapters, key=lambda each: -each.size)
-            plan = self._engine.launch(self._with(largest), hardware, Path("engine.sock"))
-        self.capacity, self.context = plan.capacity, plan.context
-        self.admission = Admission(plan.capacity, settings.patience, settings.max_queue)
+        self.capacity, self.context = plan.launch.capacity, plan.launch.context
+        self.admission = Admission(self.capacity, settings.patience, settings.max_queue)
+        self.probes = Probes(plan.model.name)
         self.tally = ModelTally()
         self.changes = 0
         """Live changes under way, for which the queue may be held past its deadline."""
@@ -62,11 +58,12 @@ class Supervisor:
 
     async def start(self) -> None:
         began = time.monotonic()
-        await self._launch([])
+        await self._launch([], first=True)
+        gpus = ",".join(gpu.device for gpu in self._plan.hardware.gpus)
         _log.info(
-            "%s is ready on %s after %.1f s: %d adapter(s), %d slots, context up to %d tokens",
+            "%s is ready on %s after %.1f s: %d adapter(s), %d slots, context up to %d tokens%s",
             *(self.model.name, self.engine_name, time.monotonic() - began),
-            *(len(self.adapters), self.capacity.slots, self.context),
+            *(len(self.adapters), self.capacity.slots, self.context, gpus and f", on GPU {gpus}"),
         )
 
     async def keep_running(self) -> None:
@@ -110,9 +107,16 @@ class Supervisor:
             request = replace(request, input=session.model.templated(adapter, request.input))
         process.in_flight += 1
         try:
-            async with aclosing(session.generate(adapter, request)) as events:
-                async for event in events:
-                    yield event
+            if adapter:
+                await self._probe(adapter, process)
+                self.probes.check(adapter)
+            process.generating += 1
+            try:
+                async with aclosing(session.generate(adapter, request)) as events:
+                    async for event in events:
+                        yield event
+            finally:
+                process.generating -= 1
         except RequestError as error:
             # vLLM's server outlives its core by some seconds, and answers 500 meanwhile.
             failed = error.code == "engine_error" and not await session.wire.healthy()
@@ -126,15 +130,26 @@ class Supervisor:
         finally:
             process.in_flight -= 1
 
-    def _with(self, adapters: Iterable[ServedAdapter]) -> ServedModel:
-        chosen = islice(dict.fromkeys(adapters), self.settings.max_resident)
-        return replace(self.model, adapters=tuple(chosen))
+    async def _probe(self, adapter: ServedAdapter, process: Process) -> None:
+        if self._probing:
+            base = process.base_logprobs
+            await self.probes.run(adapter, process.session, base, lambda: not process.generating)
+
+    async def _probe_first(self) -> None:
+        """So that the log names a bad adapter at once. The rest wait for their first request."""
+        assert self._process
+        deadline = time.monotonic() + _PROBING_SECONDS
+        with suppress(RequestError, TimeoutError):  # `keep_running` mends a broken engine.
+            for adapter in self._process.session.model.adapters[:_PROBED_AT_START]:
+                if time.monotonic() < deadline:
+                    async with asyncio.timeout(self.settings.hang_timeout):
+                        await self._probe(adapter, self._process)
 
     def _cold(self) -> list[ServedAdapter]:
         resident = self._process.resident if self._process else {}
         return [each for each in self.admission.needed() if each not in resident]
 
-    async def _launch(self, wanted: list[ServedAdapter]) -> None:
+    async def _launch(self, wanted: list[ServedAdapter], *, first: bool = False) -> None:
         """Load the wanted adapters, then those used last, then any others, up to the limit."""
         kept = (each for each in self.resident[::-1] if self.adapters.get(each.name) == each)
         cold = set(self._cold())
@@ -142,19 +157,22 @@ class Supervisor:
         chosen: Iterable[ServedAdapter] = chain(wanted, needed, kept, self.adapters.values())
         if self._process:  # One that has left the store since must not keep the rest down.
             chosen = (each for each in chosen if each.path.exists())
-        model = self._with(chosen)
-        if not self._hardware.gpus:  # Requests were checked against this context.
+        model = loaded_with(self.model, chosen, self.settings)
+        if not self._plan.launch.may_shorten:  # Requests were checked against this context.
             options = model.options.model_copy(update={"context_length": self.context})
             model = replace(model, options=options)
         await self.stop()
-        process = Process(self._engine, self._program, model, self._hardware)
+        process = Process(ENGINES[self.engine_name], self._program, model, self._plan.hardware)
         try:
             what = f"{self.model.name}: {self.engine_name} did not start"
             await process.ready(what, wanted[:1] or model.adapters[:1], self.settings.hang_timeout)
         except BaseException:
             await process.stop()
             raise
-        self._process, self.tally.up = process, True
+        self._process, self.context = process, process.context
+        if first:
+            await self._probe_first()
+        self.tally.up = True
         self._open(process)
 
     def _open(self, process: Process) -> None:

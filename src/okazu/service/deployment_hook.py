@@ -9,11 +9,12 @@ from pathlib import Path
 import click
 
 from okazu.bentoml_internals import BentoMLContainer
-from okazu.errors import OkazuError, shown_plainly
+from okazu.engines.table import ENGINES
+from okazu.errors import OkazuError, about, shown_plainly
 from okazu.host.hardware import Hardware
 from okazu.progress import warn
 from okazu.project.start import ready_to_serve
-from okazu.runner.runner import Runner
+from okazu.runner.plan import plan_models, plan_routes
 from okazu.service.logs import format_logs
 from okazu.service.parent_watch import accept_failure_reports
 from okazu.service.startup_state import hand_over
@@ -37,7 +38,12 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
             warn(warning)
         _check_address(settings)
         served = served_by_bento(project, settings) if frozen else ready_to_serve(project, settings)
-        Runner(served, Store.open(), settings)  # It refuses what could not start.
+        hardware = Hardware.detect()
+        # Here, a refusal ends the command with its message alone.
+        plan_routes(served, plan_models(served, Store.open(), settings, hardware), settings)
+        for name, model in served.items():  # A Bento has had no `prepare` on this machine.
+            with about(name):
+                ENGINES[model.engine].install(settings, hardware)
     os.environ["OKAZU_MODELS"] = ",".join(served)
     hand_over(served)
     accept_failure_reports()

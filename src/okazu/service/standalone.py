@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from okazu.catalog.project import Catalog, project_folder
-from okazu.prepare.pipeline import prepare
+from okazu.prepare.context import open_context
+from okazu.prepare.pipeline import prepare_with
 from okazu.runner.runner import Runner
 from okazu.settings import load_settings
 from okazu.store.entries import Store
@@ -14,5 +15,6 @@ _PATIENT = {"max_queue": 10**6, "queue_timeout": 86400}
 
 def runner_for(folder: Path, names: Sequence[str]) -> Runner:
     settings, catalog = load_settings(), Catalog.load(project_folder(folder))
-    lock = prepare(catalog, catalog.select(names or settings.models), settings)
+    with open_context(catalog.folder, settings, serving=True) as context:
+        lock = prepare_with(catalog, catalog.select(names or settings.models), context)
     return Runner(lock.models, Store.open(), settings.model_copy(update=_PATIENT))

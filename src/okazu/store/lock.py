@@ -25,6 +25,16 @@ class EvidenceLink(Record):
     as_served: bool
 
 
+class CacheLayout(Record):
+    """Of a model in which not every layer caches every token."""
+
+    full_layers: int
+    sliding_layers: int = 0
+    window: int = 0
+    state_bytes: int = 0
+    """What the recurrent layers together keep for one sequence, whatever its length."""
+
+
 class LockedAdapter(Record):
     tag: str
     served: str
@@ -46,6 +56,7 @@ class LockedModel(Record):
     behaviour: Behaviour = Behaviour()
     adapters: dict[str, LockedAdapter]
     evidence: EvidenceLink | None = None
+    cache_layout: CacheLayout | None = None
 
     def served_tags(self) -> list[str]:
         return [self.served, *(adapter.served for adapter in self.adapters.values())]

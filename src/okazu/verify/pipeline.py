@@ -7,12 +7,13 @@ from itertools import groupby, islice
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import prepare
 from okazu.prepare.provenance import recorded_base
 from okazu.records.reading import as_served, read_texts
-from okazu.runner.runner import served_model
+from okazu.runner.plan import plan_models
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
 from okazu.store.evidence import Evidence, Found, save_evidence
@@ -130,11 +131,14 @@ class _Lineage:
         locked, context = self._locked[target.model.name], self._context
         if target.text is None and not target.adapters.keys() & locked.adapters.keys():
             return
-        model = served_model(target.model.name, locked, context.store)
         settings = context.settings.model_copy(
             update={"max_resident": sys.maxsize, "admin_key": ()}
         )
-        supervisor = Supervisor(model, locked.engine, context.hardware, settings)
+        alone = {target.model.name: locked}
+        [plan] = plan_models(alone, context.store, settings, context.hardware).values()
+        program = ENGINES[plan.engine].install(settings, context.hardware)
+        # An adapter with no effect is measured like any other, and fails a check.
+        supervisor = Supervisor(plan, program, settings, probing=False)
         with about(target.model.file):
             observer = Observer(supervisor, self._reference)
             target.seen = observer.observe(

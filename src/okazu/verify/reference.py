@@ -43,13 +43,11 @@ class Reference:
             {"tokens": passage.tokens, "start": passage.start, "ids": list(map(list, scores))}
             for passage, scores in served
         ]
-        hardware = self._context.hardware
+        hardware, gpus = self._context.hardware, self._context.jobs.gpus("transformers")
         found = self._run(
             f"Measuring {name} under {'PEFT' if adapter else 'transformers'}",
             "measure",
-            dtype=exact_dtype(
-                self._root, sum(gpu.memory for gpu in hardware.gpus) or hardware.memory
-            ),
+            dtype=exact_dtype(self._root, sum(gpu.free for gpu in gpus) or hardware.memory),
             adapter=adapter and adapter.path,
             scales=scales,
             asks=asks,
@@ -67,7 +65,9 @@ class Reference:
 
     def _run(self, description: str, function: str, **arguments: object) -> Any:
         facts = self._root.model
-        needs_more = self._context.hardware.gpus or (facts.quantized and facts.format != "gguf")
+        needs_more = self._context.jobs.gpus("transformers") or (
+            facts.quantized and facts.format != "gguf"
+        )
         tools: Tools = "transformers" if needs_more else "tools"
         return self._context.jobs.run(
             description,

@@ -26,7 +26,7 @@ def checked_file(catalog: Catalog, declared: Model | Adapter) -> Path | None:
 
 
 def engine_version(locked: LockedModel, context: Context) -> str:
-    return ENGINES[locked.engine].engine.version(context.settings, context.target)
+    return ENGINES[locked.engine].version(context.settings, context.target)
 
 
 def subject_of(

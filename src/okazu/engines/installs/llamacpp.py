@@ -8,8 +8,10 @@ from pathlib import Path
 
 from okazu.engines.installs.environments import BUILD, NETWORK_FIX, PINS, named_program
 from okazu.engines.installs.folders import filled
+from okazu.engines.installs.images import SCRIPTS, ImageInstall
 from okazu.host.child import run_tool
 from okazu.host.hardware import Hardware
+from okazu.host.toolchain import nvcc_gpus
 from okazu.settings import Settings
 from okazu.store.digests import digest_of
 
@@ -38,6 +40,9 @@ PORTABLE_OPTIONS = (
 )
 """For an image: a library for each kind of CPU, of which llama-server loads the best."""
 COMPILE_OPTIONS = Path(__file__).with_name("compile_options.cmake")
+IMAGE = ImageInstall(
+    SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS)
+)
 _BUILD_FIX = (
     "Install a current C++ compiler, or set OKAZU_LLAMA_SERVER to a llama-server that you have."
 )
@@ -84,7 +89,8 @@ def _build_path(settings: Settings) -> str:
 
 
 def _cmake_options(hardware: Hardware) -> list[str]:
-    cuda = ["-DGGML_CUDA=ON"] if hardware.gpus and shutil.which("nvcc") else []
+    targets = ";".join(sorted({"{}{}-real".format(*gpu.capability) for gpu in nvcc_gpus(hardware)}))
+    cuda = ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={targets}"] if targets else []
     off = [f"-D{option}=OFF" for option in _OFF]
     return ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off, *cuda]
 

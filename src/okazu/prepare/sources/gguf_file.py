@@ -6,6 +6,7 @@ from typing import Any
 import gguf
 
 from okazu.errors import OkazuError
+from okazu.store.lock import CacheLayout
 from okazu.store.manifest import AdapterFacts, ModelFacts
 
 _SAMPLING = {
@@ -16,6 +17,8 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 _FLOATS = ("f32", "f16", "bf16")
+# Where the header gives no pattern, llama.cpp makes every so-manyth layer a full one.
+_SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
 
 
 class GgufFile:
@@ -58,6 +61,36 @@ class GgufFile:
             chat_template=self._value("tokenizer.chat_template"),
             tool_template=self._value("tokenizer.chat_template.tool_use"),
             sampling={name: value for name, value in sampling.items() if value is not None},
+        )
+
+    def cache_layout(self) -> CacheLayout | None:
+        """As llama.cpp reads these keys."""
+        family, layers = self._value("general.architecture"), self._size("block_count")
+        window = self._size("attention.sliding_window")
+        pattern = self._value(f"{family}.attention.sliding_window_pattern")
+        pattern = pattern or _SLIDING_PERIODS.get(family, 1)
+        sliding = sum(pattern) if isinstance(pattern, list) else layers - layers // pattern
+        sliding = sliding if window else 0
+        inner, state = self._size("ssm.inner_size"), self._size("ssm.state_size")
+        heads = self._value(f"{family}.attention.head_count_kv")
+        if not state:
+            attending, recurrent = layers, 0
+        elif isinstance(heads, list) or not heads:
+            attending = sum(map(bool, heads or ()))
+            recurrent = layers - attending
+        elif period := self._size("full_attention_interval"):
+            attending, recurrent = layers // period, layers - layers // period
+        else:  # Each layer has both.
+            attending = recurrent = layers
+        if not sliding and not recurrent:
+            return None
+        inputs = inner + 2 * self._size("ssm.group_count") * state
+        values = inner * state + max(self._size("ssm.conv_kernel") - 1, 0) * inputs
+        return CacheLayout(
+            full_layers=attending - sliding,
+            sliding_layers=sliding,
+            window=window if sliding else 0,
+            state_bytes=recurrent * values * 4,
         )
 
     def adapter_facts(self, base: ModelFacts, base_name: str) -> AdapterFacts:

@@ -1,24 +1,46 @@
 """A repository on the Hugging Face Hub, as a source. HF_TOKEN opens gated and private ones."""
 
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import httpx
+from tqdm import tqdm
 
 from okazu.catalog.sources import HubSource, is_gguf
 from okazu.errors import OkazuError
 from okazu.prepare.sources.listing import Chooser, gguf_parts, stored_name
-from okazu.progress import note
+from okazu.progress import Report, size_text, step
 from okazu.store.digests import digest_of
 from okazu.store.entries import Store
 from okazu.store.manifest import Origin, Recipe
 
 _TOKEN_FIX = "set HF_TOKEN to a token of an account that may read it"
+
+
+def _reporting(report: Report, before: int, total: int) -> Any:
+    """A class for the Hub's own bar, which would be silent in a pipe, and one for each file."""
+    furthest = 0
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(**options)
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
+            self.n += n or 0
+            # With Xet, one bar counts the bytes fetched, and another those written.
+            furthest = max(furthest, int(self.n))
+            report(min(before + furthest, total), total)
+
+    return Bar
 
 
 class HubListing:
@@ -44,20 +66,30 @@ class HubListing:
     def recipe(self, choose: Chooser) -> Recipe:
         return {"hub": str(self._source), "commit": self.commit}
 
+    def size(self, name: str) -> int:
+        return self._sizes[self._prefix + name]
+
     def place(self, names: Sequence[str], folder: Path) -> None:
         # Finished files wait here through an interruption, and are then moved, not copied.
         downloads = self._store.scratch / "downloads" / digest_of(self.recipe(list))[:20]
         files = [self._prefix + name for name in names]
         missing = [file for file in files if not (downloads / file).exists()]
-        self._store.require_space(sum(self._sizes[file] for file in missing))
-        note(f"Downloading {len(files)} file(s) from {self._source.repo} ...")
-        with self._explained():
+        done, total = 0, sum(self._sizes[file] for file in missing)
+        self._store.require_space(total)
+        description = f"Downloading {size_text(total)} from {self._source.repo}"
+        with self._explained(), step(description) as report:
             for file in missing:
+                bar = _reporting(report, done, total)
                 huggingface_hub.hf_hub_download(
-                    self._source.repo, file, revision=self.commit, local_dir=downloads
+                    self._source.repo,
+                    file,
+                    revision=self.commit,
+                    local_dir=downloads,
+                    tqdm_class=bar,
                 )
+                done += self._sizes[file]
         for file in files:
-            (downloads / file).rename(folder / stored_name(file))
+            shutil.move(downloads / file, folder / stored_name(file))
 
     @cached_property
     def _info(self) -> huggingface_hub.ModelInfo:

@@ -31,6 +31,8 @@ class Listing(Protocol):
     def recipe(self, choose: "Chooser") -> Recipe:
         """What identifies the content of the chosen files. It needs no network."""
 
+    def size(self, name: str) -> int: ...
+
     def place(self, names: Sequence[str], folder: Path) -> None:
         """Put these files directly into `folder`."""
 

@@ -48,9 +48,12 @@ class LocalListing:
         }
         return {"content": digest_of(digests)}
 
+    def size(self, name: str) -> int:
+        return (self._folder / name).stat().st_size
+
     def place(self, names: Sequence[str], folder: Path) -> None:
         # A copy, never a link: the user's file may change, and an entry must not.
-        sizes = [(self._folder / name).stat().st_size for name in names]
+        sizes = list(map(self.size, names))
         self._store.require_space(sum(sizes))
         description = f"Copying {size_text(sum(sizes))} from {self._folder}"
         with step(description, shown=sum(sizes) > _WORTH_A_BAR) as report:

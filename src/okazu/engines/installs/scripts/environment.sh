@@ -20,7 +20,7 @@ if [ "$pins" = vllm-cuda ]; then
     [ -f "$header" ] || apt-get install -qy --no-install-recommends python3-dev
     [ -f "$header" ] || { echo "vLLM needs $header. Add it to the base image." >&2; exit 1; }
     apt-get clean
-    install -r "$pins.in"
+    install --overrides cuda-overrides.txt -r "$pins.in"
 else
     # Where PyTorch's own index is out of reach, the next line takes the larger, usual build.
     install --torch-backend cpu torch || true

@@ -1,0 +1,23 @@
+"""How an engine gets into the image of a Bento."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from okazu.engines.installs.environments import PINS
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+@dataclass(frozen=True)
+class ImageInstall:
+    script: Path
+    """It is run by sh beside `files`, with the folder to fill and then `arguments`."""
+    arguments: Sequence[str] = ()
+    files: Sequence[Path] = ()
+
+
+def environment_image(pins: str, overrides: str) -> ImageInstall:
+    files = [PINS / name for name in (f"{pins}.in", f"{pins}.txt", overrides)]
+    return ImageInstall(SCRIPTS / "environment.sh", (pins, version("uv")), files)

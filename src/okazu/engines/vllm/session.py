@@ -1,0 +1,100 @@
+"""Requests to a running vLLM."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from okazu.engines.contract import (
+    SCORED_TOKENS,
+    Passage,
+    Scores,
+    ServedAdapter,
+    Session,
+)
+from okazu.engines.vllm.command import BASE, max_rank, served_name
+from okazu.engines.wire import chat_fields, request_body, token_logprob
+from okazu.generation import Beams, Chat, Event, Finish, GenerationRequest, JsonObject, TokenLogprob
+
+
+class VllmSession(Session):
+    _loads = 0
+
+    async def generate(
+        self, adapter: ServedAdapter | None, request: GenerationRequest
+    ) -> AsyncGenerator[Event]:
+        body = request_body(request)
+        body["model"] = served_name(adapter)
+        if request.beams:
+            yield await self._beam_search(body, request.beams)
+            return
+        if not isinstance(request.input, Chat):
+            body["logprobs"] = request.logprobs
+        elif request.logprobs is not None:
+            body |= {"logprobs": True, "top_logprobs": request.logprobs}
+        body["return_token_ids"] = request.token_ids
+        body["stream_options"]["continuous_usage_stats"] = request.running_usage
+        wanted = request.logprobs or 0
+
+        def logprobs(report: JsonObject) -> tuple[TokenLogprob, ...]:
+            entries = report["content"] if "content" in report else _as_chat_entries(report)
+            return tuple(token_logprob(entry, wanted) for entry in entries or ())
+
+        async with aclosing(self.wire.events(body, logprobs)) as events:
+            async for event in events:
+                yield event
+
+    async def _beam_search(self, body: dict[str, Any], beams: Beams) -> Finish:
+        del body["stream"], body["stream_options"]
+        body |= {"use_beam_search": True, "n": beams.width, "length_penalty": beams.length_penalty}
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        reply = await self.wire.call(route, body)
+        choices, usage = reply["choices"], reply["usage"]
+        texts = tuple(c["text"] if "text" in c else c["message"]["content"] for c in choices)
+        counts = usage["prompt_tokens"], usage["completion_tokens"]
+        return Finish(choices[0]["finish_reason"], *counts, beams=texts)
+
+    async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        body = {"prompt": passage.tokens, "max_tokens": 1, "prompt_logprobs": SCORED_TOKENS}
+        reply = await self.wire.call("/v1/completions", body | {"model": served_name(adapter)})
+        steps = reply["choices"][0]["prompt_logprobs"][passage.start :]
+        return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
+
+    async def context(self) -> int | None:
+        reply = await self.wire.call("/tokenize", {"model": BASE, "prompt": "a"})
+        return int(reply["max_model_len"])
+
+    async def tokenize(self, text: str) -> tuple[int, ...]:
+        body = {"model": BASE, "prompt": text, "add_special_tokens": False}
+        return tuple((await self.wire.call("/tokenize", body))["tokens"])
+
+    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
+        body = chat_fields(chat) | {"model": BASE, "add_generation_prompt": for_answer}
+        body = {"model": BASE, "tokens": (await self.wire.call("/tokenize", body))["tokens"]}
+        return str((await self.wire.call("/detokenize", body))["prompt"])
+
+    async def load(self, adapter: ServedAdapter) -> bool:
+        if (
+            self._loads >= self.capacity.loads
+            or adapter.rank > max_rank(self.model)
+            or adapter.chat_template not in (None, *self.model.own_templates)
+        ):
+            return False
+        self._loads += 1
+        body = {"lora_name": served_name(adapter), "lora_path": str(adapter.path)}
+        await self.wire.call("/v1/load_lora_adapter", body)
+        return True
+
+    async def unload(self, adapter: ServedAdapter) -> None:
+        await self.wire.call("/v1/unload_lora_adapter", {"lora_name": served_name(adapter)})
+
+
+def _as_chat_entries(report: JsonObject) -> list[JsonObject]:
+    def entry(token: str, logprob: float) -> dict[str, object]:
+        return {"token": token, "logprob": logprob, "bytes": token.encode()}
+
+    columns = zip(report["tokens"], report["token_logprobs"], report["top_logprobs"], strict=True)
+    return [
+        entry(token, logprob)
+        | {"top_logprobs": [entry(*pair) for pair in sorted(top.items(), key=lambda p: -p[1])]}
+        for token, logprob, top in columns
+    ]

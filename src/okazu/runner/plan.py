@@ -1,0 +1,126 @@
+"""What a lock comes to on this machine: each model's engine and hardware, and each name's route.
+
+It starts nothing, and refuses what could not start.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from okazu.catalog.behaviour import Behaviour
+from okazu.engines.contract import Launch, ServedAdapter, ServedModel
+from okazu.engines.sizing import least_cache
+from okazu.engines.table import ENGINES, cannot_run
+from okazu.errors import OkazuError, about
+from okazu.host.hardware import Hardware
+from okazu.host.placement import Demand, place
+from okazu.runner.filters import Filters
+from okazu.runner.routing import Route, Routes
+from okazu.settings import EngineName, Settings
+from okazu.store.entries import Entry, Store
+from okazu.store.lock import LockedAdapter, LockedModel
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    model: ServedModel
+    engine: EngineName
+    hardware: Hardware
+    """Its own GPUs, and its share of the host."""
+    launch: Launch
+    """With its largest adapters. What fits with those fits with any."""
+
+
+def plan_models(
+    locked: Mapping[str, LockedModel], store: Store, settings: Settings, hardware: Hardware
+) -> dict[str, ModelPlan]:
+    models = {
+        name: _with_room(served_model(name, m, store), settings) for name, m in locked.items()
+    }
+    demands = {}
+    for name, model in models.items():
+        engine = ENGINES[locked[name].engine]
+        if cause := engine.obstacle(settings, hardware, model.options, 0):
+            raise OkazuError(f"{name}: {cannot_run(locked[name].engine, cause)}")
+        count = engine.gpu_count(model.options)
+        gpus = engine.usable_gpus(settings, hardware) if count != 0 else ()
+        size = wanted_memory(locked[name].engine, model, settings.max_resident)
+        demands[name] = Demand(size, gpus, count)
+    plans, total = {}, sum(demand.size for demand in demands.values())
+    for name, gpus in place(demands).items():
+        model, own = models[name], replace(hardware, gpus=gpus, share=demands[name].size / total)
+        largest = sorted(model.adapters, key=lambda each: -each.size)
+        with about(name):
+            launch = ENGINES[locked[name].engine].launch(
+                loaded_with(model, largest, settings), own, Path("engine.sock")
+            )
+        plans[name] = ModelPlan(model, locked[name].engine, own, launch)
+    return plans
+
+
+def wanted_memory(engine: EngineName, model: ServedModel, resident: int) -> int:
+    adapters = sum(each.size for each in model.adapters[:resident])
+    workers = ENGINES[engine].gpu_count(model.options) or 1
+    return model.size + least_cache(model) + adapters + ENGINES[engine].overhead * workers
+
+
+def loaded_with(
+    model: ServedModel, adapters: Iterable[ServedAdapter], settings: Settings
+) -> ServedModel:
+    """The model with the first of these adapters, as many as one engine keeps loaded."""
+    return replace(model, adapters=tuple(islice(dict.fromkeys(adapters), settings.max_resident)))
+
+
+def plan_routes(
+    locked: Mapping[str, LockedModel], plans: Mapping[str, ModelPlan], settings: Settings
+) -> Routes:
+    routes = Routes()
+    for name, plan in plans.items():
+        for route in _routes_of(plan.model, locked[name], settings):
+            routes.put(route)
+    return routes
+
+
+def adapter_route(
+    base: Route, model: LockedModel, adapter: ServedAdapter, own: LockedAdapter, settings: Settings
+) -> Route:
+    behaviour = base.behaviour
+    if own.behaviour:
+        behaviour = _behaviour(adapter.name, own.behaviour, model, settings)
+    return Route(base.model, own.served, behaviour, adapter, own.evidence)
+
+
+def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
+    rank = entry.adapter.rank
+    return ServedAdapter(name, entry.version, entry.weights, rank, chat_template, entry.size)
+
+
+def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
+    adapters = tuple(
+        served_adapter(key, store.get(each.served), each.chat_template)
+        for key, each in locked.adapters.items()
+    )
+    entry = store.get(locked.served)
+    weights = entry.weights, entry.size, entry.model
+    return ServedModel(name, *weights, locked.options, adapters, cache_layout=locked.cache_layout)
+
+
+def _with_room(model: ServedModel, settings: Settings) -> ServedModel:
+    changing = settings.admin_key or len(model.adapters) > settings.max_resident
+    return replace(model, room=settings.max_resident if changing else 0)
+
+
+def _routes_of(model: ServedModel, locked: LockedModel, settings: Settings) -> Iterator[Route]:
+    behaviour = _behaviour(model.name, Behaviour(), locked, settings)
+    yield (base := Route(model.name, locked.served, behaviour, None, locked.evidence))
+    for adapter in model.adapters:
+        yield adapter_route(base, locked, adapter, locked.adapters[adapter.name], settings)
+
+
+def _behaviour(name: str, own: Behaviour, model: LockedModel, settings: Settings) -> Behaviour:
+    given = {"max_tokens": settings.max_new_tokens, "temperature": settings.temperature}
+    with about(name):
+        declared = own.over(model.behaviour)
+        Filters(declared)  # It loads the user's functions.
+        return Behaviour.model_validate({"generation": given}).over(declared)
