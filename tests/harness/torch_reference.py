@@ -1,8 +1,8 @@
-"""Greedy answers by transformers with PEFT, in float32: `torch_reference.py BASE < CASES.json`.
+"""Greedy answers by transformers with PEFT, in float32: a line for each line of input.
 
-A case has `adapter` (a folder, or null), `prompt` and `tokens`. An answer stops short of the first
-step whose top two tokens are near a tie, where rounding alone could decide. If that leaves too
-little, the prompt is made longer.
+Each is a JSON list. A case has `base`, `adapter` (a folder, or null), `prompt` and `tokens`. An
+answer stops short of the first step whose top two tokens are near a tie, where rounding alone could
+decide. If that leaves too little, the prompt is made longer.
 """
 
 import json
@@ -15,11 +15,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NEAR_TIE = 0.02
-base = sys.argv[1]
 
 
 @lru_cache(maxsize=1)
-def load(adapter):
+def load(base, adapter):
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     has_own = adapter and Path(adapter, "tokenizer.json").exists()
     tokenizer = AutoTokenizer.from_pretrained(adapter if has_own else base)
@@ -28,8 +27,8 @@ def load(adapter):
     return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval(), tokenizer
 
 
-def answer(adapter, prompt, tokens):
-    model, tokenizer = load(adapter)
+def answer(base, adapter, prompt, tokens):
+    model, tokenizer = load(base, adapter)
     chat = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     steps = model.generate(
@@ -49,7 +48,7 @@ def answer(adapter, prompt, tokens):
         ids.append(int(top.indices[0]))
         logprobs.append(float(top.values[0]))
     if len(ids) < 4 and len(prompt) < 100:
-        return answer(adapter, f"{prompt} Please.", tokens)
+        return answer(base, adapter, f"{prompt} Please.", tokens)
     text = tokenizer.decode(ids, skip_special_tokens=True)
     return {
         "prompt": prompt,
@@ -59,4 +58,6 @@ def answer(adapter, prompt, tokens):
     }
 
 
-print(json.dumps([answer(**case) for case in json.load(sys.stdin)]))
+for line in sys.stdin:
+    print(json.dumps([answer(**case) for case in json.loads(line)]), flush=True)
+    load.cache_clear()

@@ -23,12 +23,19 @@ def models(tmp_path_factory, entries):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ON_A_CPU)
-def test_each_architecture_imports_and_answers_as_under_transformers(tmp_path, models, name):
-    [expected] = peft_answers(models / name, [(None, "Hello there")])
-    with serving(declare(tmp_path, models_m=f"source: {models / name}"), **NO_GPU) as server:
-        assert f"ready on {ON_A_CPU[name]}" in server.log
-        assert_as_peft(server, "m", expected, within=0.05)
+class TestOneServer:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(models):
+        files = {f"models_{name}": f"source: {models / name}" for name in ON_A_CPU}
+        with serving(declare(models / "project", **files), *ON_A_CPU, **NO_GPU) as server:
+            yield server
+
+    @pytest.mark.parametrize("name", ON_A_CPU)
+    def test_each_architecture_answers_as_under_transformers(self, server, models, name):
+        [expected] = peft_answers(models / name, [(None, "Hello there")])
+        assert f"{name} is ready on {ON_A_CPU[name]}" in server.log
+        assert_as_peft(server, name, expected, within=0.05)
 
 
 @pytest.mark.full

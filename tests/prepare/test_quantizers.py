@@ -13,7 +13,7 @@ full = pytest.mark.full
 
 
 def shown(project, name):
-    return json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]
+    return json.loads(commands.okazu(project, "show", name, "--json").stdout)["entries"][0]
 
 
 def assert_serves_both_adapters(project, name, *options, engine):
@@ -84,7 +84,7 @@ def test_gptq_runs_on_vllm_where_the_table_says_that_it_can(project):
     declare(project, models_small="base: smollm2\nquantize: gptq-4bit")
     if ENGINES["vllm"].support("4-bit GPTQ", Hardware.detect()) == "no":
         assert "Use the engine transformers" in refusal(project, "prepare", "--engine", "vllm")
-        assert_serves_both_adapters(project, "small", engine="transformers")
+        assert engine_for("4-bit GPTQ") == "transformers"  # The test above serves it there.
     else:
         assert_serves_both_adapters(project, "small", "--engine", "vllm", engine="vllm")
 

@@ -28,7 +28,9 @@ def small(tmp_path, tiny):
 
 
 def facts(project, name):
-    return json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]["adapter"]
+    return json.loads(commands.okazu(project, "show", name, "--json").stdout)["entries"][0][
+        "adapter"
+    ]
 
 
 @pytest.mark.full

@@ -143,24 +143,24 @@ def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shap
 
 
 @full
-@pytest.mark.parametrize("numbers", [set(), {"numbers"}], ids=["shuffled", "NaN"])
-def test_a_wrecked_quantization_fails(project, entries, numbers):
-    reader = gguf.GGUFReader(shutil.copy(entries["smollm2-q4"], project / "wrecked.gguf"), "r+")
-    for tensor in (each for each in reader.tensors if "blk.11.ffn" in each.name):
-        tensor.data[:] = tensor.data[::-1].copy()
-    if numbers:
-        next(each for each in reader.tensors if each.name == "output_norm.weight").data[:] = (
-            math.nan
-        )
-    reader.data.flush()
+def test_a_wrecked_quantization_fails(project, entries):
     for name in ("cron", "support"):
         (project / f"adapters/{name}.yaml").unlink()
-    okazu(project, "add", "wrecked.gguf", "--base", "smollm2")
-    assert (
-        failed(verified(project, "wrecked", status=1)["wrecked"])
-        == {"divergence", "agreement"} | numbers
-    )
-    assert "FAILED" in okazu(project, "list").stdout
+    for name in ("shuffled", "not-a-number"):
+        reader = gguf.GGUFReader(shutil.copy(entries["smollm2-q4"], project / f"{name}.gguf"), "r+")
+        for tensor in reader.tensors:
+            if "blk.11.ffn" in tensor.name:
+                tensor.data[:] = tensor.data[::-1].copy()
+            elif (tensor.name, name) == ("output_norm.weight", "not-a-number"):
+                tensor.data[:] = math.nan
+        reader.data.flush()
+        okazu(project, "add", f"{name}.gguf", "--base", "smollm2")
+    proofs = verified(project, "shuffled", "not-a-number", status=1)
+    assert {name: failed(proof) for name, proof in proofs.items()} == {
+        "shuffled": {"divergence", "agreement"},
+        "not-a-number": {"divergence", "agreement", "numbers"},
+    }
+    assert okazu(project, "list").stdout.count("FAILED") == 2
 
 
 def test_what_cannot_be_verified_is_refused_before_any_long_work(stub):
