@@ -169,5 +169,7 @@ async def main():
     await server.serve_forever()
 
 
+if FLAGS.get("--model") == os.devnull:
+    sys.exit("error: failed to load the model")
 if "--list-devices" not in sys.argv:
     uvloop.run(main())

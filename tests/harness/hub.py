@@ -11,8 +11,11 @@ COMMIT, TOKEN = "c0ffee00" * 5, "hf_accepted"
 
 
 @contextmanager
-def hub(repositories):
-    """Serves {id: folder}. Ids with "gated" need TOKEN. Yields its URL and the requests so far."""
+def hub(repositories, halfway=lambda: None):
+    """Serves {id: folder}. Ids with "gated" need TOKEN. Yields its URL and the requests so far.
+
+    It calls `halfway` in the middle of each file.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -22,7 +25,8 @@ def hub(repositories):
             if repo not in repositories:
                 self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
             elif not file:
-                names = [{"rfilename": path.name} for path in repositories[repo].iterdir()]
+                files = repositories[repo].iterdir()
+                names = [{"rfilename": path.name, "size": path.stat().st_size} for path in files]
                 self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": names}).encode())
             elif "gated" in repo and self.headers["Authorization"] != f"Bearer {TOKEN}":
                 self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
@@ -39,7 +43,10 @@ def hub(repositories):
                 self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":
-                self.wfile.write(body)
+                self.wfile.write(body[: len(body) // 2])
+                if "ETag" in headers:
+                    halfway()
+                self.wfile.write(body[len(body) // 2 :])
 
         def log_message(self, *_):
             requests.append(self.requestline)

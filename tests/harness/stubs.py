@@ -52,7 +52,7 @@ def write_model(path, weight_type="f16", template=TEMPLATE, hidden=HIDDEN, layer
     writer.add_token_list([str(index) for index in range(1000)])
     if template:
         writer.add_chat_template(template)
-    _write(writer)
+    finish(writer)
 
 
 def write_adapter(path, seed=0, rank=4, hidden=HIDDEN):
@@ -62,10 +62,10 @@ def write_adapter(path, seed=0, rank=4, hidden=HIDDEN):
     writer.add_float32("adapter.lora.alpha", rank)
     for part, shape in (("a", (rank, hidden)), ("b", (hidden, rank))):
         writer.add_tensor(f"blk.0.attn_q.weight.lora_{part}", draw.random(shape, np.float32))
-    _write(writer)
+    finish(writer)
 
 
-def _write(writer):
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,11 +1,17 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
+from okazu import progress
+from okazu.catalog.sources import HubSource
+from okazu.prepare.sources.hub import HubListing
+from okazu.store.entries import Store
 from tests.harness import commands
 from tests.harness.hub import COMMIT, TOKEN, hub
-from tests.harness.processes import free_port, okazu, refusal, serving
+from tests.harness.processes import free_port, okazu, refusal, serving, until
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT, append, declare
 
 
@@ -22,6 +28,26 @@ def test_a_gated_model_and_an_adapter_come_from_the_hub_with_a_token(tmp_path, t
     for name, source in (("m", "org/gated"), ("a", "org/lora")):
         entry = json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]
         assert entry["origin"] == {"source": source, "commit": COMMIT}
+
+
+def test_a_download_reports_its_progress_into_a_log(tmp_path, monkeypatch):
+    (source := tmp_path / "source").mkdir()
+    (source / "weights").write_bytes(bytes(4 * constants.DOWNLOAD_CHUNK_SIZE))
+    lines = []
+
+    def halfway():
+        until(lambda: any("from org/large: 50% after" in line for line in lines), 10)
+
+    with hub({"org/large": source}, halfway) as (url, _):
+        client = huggingface_hub.HfApi(endpoint=url)
+        for name in ("model_info", "hf_hub_download"):
+            monkeypatch.setattr(huggingface_hub, name, getattr(client, name))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(progress, "_LOG_SECONDS", 0.02)
+        monkeypatch.setattr(progress, "note", lines.append)
+        HubListing(HubSource("org/large"), Store.open(), None).place(["weights"], tmp_path)
+    assert any("50% after" in line for line in lines)
+    assert (tmp_path / "weights").stat().st_size == 4 * constants.DOWNLOAD_CHUNK_SIZE
 
 
 def test_a_missing_source_is_named_with_the_fix(tmp_path, fake, monkeypatch):

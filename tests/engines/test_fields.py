@@ -1,0 +1,90 @@
+"""Each field of a request changes what an engine is sent, or else the engine refuses it."""
+
+from dataclasses import fields, replace
+
+import pytest
+
+from okazu.engines.contract import Capacity
+from okazu.engines.table import ENGINES, check_fields
+from okazu.generation import Beams, Chat, GenerationRequest, Message, RequestError, Sampling, Tool
+from tests.engines.sizes import model
+
+TOOL = Tool("lookup", "", {"type": "object"})
+CHAT = Chat((Message("user", "Hi"),))
+# A new field must get a value here. Those of `usual_length` and `verbatim` end in the runner.
+VALUES = {
+    Sampling: {
+        **dict.fromkeys(["max_tokens", "top_k", "seed"], 7),
+        **dict.fromkeys(["temperature", "top_p", "min_p"], 0.7),
+        **dict.fromkeys(["presence_penalty", "frequency_penalty", "repetition_penalty"], 0.7),
+        **{"logit_bias": {7: 1.0}, "stop": ("end",), "ignore_eos": True},
+    },
+    Chat: {
+        "messages": (Message("user", "Bye"),),
+        "tools": (replace(TOOL, name="other"),),
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "template_variables": {"thinking": True},
+    },
+    GenerationRequest: {
+        "schema": {"type": "object"},
+        "logprobs": 3,
+        "token_ids": True,
+        "running_usage": True,
+        "beams": Beams(2),
+    },
+}
+ELSEWHERE = ("input", "sampling", "usual_length", "verbatim")
+# Its own server reports the usage with every token, unasked.
+ALWAYS_ON = {("transformers", "running_usage")}
+FIELDS = [(kind, f.name) for kind in VALUES for f in fields(kind) if f.name not in ELSEWHERE]
+
+
+class Sent(Exception):
+    pass
+
+
+class Recorder:
+    """In the wire's place. It ends the request at its first generating call."""
+
+    async def call(self, path, body):
+        if path == "/apply-template":
+            return {"prompt": str(body)}
+        raise Sent(body)
+
+    async def events(self, body, logprobs):
+        raise Sent(body)
+        yield
+
+
+async def sent(engine, request):
+    session = ENGINES[engine].connect(Recorder(), model(), Capacity(1, 1))
+    with pytest.raises(Sent) as caught:
+        await anext(session.generate(None, request))
+    return caught.value.args[0]
+
+
+def pair(kind, name):
+    change = {name: VALUES[kind][name]}
+    if kind is Chat:
+        chat = replace(CHAT, tools=(TOOL,)) if "tool" in name else CHAT
+        return GenerationRequest(chat), GenerationRequest(replace(chat, **change))
+    plain = GenerationRequest(CHAT)
+    return plain, replace(
+        plain, **({"sampling": Sampling(**change)} if kind is Sampling else change)
+    )
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("kind", "name"), FIELDS, ids=[name for _, name in FIELDS])
+async def test_a_field_is_sent_or_refused(engine, kind, name):
+    plain, changed = pair(kind, name)
+    try:
+        check_fields(engine, changed)
+    except RequestError as refusal:
+        assert f"The engine {engine} does not take" in str(refusal)
+        assert kind is not Sampling, "no engine of today's lacks a sampling field"
+    else:
+        differs = await sent(engine, changed) != await sent(engine, plain)
+        assert differs != ((engine, name) in ALWAYS_ON)
