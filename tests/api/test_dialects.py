@@ -129,7 +129,7 @@ def test_filters_rewrite_the_answer_and_nothing_gives_the_rest_away(server):
     assert (blocked.text, blocked.finish_reason) == ("", "content_filter")
     with pytest.raises(openai.BadRequestError, match="would show"):
         server.ask("filtered", CRON_PROMPT, logprobs=True)
-    with pytest.raises(openai.BadRequestError, match="would pass by"):
+    with pytest.raises(openai.BadRequestError, match="would bypass"):
         server.ask("filtered", "Hi", tools=[{"function": {"name": "f"}}])
     body = {
         "adapter_name": "filtered",

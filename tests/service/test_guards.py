@@ -170,12 +170,12 @@ def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     other = upload(whole.replace(entry.manifest.root.encode(), b"0" * 64)).json()
     assert "another base" in put(**other)[1]
     assert "not in the form" in put(tag=in_peft_form(entry, locked.root).tag)[1]
-    assert "is no adapter" in put(tag=locked.served)[1]
+    assert "is not an adapter" in put(tag=locked.served)[1]
     assert put(tag=str(entry.path))[0] == put(tag=entry.tag, source="./cron")[0] == 400
     code = {"output": [{"function": "a.py:f"}], "code": {"a.py:f": "f = str"}}
     assert "is new code" in put(tag=entry.tag, behaviour=code)[1]
     assert "is new code" in put(tag=entry.tag, behaviour={"code": code["code"]})[1]
-    assert "no valid Jinja" in put(tag=entry.tag, chat_template="{% if %}")[1]
+    assert "not valid Jinja" in put(tag=entry.tag, chat_template="{% if %}")[1]
     assert put(**upload(whole).json())[0] == 200
     assert server.answer("new", "Hi").startswith("upload:")
 

@@ -69,7 +69,8 @@ def choose_engine(
         )
     if named:
         raise OkazuError(
-            f"{named} does not run {lacking} on {place}. Use the engine {able[0]}, or name none."
+            f"{named} does not run {lacking} on {place}. Use the engine {able[0]}, or name no "
+            "engine."
         )
     return able[0]
 

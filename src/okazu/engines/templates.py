@@ -18,7 +18,7 @@ def check_template(template: str) -> None:
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except (jinja2.TemplateSyntaxError, RecursionError) as error:
-        raise OkazuError(f"The chat template is no valid Jinja ({error}). Mend it.") from None
+        raise OkazuError(f"The chat template is not valid Jinja ({error}). Correct it.") from None
 
 
 def switching(usual: str, others: Sequence[str]) -> str:

@@ -53,7 +53,7 @@ def _check_variant(facts: ModelFacts, base: ModelFacts, base_name: str) -> None:
         if getattr(facts, size) != getattr(base, size):
             raise OkazuError(
                 f"its {size} is {getattr(facts, size)}, but that of {base_name} is "
-                f"{getattr(base, size)}, so it is no variant of it. Remove base."
+                f"{getattr(base, size)}, so it is not a variant of it. Remove base."
             )
 
 

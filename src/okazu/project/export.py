@@ -18,7 +18,7 @@ from okazu.store.lock import Lock
 def export_entry(catalog: Catalog, name: str, folder: Path, settings: Settings) -> Entry:
     """`name` is a declaration's, which is made if need be, or else any entry's name or tag."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise OkazuError(f"{folder} is there already, and not empty. Name a new folder.")
+        raise OkazuError(f"{folder} already exists and is not empty. Name a new folder.")
     with open_context(catalog.folder, settings) as context:
         entry = _entry(catalog, name.lower(), context)
     folder.mkdir(parents=True, exist_ok=True)

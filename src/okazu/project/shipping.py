@@ -129,7 +129,7 @@ def _check_evidence(
             )
         warn(f"{failed} failed `okazu verify`, and is shipped anyway.")
     if unproven := [key for key in links if key not in found]:
-        warn(f"no evidence for {', '.join(unproven[:20])}. `okazu verify` makes it.")
+        warn(f"there is no evidence for {', '.join(unproven[:20])}. `okazu verify` makes it.")
     if elsewhere := [key for key, link in links.items() if link and not link.as_served]:
         warn(
             f"the evidence for {', '.join(elsewhere[:20])} comes from {found[elsewhere[0]].engine} "

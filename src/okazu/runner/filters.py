@@ -139,7 +139,9 @@ def _function(reference: str, code: str) -> Callable[[str], object]:
     try:
         exec(compile(code, file, "exec"), vars(module))
     except Exception as error:
-        raise OkazuError(f"the filter {reference} does not load ({error!r}). Mend it.") from None
+        raise OkazuError(
+            f"the filter {reference} does not load ({error!r}). Correct its code."
+        ) from None
     if not callable(function := getattr(module, name, None)):
         raise OkazuError(f"{file} has no function {name}. Correct the filter's name.")
     return function  # type: ignore[no-any-return]

@@ -24,7 +24,7 @@ _PREPARE = "Prepare it for this server with `okazu live add`."
 async def put_adapter(
     runner: Runner, name: str, entry: Entry, locked: LockedAdapter, models: list[str]
 ) -> list[Route]:
-    """On those of `models` that it was made for. The name moves once the weights have generated."""
+    """On those of `models` that it was made for. Traffic moves after a test request."""
     if name in runner.supervisors:
         raise RequestError(f"{name} is a model. Give the adapter another name.", status=409)
     misfits = {model: _misfit(runner, model, entry) for model in models}
@@ -48,7 +48,9 @@ async def put_adapter(
         finally:
             supervisor.changes -= 1
     if any(runner.supervisors[each.model].changed.get(name, 0) > asked for each in routes):
-        raise RequestError(f"A later change to {name} came first, and stands.", status=409)
+        raise RequestError(
+            f"A newer change to {name} finished first, so this one was not applied.", status=409
+        )
     for route in routes:
         runner.supervisors[route.model].changed[name] = asked
         runner.supervisors[route.model].adapters[name] = adapter
@@ -73,7 +75,7 @@ def remove_adapter(runner: Runner, name: str, models: list[str]) -> list[str]:
 def _misfit(runner: Runner, model: str, entry: Entry) -> str | None:
     manifest, engine = entry.manifest, runner.supervisors[model].engine_name
     if not manifest.adapter:
-        return "is no adapter"
+        return "is not an adapter"
     if manifest.root != runner.store.get(runner.locked[model].served).manifest.root:
         return f"was prepared for another base than that of {model}"
     form = "plain" if manifest.kind == "form" else "peft"

@@ -48,7 +48,7 @@ def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> Gene
         )
     if behaviour.withholds and isinstance(given, Chat) and given.tools:
         raise RequestError(
-            "A tool call would pass by this model's output filters. Leave out tools.", param="tools"
+            "A tool call would bypass this model's output filters. Leave out tools.", param="tools"
         )
     sampling, counted = replace(request.sampling, **missing), request.running_usage or hides
     return replace(request, input=given, sampling=sampling, running_usage=counted)

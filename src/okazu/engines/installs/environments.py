@@ -43,7 +43,7 @@ _FIXES = (
         "Python's headers, then run the command again.",
     ),
 )
-_OTHER_FIX = "Mend the cause above, then run the command again."
+_OTHER_FIX = "Fix the cause above, then run the command again."
 
 # uv does not read pip's variables.
 _FROM_PIP = {
