@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -64,18 +65,20 @@ class Environment:
     gigabytes: tuple[float, float] = (0.3, 0.3)
     """On disk, with the CPU build of PyTorch and with the one for CUDA."""
 
+    @property
+    def _pins(self) -> str:
+        return (PINS / f"{self.name}.txt").read_text()
+
     def on(self, hardware: Hardware) -> Self:
         """This environment, with the build of PyTorch that suits the hardware."""
         return replace(self, cpu_torch=not torch_gpus(hardware))
 
     def folder(self, settings: Settings) -> Path:
-        pins = (PINS / f"{self.name}.txt").read_text()
-        key = digest_of([pins, self.cpu_torch, sys.base_prefix])
+        key = digest_of([self._pins, self.cpu_torch, sys.base_prefix])
         return settings.home / f"{self.name}-{key[:10]}"
 
     def version(self, package: str) -> str:
-        pins = (PINS / f"{self.name}.txt").read_text().splitlines()
-        pin = next(line for line in pins if line.startswith(f"{package}=="))
+        pin = next(line for line in self._pins.splitlines() if line.startswith(f"{package}=="))
         return pin.split()[0].replace("==", " ")
 
     def disk_shortage(self, settings: Settings) -> str | None:
@@ -109,6 +112,9 @@ class Environment:
         ]
         if self.cpu_torch:
             _install_cpu_torch(install)
+        elif torch := re.search(r"^torch==(\S+)", self._pins, re.MULTILINE):
+            # If an index has the CPU build, that would meet the pin too, and be preferred.
+            install.append(f"torch!={torch[1]}+cpu")
         if overrides := "cpu-overrides.txt" if self.cpu_torch else self.overrides:
             install += ["--overrides", overrides]
         command = [*install, "--requirements", f"{self.name}.in"]
