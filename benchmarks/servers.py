@@ -21,6 +21,7 @@ from okazu.bench.sending import Target, send
 from okazu.engines import transformers
 from okazu.engines.installs.environments import BUILD
 from okazu.engines.installs.folders import filled
+from okazu.engines.installs.llamacpp import built
 from okazu.engines.table import ENGINES
 from okazu.engines.vllm.command import ENTRY
 from okazu.host.child import OFFLINE, Child, run_tool
@@ -36,7 +37,6 @@ os.environ["BENTOML_HOME"] = str(_HOME)
 ROOT = Path(__file__).parents[1]
 PEERS = Path(__file__).with_name("peers")
 ADAPTERS = [f"a{index}" for index in range(8)]
-_BASE = "source: HuggingFaceTB/SmolLM2-135M-Instruct\n"
 # vLLM does not start here without these, and they keep it off the network.
 _VLLM = OFFLINE | {
     "VLLM_CPU_KVCACHE_SPACE": "2",
@@ -63,18 +63,25 @@ class Server:
         self.run(Load(ADAPTERS, 16, 8, input=Spread(8, 0), output=Spread(2, 0)))
 
 
-def write_project(folder, engines=("llamacpp",), adapters=ADAPTERS):
+def write_project(
+    folder,
+    engines=("llamacpp",),
+    adapters=ADAPTERS,
+    base="HuggingFaceTB/SmolLM2-135M-Instruct",
+    options="quantize: q8_0",
+    loras=(ROOT / "adapters/support", ROOT / "adapters/cron"),
+):
     """A model named after each engine. To an engine, each adapter's name is another adapter."""
     for name in ("models", "adapters"):
         (folder / name).mkdir(parents=True)
     shutil.copy(ROOT / "service.py", folder)
-    (folder / "models/base.yaml").write_text(_BASE)
-    (folder / "models/llamacpp.yaml").write_text("base: base\nquantize: q8_0")
+    (folder / "models/base.yaml").write_text(f"source: {base}")
+    (folder / "models/llamacpp.yaml").write_text(f"base: base\n{options}")
     for engine in ("vllm", "transformers"):
         (folder / f"models/{engine}.yaml").write_text(f"base: base\nengine: {engine}")
     for index, name in enumerate(adapters):
         (source := folder / "adapters" / name).mkdir()
-        for file in (ROOT / "adapters" / ("support", "cron")[index % 2]).iterdir():
+        for file in loras[index % len(loras)].glob("adapter_*"):
             (source / file.name).symlink_to(file)
         (folder / f"adapters/{name}.yaml").write_text(f"base: base\nsource: ./{name}\n")
     command = [sys.executable, "-m", "okazu", "prepare", *engines]
@@ -131,9 +138,12 @@ def _fields(project, engine):
 
 
 def llama_server(project, flags="", program=None, **env):
+    """Upstream's code with the first eight adapters. By default it is built as okazu's is."""
     model, port = served(project, "llamacpp"), _free_port()
-    files = ",".join(str(adapter.path) for adapter in model.adapters)
-    command = [program or _program("llamacpp"), "--model", model.weights, "--lora", files]
+    paths = {adapter.name: str(adapter.path) for adapter in model.adapters}
+    files = ",".join(paths[name] for name in ADAPTERS)
+    program = program or built(load_settings(), Hardware.detect(), patched=False)
+    command = [program, "--model", model.weights, "--lora", files]
     return _peer([*command, *_address(port), *flags.split()], env, port, _by_id)
 
 

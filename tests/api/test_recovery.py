@@ -46,7 +46,7 @@ def test_an_adapter_is_added_replaced_and_removed_under_load(server):
     with pytest.raises(openai.NotFoundError):
         server.answer("new", CRON_PROMPT)
     restarts = server.metric("okazu_restarts_total", cause="adapters")
-    assert restarts == (0 if server.engine_name == "vllm" else 2 * server.replicas)
+    assert restarts == (2 * server.replicas if server.engine_name == "transformers" else 0)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])

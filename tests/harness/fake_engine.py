@@ -7,6 +7,8 @@ the process. These variables change it:
 - FAKE_TOKEN_SECONDS is the time of a token.
 - Any use of an adapter whose path holds FAKE_BAD_ADAPTER ends the process.
 - An adapter whose path holds FAKE_IDLE_ADAPTER gives exactly the base's text and logprobs.
+- With FAKE_PATCHED, it has our patch: it loads and unloads adapters, and reports that it can mix
+  all but those whose path holds "experts".
 
 It speaks HTTP by itself, because importing a server library would be most of its start.
 """
@@ -28,6 +30,7 @@ ADAPTERS = next(csv.reader([FLAGS.get("--lora", "")]))
 CONTEXT = int(FLAGS.get("--kv-unified-per-slot", 2048))
 SECONDS = float(os.environ.get("FAKE_TOKEN_SECONDS", 0))
 VOCABULARY = 1000
+PATCHED = "FAKE_PATCHED" in os.environ and "--props" in sys.argv
 
 
 class Refused(Exception):
@@ -46,10 +49,26 @@ def weights_of(body):
     """With no list, llama-server applies every adapter at once."""
     chosen = body.get("lora", [{"id": index, "scale": 1} for index in range(len(ADAPTERS))])
     used = [ADAPTERS[each["id"]] for each in chosen if each["scale"]]
+    if None in used:
+        raise Refused("No LoRA adapter is loaded with that id")
     if any(os.environ.get("FAKE_BAD_ADAPTER", "\0") in path for path in used):
         die()
     used = [path for path in used if os.environ.get("FAKE_IDLE_ADAPTER", "\0") not in path]
     return "+".join(":".join(path.split("/")[-3:-1]) for path in used) or "base"
+
+
+def card(index):
+    path = ADAPTERS[index]
+    activated = {"alora_invocation_tokens": [1]} if "activated" in path else {}
+    return {"id": index} | activated | ({"per_sequence": "experts" not in path} if PATCHED else {})
+
+
+def load(path):
+    if os.environ.get("FAKE_BAD_ADAPTER", "\0") in path:
+        raise Refused(f"Failed to load the LoRA adapter {path}")
+    index = [*ADAPTERS, None].index(None)
+    ADAPTERS[index : index + 1] = [path]
+    return card(index)
 
 
 def die():
@@ -138,6 +157,15 @@ async def answer(path, body, writer):
             send(writer, {"status": "ok"})
         elif path in ("/v1/completions", "/v1/chat/completions"):
             await complete(body, writer)
+        elif path == "/props":
+            send(writer, {"endpoint_lora_load": True} if PATCHED else {})
+        elif path == "/lora-adapters":
+            send(writer, [card(index) for index, each in enumerate(ADAPTERS) if each])
+        elif path == "/lora-adapters/load" and PATCHED:
+            send(writer, load(body["path"]))
+        elif path == "/lora-adapters/unload" and PATCHED:
+            ADAPTERS[body["id"]] = None
+            send(writer, {"success": True})
         elif path == "/tokenize":
             send(writer, {"tokens": tokenize(body["content"])})
         elif path == "/apply-template":

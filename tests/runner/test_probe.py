@@ -65,6 +65,12 @@ async def test_a_live_change_to_such_weights_leaves_the_old_ones_serving(stub):
         assert await weights_for(runner, "cron") == "cron"
 
 
+async def test_an_activated_lora_need_not_act_on_the_probes_prompt(stub):
+    add_adapter(stub, "activated")
+    async with fake_runner(stub, FAKE_IDLE_ADAPTER="/activated").running() as runner:
+        assert await weights_for(runner, "activated") == "base"
+
+
 def untrained(path, folder):
     copy = folder / path.name
     shutil.copyfile(path, copy)

@@ -39,6 +39,7 @@ class ServedAdapter:
     chat_template: str | None = None
     """Its own, where that is not its model's."""
     size: int = field(default=0, compare=False)
+    is_plain: bool = field(default=True, compare=False)
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class ServedModel:
             return self.options.chat_template
         return switching(self.chat_template() or self.own_templates[0], self.own_templates)
 
+    def has_template_of(self, adapter: ServedAdapter) -> bool:
+        """Whether an engine that was launched with this model can render the adapter's chats."""
+        return adapter.chat_template in (None, *self.own_templates)
+
     def templated(self, adapter: ServedAdapter | None, chat: Chat) -> Chat:
         """The chat, set to use this adapter's branch of `engine_template`."""
         if not self.own_templates:
@@ -95,6 +100,8 @@ class Capacity:
     """Whether requests for the base share a batch with any adapter's."""
     loads: float = 0
     """How many more adapters it can load before it must be restarted."""
+    queues: bool = False
+    """Whether a request beyond its slots waits inside it."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,13 @@ class Session(ABC):
     @abstractmethod
     async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
         """The prompt that the chat template makes."""
+
+    async def learn_capacity(self) -> None:  # noqa: B027
+        """Called once it is healthy, for an engine that reports what it can do."""
+
+    async def always_acts(self, adapter: ServedAdapter) -> bool:
+        """An activated LoRA, or one on the embeddings, may act only on certain tokens."""
+        return adapter.is_plain
 
     async def context(self) -> int | None:
         """The context that the engine picked, if it picks one."""

@@ -147,7 +147,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         flags[_SAMPLING_FLAGS[name]] = f"{value:g}"
     args = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
     args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
-    args += extra_args(options, _RESERVED)
+    args += ["--props", *extra_args(options, _RESERVED)]  # Our patch loads adapters under --props.
     return Launch(
         args, Capacity(cache.slots, adapters=1), cache.context, _ENV | neighbourly(hardware), files
     )
@@ -158,6 +158,40 @@ class _Session(Session):
         super().__init__(wire, model, capacity)
         self._slots = Slots(capacity.slots)
         self._ids = {adapter: index for index, adapter in enumerate(model.adapters)}
+        self._unmixed: set[ServedAdapter] = set()
+        """The loaded adapters that share a batch with no other."""
+
+    async def learn_capacity(self) -> None:
+        """Only a server with our patch reports these."""
+        if (await self.wire.call("/props")).get("endpoint_lora_load"):
+            self.capacity = replace(self.capacity, loads=math.inf)
+        reports = zip(self.model.adapters, await self.wire.call("/lora-adapters"), strict=False)
+        self._unmixed = {adapter for adapter, report in reports if not report.get("per_sequence")}
+        self._count_places()
+
+    async def load(self, adapter: ServedAdapter) -> bool:
+        if not self.capacity.loads or not self.model.has_template_of(adapter):
+            return False
+        report = await self.wire.call("/lora-adapters/load", {"path": adapter.path})
+        self._ids[adapter] = report["id"]
+        if not report["per_sequence"]:
+            self._unmixed.add(adapter)
+        self._count_places()
+        return True
+
+    async def unload(self, adapter: ServedAdapter) -> None:
+        await self.wire.call("/lora-adapters/unload", {"id": self._ids.pop(adapter)})
+        self._unmixed.discard(adapter)
+        self._count_places()
+
+    async def always_acts(self, adapter: ServedAdapter) -> bool:
+        reports = {each["id"]: each for each in await self.wire.call("/lora-adapters")}
+        return "alora_invocation_tokens" not in reports[self._ids[adapter]]
+
+    def _count_places(self) -> None:
+        mixes = not self._unmixed
+        places = self.capacity.slots if mixes else 1
+        self.capacity = replace(self.capacity, adapters=places, base_is_free=mixes)
 
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
@@ -224,7 +258,7 @@ class _Session(Session):
     def _lora(self, adapter: ServedAdapter | None) -> dict[str, Any]:
         # With no list, every adapter applies at once. With one, those left out have scale 0.
         scale = {"id": self._ids[adapter], "scale": 1} if adapter else {"id": 0, "scale": 0}
-        return {"lora": [scale]} if self._ids else {}
+        return {"lora": [scale]}
 
 
 def _body(request: GenerationRequest) -> dict[str, Any]:

@@ -79,8 +79,8 @@ class Wire:
         except (aiohttp.ClientError, TimeoutError):
             return False
 
-    async def call(self, path: str, body: JsonObject) -> Any:
-        async with self._post(path, body) as reply:
+    async def call(self, path: str, body: JsonObject | None = None) -> Any:
+        async with self._request(path, body) as reply:
             content = await reply.read()
             return from_json(content) if reply.content_type == "application/json" else None
 
@@ -88,7 +88,7 @@ class Wire:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         reason = usage = None
         prompt: Sequence[int] = ()
-        async with self._post(path, body) as reply:
+        async with self._request(path, body) as reply:
             parser = EventParser()
             async for piece in reply.content.iter_any():
                 for data in parser.feed(piece):
@@ -110,11 +110,14 @@ class Wire:
         yield Finish(str(reason), *usage, tuple(prompt))
 
     @asynccontextmanager
-    async def _post(self, path: str, body: JsonObject) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(
+        self, path: str, body: JsonObject | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         if self._session.closed:
             raise EngineLost
+        method, data = ("GET", None) if body is None else ("POST", to_json(body))
         try:
-            async with self._session.post(path, data=to_json(body)) as reply:
+            async with self._session.request(method, path, data=data) as reply:
                 if reply.status != 200:
                     failed = await reply.text(errors="replace")
                     is_json = reply.content_type == "application/json"

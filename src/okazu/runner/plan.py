@@ -92,8 +92,10 @@ def adapter_route(
 
 
 def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
-    rank = entry.adapter.rank
-    return ServedAdapter(name, entry.version, entry.weights, rank, chat_template, entry.size)
+    rank, is_plain = entry.adapter.rank, not entry.adapter.beyond_plain
+    return ServedAdapter(
+        name, entry.version, entry.weights, rank, chat_template, entry.size, is_plain
+    )
 
 
 def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:

@@ -64,7 +64,7 @@ class Probes:
             if not self._is_due(adapter, is_alone):
                 return
             alone, bases = is_alone(), [base]
-            if alone or not session.capacity.base_is_free:
+            if alone or not session.capacity.queues:
                 own = await probed(session, adapter)
             else:  # In one batch, both are rounded alike.
                 own, beside = await asyncio.gather(probed(session, adapter), probed(session, None))
@@ -72,6 +72,8 @@ class Probes:
             change = min(distance(own, each) for each in bases)
             if not own and not base:
                 _log.warning("%s is unproven: the engine gave no logprobs.", adapter.name)
+                self._passed.add(adapter)
+            elif change <= _SAME and not await session.always_acts(adapter):
                 self._passed.add(adapter)
             elif change <= _SAME:
                 _log.error("%s", self._refusal(adapter))

@@ -61,6 +61,7 @@ class Process:
                     if not self._child.running:
                         raise await self.explained(what, _FIX)
                     await asyncio.sleep(_POLL_SECONDS)
+                await self.session.learn_capacity()
                 self.base_logprobs = await probed(self.session, None)
                 for adapter in warmed:
                     await probed(self.session, adapter)

@@ -1,6 +1,6 @@
 """Which waiting requests to hand to the engine now: a pure function of the queue and the clock.
 
-An engine batches only so many adapters (llama-server: one), so requests go in groups by adapter.
+An engine batches only so many adapters (stock llama-server: one), so requests go in groups by adapter.
 A request may therefore be passed by later ones that fit the running group. The bound on that:
 
     Once a request has waited `patience` seconds, a later one starts before it only by joining a

@@ -40,8 +40,9 @@ PORTABLE_OPTIONS = (
 )
 """For an image: a library for each kind of CPU, of which llama-server loads the best."""
 COMPILE_OPTIONS = Path(__file__).with_name("compile_options.cmake")
+PATCH = Path(__file__).with_name("lora-by-sequence.patch")
 IMAGE = ImageInstall(
-    SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS)
+    SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS, PATCH)
 )
 _BUILD_FIX = (
     "Install a current C++ compiler, or set OKAZU_LLAMA_SERVER to a llama-server that you have."
@@ -53,19 +54,25 @@ def llama_source(settings: Settings) -> Path:
     return filled(settings.home / f"llamacpp-source-{VERSION}", lambda to: _fetch(settings, to))
 
 
-def build_folder(settings: Settings, hardware: Hardware) -> Path:
+def build_folder(settings: Settings, hardware: Hardware, *, patched: bool = True) -> Path:
     # A native build may crash on another type of CPU, as when a home folder is shared.
     vector = re.compile(r"sse|ssse|avx|amx|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16|arm")
     flags = sorted(filter(vector.match, hardware.cpu_flags))
-    key = digest_of([flags, _cmake_options(hardware), COMPILE_OPTIONS.read_text(), _PROGRAMS])
+    inputs = [flags, _cmake_options(hardware), COMPILE_OPTIONS.read_text(), _PROGRAMS]
+    key = digest_of([*inputs, PATCH.read_text()] if patched else inputs)
     return settings.home / f"llamacpp-{VERSION}-{key[:10]}"
 
 
 def llama_server(settings: Settings, hardware: Hardware) -> Path:
     if named := named_program(settings.llama_server, "OKAZU_LLAMA_SERVER"):
         return named
-    folder = filled(build_folder(settings, hardware), lambda to: _build(settings, hardware, to))
-    return folder / "llama-server"
+    return built(settings, hardware, patched=True)
+
+
+def built(settings: Settings, hardware: Hardware, *, patched: bool) -> Path:
+    """Our own llama-server. The benchmarks compare it with one that is not patched."""
+    folder = build_folder(settings, hardware, patched=patched)
+    return filled(folder, lambda to: _build(settings, hardware, to, patched)) / "llama-server"
 
 
 def llama_quantize(settings: Settings, hardware: Hardware) -> Path:
@@ -112,8 +119,17 @@ def _compiler_options(settings: Settings) -> list[str]:
     ]
 
 
-def _build(settings: Settings, hardware: Hardware, folder: Path) -> None:
+def _patch(settings: Settings, folder: Path) -> None:
+    shutil.rmtree(folder)  # It may be half patched.
+    shutil.copytree(llama_source(settings), folder, ignore=shutil.ignore_patterns("*.gguf", ".*"))
+    command = [BUILD.python(settings), "-m", "patch_ng", "--directory", folder, PATCH]
+    run_tool("Patching llama.cpp", command, fix=f"Delete {llama_source(settings)}, and try again.")
+
+
+def _build(settings: Settings, hardware: Hardware, folder: Path, patched: bool) -> None:
     source, work = llama_source(settings), folder / "build"
+    if patched:
+        source = filled(folder / "source", lambda to: _patch(settings, to))
     env = {"PATH": _build_path(settings), "GIT_CEILING_DIRECTORIES": str(settings.home)}
     ours = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={COMPILE_OPTIONS}"
     options = [*_cmake_options(hardware), *_compiler_options(settings), ours]
@@ -126,3 +142,5 @@ def _build(settings: Settings, hardware: Hardware, folder: Path) -> None:
     for program in _PROGRAMS:
         shutil.copy2(work / "bin" / program, folder)
     shutil.rmtree(work)
+    if patched:
+        shutil.rmtree(source)

@@ -138,9 +138,10 @@ def _capacity(model: ServedModel, hardware: Hardware, slots: int) -> Capacity:
         # whenever it shares a batch with one. A place that is never filled keeps that one all
         # zeros. An unload frees no place, so the loads are counted.
         loads = _CPU_LOADS * changing
-        return Capacity(slots, len(model.adapters) + loads + 1, base_is_free=True, loads=loads)
+        places = len(model.adapters) + loads + 1
+        return Capacity(slots, places, base_is_free=True, loads=loads, queues=True)
     loads_left = math.inf if changing else 0
-    return Capacity(slots, _batch_adapters(model), base_is_free=True, loads=loads_left)
+    return Capacity(slots, _batch_adapters(model), base_is_free=True, loads=loads_left, queues=True)
 
 
 def _batch_adapters(model: ServedModel) -> int:

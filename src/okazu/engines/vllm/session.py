@@ -76,7 +76,7 @@ class VllmSession(Session):
         if (
             self._loads >= self.capacity.loads
             or adapter.rank > max_rank(self.model)
-            or adapter.chat_template not in (None, *self.model.own_templates)
+            or not self.model.has_template_of(adapter)
         ):
             return False
         self._loads += 1
