@@ -6,12 +6,14 @@ missed.
 
 import argparse
 import asyncio
+import re
 import statistics
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import servers
@@ -33,6 +35,7 @@ LOADS = {
     "32 on one": (NAMES[:1], 32),
     "32 on 32": (NAMES, 32),
 }
+COLD = "unloaded"
 TUNED = "-np 8 -c 4096 --cache-ram 0 --top-k 1"
 STOCK = "8 on 8, stock llama-server"
 ALONE, BESIDE = "a short request alone", "a short request beside a long answer"
@@ -69,7 +72,8 @@ def project_for(size, folder):
 
     lora = filled(settings.home / f"benchmark-lora-{size}", write)
     options = f"quantize: {SIZES[size][0]}\nslots: 32\ncontext_length: 512"
-    return servers.write_project(folder, adapters=NAMES, base=base, options=options, loras=[lora])
+    names = [*NAMES, COLD]  # The last by name is one more than an engine keeps loaded.
+    return servers.write_project(folder, adapters=names, base=base, options=options, loras=[lora])
 
 
 def measured(server, load):
@@ -90,6 +94,38 @@ async def beside_a_long_answer(server, load):
     return level
 
 
+async def longest_pause(server):
+    """In steps, of seven streams, while the first request for an unloaded adapter is answered."""
+    arrivals = [[] for _ in range(7)]
+
+    async def stream(name, times):
+        body = {"model": name, "prompt": "Count", "max_tokens": 480, "temperature": 0}
+        body |= {"stream": True, "ignore_eos": True}
+        async with session.post(f"{server.target.url}/completions", json=body) as reply:
+            async for _ in reply.content.iter_any():
+                times.append(time.perf_counter())
+
+    async with server.target.session() as session:
+        streams = asyncio.gather(*map(stream, NAMES, arrivals))
+        while min(map(len, arrivals)) < 12:
+            await asyncio.sleep(0.05)
+        began, cold = (
+            time.perf_counter(),
+            Load([COLD], 1, 1, input=Spread(2, 0), output=Spread(2, 0)),
+        )
+        await asyncio.to_thread(measured, server, cold)
+        streams.cancel()
+        async with session.get(f"{server.root}/metrics") as reply:
+            metrics = await reply.text()
+    if re.search(r"^okazu_restarts_total\S* [1-9]", metrics, re.MULTILINE):
+        raise RuntimeError("the engine was restarted")
+    if not re.search(rf'^okazu_cold_requests_total\S*"{COLD}"\S* 1', metrics, re.MULTILINE):
+        raise RuntimeError("the adapter was loaded already")
+    gaps = [(b, b - a) for times in arrivals for a, b in pairwise(times[3:])]
+    step = statistics.median(gap for end, gap in gaps if end < began)
+    return max(gap for end, gap in gaps if end >= began) / step
+
+
 def one_round(project, size, number, levels):
     lengths = {"input": Spread(SIZES[size][1], 0), "output": Spread(SIZES[size][2], 0)}
     # Each load has prompts of its own, so that none finds another's in the cache.
@@ -107,6 +143,7 @@ def one_round(project, size, number, levels):
             levels[ALONE].append(measured(server, short))
             other = replace(short, seed=short.seed + 1)
             levels[BESIDE].append(asyncio.run(beside_a_long_answer(server, other)))
+            levels[COLD].append(asyncio.run(longest_pause(server)))
 
     def stock():
         with servers.llama_server(project, TUNED) as server:
@@ -129,7 +166,12 @@ def report(size, levels):
         cells = [ours, theirs, measure, *(f"{statistics.median(each):.2f}" for each in sides)]
         cells += [f"{ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"]
         print(f"| {' | '.join(cells)} | {goal}{'' if met[-1] else ', missed'} |", flush=True)
-    return all(met)
+    pauses = sorted(levels[COLD])
+    print(
+        f"\nAn unloaded adapter causes no restart. Other streams pause for at most "
+        f"{statistics.median(pauses):.2f} steps ({pauses[0]:.2f} to {pauses[-1]:.2f}; goal 2)."
+    )
+    return all(met) and statistics.median(pauses) <= 2
 
 
 def main():

@@ -90,10 +90,14 @@ def write_project(
     return folder
 
 
-@contextmanager
 def okazu(project, engine="llamacpp", **env):
+    return started(project, [sys.executable, "-m", "okazu", "serve", engine], env)
+
+
+@contextmanager
+def started(project, command, env):
     port, began = _free_port(), time.perf_counter()
-    command = [sys.executable, "-m", "okazu", "serve", engine, "--port", str(port)]
+    command = [*command, "--port", str(port)]
     with (project / "serve.log").open("w") as log:
         process = psutil.Popen(command, cwd=project, stdout=log, stderr=log, env=os.environ | env)
     try:

@@ -52,6 +52,8 @@ _ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # A sliding window or a recurrent state cannot be rolled back, so llama-server saves copies of it to
 # reuse a prompt from. Left alone, it keeps 32 for each slot, which can outgrow the cache itself.
 _CHECKPOINTS = 2
+# Every running answer waits while a step reads prompts, and by default one step reads 2,048 tokens.
+_PROMPT_TOKENS_PER_THREAD, _MOST_STEP = 32, 2048
 
 _RESERVED = {
     "Set context_length instead.": ("-c", "--ctx-size", "--kv-unified-per-slot"),
@@ -122,12 +124,14 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         model = replace(model, cache_layout=layout.model_copy(update=whole))
     declared, value_bytes = declared_context(model), 4 if exact else 2
     cache = cache_plan(model, hardware, declared, value_bytes, copies=1 + _CHECKPOINTS)
-    files = template_file(model, socket)
+    files, threads = template_file(model, socket), options.threads or len(hardware.cores)
+    step = min(cache.slots + _PROMPT_TOKENS_PER_THREAD * threads, _MOST_STEP)
     flags: dict[str, object] = {
         "--model": model.weights,
         "--host": socket,
-        "--threads": options.threads or len(hardware.cores),
+        "--threads": threads,
         "--parallel": cache.slots,
+        "--batch-size": None if hardware.gpus else step,
         "--kv-unified-per-slot": cache.context,
         "--ctx-size": cache.slots * cache.context,
         "--cache-ram": 0,

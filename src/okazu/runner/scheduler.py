@@ -1,7 +1,7 @@
 """Which waiting requests to hand to the engine now: a pure function of the queue and the clock.
 
-An engine batches only so many adapters (stock llama-server: one), so requests go in groups by adapter.
-A request may therefore be passed by later ones that fit the running group. The bound on that:
+An engine batches only so many adapters (stock llama-server: one), so requests go in groups by
+adapter. A request may therefore be passed by later ones that fit the running group. The bound:
 
     Once a request has waited `patience` seconds, a later one starts before it only by joining a
     request that arrived before it, on the same adapter and in the same release.

@@ -30,8 +30,6 @@ _OFF = (
 PORTABLE_OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=OFF",
-    "-DCMAKE_CXX_FLAGS=-w",  # GCC 12 warns of its own AVX-512 headers by the megabyte.
-    "-DCMAKE_C_FLAGS=-w",
     *(f"-D{option}=OFF" for option in _OFF if option != "BUILD_SHARED_LIBS"),
     *(
         f"-D{option}=ON"
