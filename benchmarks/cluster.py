@@ -56,6 +56,4 @@ with tempfile.TemporaryDirectory() as name:
     loads = dict.fromkeys((1, 2), Load(one, 48, 16))
     met = gain("a fake engine", rates(project, loads, **servers.fake_engine(project, 0.01))) >= 1.8
     gain("llama.cpp", rates(project, dict.fromkeys((1, 2), Load(one, 8, 8))))
-    found = rates(built(project, 64), {1: Load(one, 256, 64)}, **servers.fake_engine(project, 0.01))
-    print(f"64 streams of 100 tokens/s each: {statistics.median(found[1]):.0f} tokens/s arrive")
 sys.exit(not met)

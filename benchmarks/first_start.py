@@ -1,6 +1,6 @@
 """A first start from a clone, against a release: `.venv/bin/python benchmarks/first_start.py`.
 
-Each side starts with every cache empty. It exits with 1 if HEAD takes over 0.6 of the release's time.
+Each side starts with every cache empty. It exits with 1 if HEAD takes over 0.6 times as long.
 """
 
 import argparse

@@ -109,10 +109,8 @@ async def longest_pause(server):
         streams = asyncio.gather(*map(stream, NAMES, arrivals))
         while min(map(len, arrivals)) < 12:
             await asyncio.sleep(0.05)
-        began, cold = (
-            time.perf_counter(),
-            Load([COLD], 1, 1, input=Spread(2, 0), output=Spread(2, 0)),
-        )
+        began = time.perf_counter()
+        cold = Load([COLD], 1, 1, input=Spread(2, 0), output=Spread(2, 0))
         await asyncio.to_thread(measured, server, cold)
         streams.cancel()
         async with session.get(f"{server.root}/metrics") as reply:
