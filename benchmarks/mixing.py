@@ -106,13 +106,14 @@ async def longest_pause(server):
                 times.append(time.perf_counter())
 
     async with server.target.session() as session:
-        streams = asyncio.gather(*map(stream, NAMES, arrivals))
+        streams = [asyncio.create_task(each) for each in map(stream, NAMES, arrivals)]
         while min(map(len, arrivals)) < 12:
             await asyncio.sleep(0.05)
         began = time.perf_counter()
         cold = Load([COLD], 1, 1, input=Spread(2, 0), output=Spread(2, 0))
         await asyncio.to_thread(measured, server, cold)
-        streams.cancel()
+        for each in streams:
+            each.cancel()
         async with session.get(f"{server.root}/metrics") as reply:
             metrics = await reply.text()
     if re.search(r"^okazu_restarts_total\S* [1-9]", metrics, re.MULTILINE):

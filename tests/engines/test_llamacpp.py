@@ -36,6 +36,11 @@ def test_declared_options_reach_the_command():
         assert flag in command
 
 
+def test_on_a_cpu_a_long_prompt_is_read_in_slices_between_the_steps_of_other_answers():
+    on_cpu, on_gpu = (llamacpp.launch(model(slots=8), each, SOCKET).args for each in (CPU, GPUS))
+    assert "--batch-size 136 " in " ".join(on_cpu) and "--batch-size" not in on_gpu
+
+
 @pytest.mark.parametrize("memory", [16, 18, 24, 64, 512])
 def test_the_cache_fits_beside_the_weights(memory):
     plan = cache_plan(model(), replace(CPU, memory=memory * GIB), None, value_bytes=2)
@@ -89,3 +94,18 @@ def test_the_matrix_kernel_is_built_to_prefetch_on_x86(tmp_path):
     functions = run(tmp_path, program("objdump"), "-d", built).stdout.split("\n\n")
     kernels = [each for each in functions if "gemm4xN" in each.partition("\n")[0]]
     assert any("prefetch" in each for each in kernels) == (platform.machine() == "x86_64")
+
+
+def test_with_speculation_the_answer_is_the_same_and_every_token_has_its_logprob(project):
+    spec = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 4"
+    append(project / "models/smollm2-q8.yaml", f"engine_args: {spec}")
+    passage = " The red fox ran over the old bridge, and then it slept under a tall green tree."
+    fields = {"model": "smollm2-q8", "temperature": 0, "max_tokens": 12}
+    with serving(project, "smollm2-q8") as server:
+        plain, scored = (
+            server.client.completions.create(prompt=passage * 2 + " The red", **fields, **more)
+            for more in ({}, {"logprobs": 1})
+        )
+    assert plain.choices[0].text == scored.choices[0].text
+    assert " The red" + plain.choices[0].text in passage
+    assert len(scored.choices[0].logprobs.token_logprobs) == 12

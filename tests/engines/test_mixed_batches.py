@@ -8,23 +8,26 @@ import pytest
 from tests.harness.processes import serving
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
+from tests.harness.sanitized import KINDS, sanitized_server
 
 # Ranks of 4, 12 and 96, on one projection or on all, in one layer or in both.
 ADAPTERS = ["plain", "regex", "all-linear", "one-layer", "rslora", "patterns", "rank-96"]
 PROMPTS = ["Hello there", "Hello there, how are you?", "Hello there, how is it going with you?"]
 
 
-@pytest.mark.parametrize("resident", [8, 3], ids=["all loaded", "loaded and unloaded"])
-def test_each_sequence_answers_as_under_peft(tmp_path, tiny, resident):
+def project_of(folder, tiny, dtype):
     files = {f"adapters_{name}": f"base: tiny\nsource: {tiny / name}" for name in ADAPTERS}
-    model = f"source: {tiny / 'model'}\ndtype: float32\nslots: 5\nengine: llamacpp"
+    model = f"source: {tiny / 'model'}\ndtype: {dtype}\nslots: 5\nengine: llamacpp"
+    return declare(folder, models_tiny=model, **files)
+
+
+def assert_mixed_as_peft(project, tiny, count, **env):
     asked = [(name, prompt) for name in ("tiny", *ADAPTERS) for prompt in PROMPTS]
     folders = [(tiny / name if name in ADAPTERS else None, prompt) for name, prompt in asked]
     answers = zip(asked, peft_answers(tiny / "model", folders), strict=True)
     cases = [(name, answer) for (name, _), answer in answers if len(answer["logprobs"]) >= 4]
     assert {name for name, _ in cases} == {"tiny", *ADAPTERS}
-    project = declare(tmp_path, models_tiny=model, **files)
-    with serving(project, OKAZU_MAX_RESIDENT=resident) as server, ThreadPoolExecutor(8) as pool:
+    with serving(project, **env) as server, ThreadPoolExecutor(8) as pool:
         # So that each case shares its batches with a longer answer on another adapter.
         beside = {"max_tokens": 200, "stream": True, "extra_body": {"ignore_eos": True}}
 
@@ -33,5 +36,34 @@ def test_each_sequence_answers_as_under_peft(tmp_path, tiny, resident):
                 next(stream)
                 assert_as_peft(server, *case, within=0.002)
 
-        list(pool.map(ask, random.Random(0).choices(cases, k=120)))
+        list(pool.map(ask, random.Random(0).choices(cases, k=count)))
         assert server.metric("okazu_restarts_total") == 0
+
+
+@pytest.mark.parametrize("resident", [8, 3], ids=["all loaded", "loaded and unloaded"])
+def test_each_sequence_answers_as_under_peft(tmp_path, tiny, resident):
+    project = project_of(tmp_path, tiny, "float32")
+    assert_mixed_as_peft(project, tiny, 120, OKAZU_MAX_RESIDENT=resident)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_holds_under_addresssanitizer(tmp_path, tiny, kind):
+    """It ends the engine at the first bad read or write."""
+    program = sanitized_server(kind)
+    assert b"__asan_init" in program.read_bytes()
+    env = {"OKAZU_LLAMA_SERVER": program, "OKAZU_MAX_RESIDENT": 3, "ASAN_OPTIONS": "detect_leaks=0"}
+    assert_mixed_as_peft(project_of(tmp_path, tiny, "float32"), tiny, 30, **env)
+    # In 16 bits, rounding can change a token, so only the first one's logprob is compared.
+    expected = peft_answers(tiny / "model", [(tiny / name, PROMPTS[0]) for name in ADAPTERS])
+    with (
+        serving(project_of(tmp_path, tiny, "float16"), **env) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+
+        def first_logprob(name, answer):
+            reply = server.ask(name, answer["prompt"], max_tokens=8, logprobs=True)
+            return reply.choices[0].logprobs.content[0].logprob
+
+        found = list(pool.map(first_logprob, ADAPTERS, expected))
+        assert found == pytest.approx([each["logprobs"][0] for each in expected], abs=0.2)
