@@ -11,7 +11,7 @@ COMMIT, TOKEN = "c0ffee00" * 5, "hf_accepted"
 
 
 @contextmanager
-def hub(repositories, halfway=lambda: None):
+def hub(repositories, halfway=lambda: None, lists_sizes=True):
     """Serves {id: folder}. Ids with "gated" need TOKEN. Yields its URL and the requests so far.
 
     It calls `halfway` in the middle of each file.
@@ -27,6 +27,7 @@ def hub(repositories, halfway=lambda: None):
             elif not file:
                 files = repositories[repo].iterdir()
                 names = [{"rfilename": path.name, "size": path.stat().st_size} for path in files]
+                names = names if lists_sizes else [{"rfilename": n["rfilename"]} for n in names]
                 self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": names}).encode())
             elif "gated" in repo and self.headers["Authorization"] != f"Bearer {TOKEN}":
                 self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})

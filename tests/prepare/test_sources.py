@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -30,7 +31,8 @@ def test_a_gated_model_and_an_adapter_come_from_the_hub_with_a_token(tmp_path, t
         assert entry["origin"] == {"source": source, "commit": COMMIT}
 
 
-def test_a_download_reports_its_progress_into_a_log(tmp_path, monkeypatch):
+@pytest.mark.parametrize("lists_sizes", [True, False], ids=["the Hub", "a mirror"])
+def test_a_download_reports_its_progress_into_a_log(tmp_path, monkeypatch, lists_sizes):
     (source := tmp_path / "source").mkdir()
     (source / "weights").write_bytes(bytes(4 * constants.DOWNLOAD_CHUNK_SIZE))
     lines = []
@@ -38,10 +40,12 @@ def test_a_download_reports_its_progress_into_a_log(tmp_path, monkeypatch):
     def halfway():
         until(lambda: any("from org/large: 50% after" in line for line in lines), 10)
 
-    with hub({"org/large": source}, halfway) as (url, _):
+    with hub({"org/large": source}, halfway, lists_sizes) as (url, _):
         client = huggingface_hub.HfApi(endpoint=url)
         for name in ("model_info", "hf_hub_download"):
             monkeypatch.setattr(huggingface_hub, name, getattr(client, name))
+        at_url = partial(huggingface_hub.hf_hub_url, endpoint=url)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_url", at_url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(progress, "_LOG_SECONDS", 0.02)
         monkeypatch.setattr(progress, "note", lines.append)

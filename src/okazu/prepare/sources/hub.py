@@ -67,14 +67,14 @@ class HubListing:
         return {"hub": str(self._source), "commit": self.commit}
 
     def size(self, name: str) -> int:
-        return self._sizes[self._prefix + name]
+        return self._size(self._prefix + name)
 
     def place(self, names: Sequence[str], folder: Path) -> None:
         # Finished files wait here through an interruption, and are then moved, not copied.
         downloads = self._store.scratch / "downloads" / digest_of(self.recipe(list))[:20]
         files = [self._prefix + name for name in names]
         missing = [file for file in files if not (downloads / file).exists()]
-        done, total = 0, sum(self._sizes[file] for file in missing)
+        done, total = 0, sum(map(self._size, missing))
         self._store.require_space(total)
         description = f"Downloading {size_text(total)} from {self._source.repo}"
         with self._explained(), step(description) as report:
@@ -87,9 +87,16 @@ class HubListing:
                     local_dir=downloads,
                     tqdm_class=bar,
                 )
-                done += self._sizes[file]
+                done += self._size(file)
         for file in files:
             shutil.move(downloads / file, folder / stored_name(file))
+
+    def _size(self, file: str) -> int:
+        if self._sizes[file] is None:  # A mirror may list the files without their sizes.
+            url = huggingface_hub.hf_hub_url(self._source.repo, file, revision=self.commit)
+            with self._explained():
+                self._sizes[file] = huggingface_hub.get_hf_file_metadata(url).size or 0
+        return self._sizes[file] or 0
 
     @cached_property
     def _info(self) -> huggingface_hub.ModelInfo:
@@ -99,8 +106,8 @@ class HubListing:
             )
 
     @cached_property
-    def _sizes(self) -> dict[str, int]:
-        return {file.rfilename: file.size or 0 for file in self._info.siblings or ()}
+    def _sizes(self) -> dict[str, int | None]:
+        return {file.rfilename: file.size for file in self._info.siblings or ()}
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
