@@ -7,6 +7,7 @@ from typing import Any, Literal
 from okazu.errors import OkazuError
 
 JsonObject = Mapping[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,18 @@ class Message:
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """As OpenAI's API and chat templates spell it."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        more = {"name": self.name, "tool_calls": calls or None, "tool_call_id": self.tool_call_id}
+        more["reasoning_content"] = self.reasoning
+        given = {name: value for name, value in more.items() if value is not None}
+        return {"role": self.role, "content": self.content, **given}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +46,11 @@ class Tool:
     strict: bool = False
     """Whether the arguments must fit `parameters`."""
 
+    def as_json(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description}
+        more = {"parameters": self.parameters} | ({"strict": True} if self.strict else {})
+        return {"type": "function", "function": function | more}
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:
@@ -41,6 +59,9 @@ class Chat:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool | None = None
     template_variables: JsonObject | None = None
+    reasoning_effort: Effort | None = None
+    reasoning_tokens: int | None = None
+    """The most that it may take. With the variables, it is what `reasoning_effort` comes to."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +80,7 @@ class Sampling:
     seed: int | None = None
     stop: tuple[str, ...] | None = None
     ignore_eos: bool | None = None
+    stop_token_ids: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +145,8 @@ class Finish:
     prompt_token_ids: tuple[int, ...] = ()
     beams: tuple[str, ...] = ()
     """A beam search has no deltas, only these answers, the best first."""
+    reasoning_tokens: int = 0
+    """The part of `completion_tokens` that the reasoning took."""
 
 
 Event = Delta | Finish

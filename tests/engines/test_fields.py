@@ -18,6 +18,7 @@ VALUES = {
         **dict.fromkeys(["temperature", "top_p", "min_p"], 0.7),
         **dict.fromkeys(["presence_penalty", "frequency_penalty", "repetition_penalty"], 0.7),
         **{"logit_bias": {7: 1.0}, "stop": ("end",), "ignore_eos": True},
+        "stop_token_ids": (7,),
     },
     Chat: {
         "messages": (Message("user", "Bye"),),
@@ -25,6 +26,8 @@ VALUES = {
         "tool_choice": "required",
         "parallel_tool_calls": False,
         "template_variables": {"thinking": True},
+        "reasoning_effort": "none",
+        "reasoning_tokens": 7,
     },
     GenerationRequest: {
         "schema": {"type": "object"},
@@ -50,6 +53,10 @@ class Recorder:
     async def call(self, path, body):
         if path == "/apply-template":
             return {"prompt": str(body)}
+        if path == "/detokenize":
+            return {"content": "<end>"}
+        if path == "/render":
+            return ""
         raise Sent(body)
 
     async def events(self, body, logprobs):
@@ -57,8 +64,11 @@ class Recorder:
         yield
 
 
-async def sent(engine, request):
-    session = ENGINES[engine].connect(Recorder(), model(), Capacity(1, 1))
+async def sent(engine, request, reasons):
+    served = model(template="<tool_call>" + " </think> enable_thinking" * reasons)
+    session = ENGINES[engine].connect(Recorder(), served, Capacity(1, 1))
+    if request.input.reasoning_effort:
+        request = replace(request, input=served.templated(None, request.input))
     with pytest.raises(Sent) as caught:
         await anext(session.generate(None, request))
     return caught.value.args[0]
@@ -86,5 +96,6 @@ async def test_a_field_is_sent_or_refused(engine, kind, name):
         assert f"The engine {engine} does not take" in str(refusal)
         assert kind is not Sampling, "no engine of today's lacks a sampling field"
     else:
-        differs = await sent(engine, changed) != await sent(engine, plain)
+        reasons = name.startswith("reasoning")
+        differs = await sent(engine, changed, reasons) != await sent(engine, plain, reasons)
         assert differs != ((engine, name) in ALWAYS_ON)

@@ -2,7 +2,7 @@
 
 It answers with the name of the adapter's entry, then the prompt's last 20 characters, then dots up
 to max_tokens. Each word of a prompt is a token. The prompt "hang" is never answered, and "die" ends
-the process. These variables change it:
+the process. A chat's "think" gets two tokens of reasoning first. These variables change it:
 
 - FAKE_TOKEN_SECONDS is the time of a token.
 - Any use of an adapter whose path holds FAKE_BAD_ADAPTER ends the process.
@@ -102,8 +102,8 @@ def until_stop(pieces, stops):
     return kept, True
 
 
-def chunk(chat, text, reason=None, report=None, **fields):
-    choice = {"delta": {"content": text}} if chat else {"text": text}
+def chunk(chat, text, reason=None, report=None, part="content", **fields):
+    choice = {"delta": {part: text}} if chat else {"text": text}
     event = {"choices": [choice | {"logprobs": report, "finish_reason": reason}], **fields}
     data = f"data: {json.dumps(event)}\n\n".encode()
     return b"%x\r\n%b\r\n" % (len(data), data)
@@ -135,12 +135,16 @@ async def complete(body, writer):
     count = body.get("max_tokens", 2)
     pieces = [f"{name} ", prompt[-20:], *"." * count][:count]
     pieces, stopped = until_stop(pieces, body.get("stop") or ())
+    thinks = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
+    thoughts = ["Hm", " yes"][: body.get("reasoning_budget_tokens")] * thinks
+    thoughts = thoughts if chat and prompt == "think" else []
+    pieces = thoughts + pieces
     loop = asyncio.get_running_loop()
     began, dot = loop.time(), chunk(chat, ".")
     writer.write(head(200, "text/event-stream", "Transfer-Encoding: chunked"))
     for index, piece in enumerate(pieces, 1):
         await asyncio.sleep(began + index * SECONDS - loop.time())
-        fields = {}
+        fields = {"part": "reasoning_content"} if index <= len(thoughts) else {}
         if body.get("n_probs"):
             fields["report"] = logprobs(piece, f"{name} {prompt} {index}", body["n_probs"])
         if body.get("timings_per_token"):

@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 COMMIT, TOKEN = "c0ffee00" * 5, "hf_accepted"
 
@@ -14,19 +15,23 @@ COMMIT, TOKEN = "c0ffee00" * 5, "hf_accepted"
 def hub(repositories, halfway=lambda: None, lists_sizes=True):
     """Serves {id: folder}. Ids with "gated" need TOKEN. Yields its URL and the requests so far.
 
-    It calls `halfway` in the middle of each file.
+    A data set's id starts with "datasets/". It calls `halfway` in the middle of each file.
     """
     requests = []
+    pattern = r"/(?:api/models/|api/)?((?:datasets/)?[\w-]+/[\w-]+)(?:/resolve/\w+/(.+))?"
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            asked = re.match(r"/(?:api/models/)?([\w-]+/[\w-]+)(?:/resolve/\w+/(.+))?", self.path)
+            asked = re.match(pattern, self.path)
             repo, file = asked.groups() if asked else (None, None)
             if repo not in repositories:
                 self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
             elif not file:
-                files = repositories[repo].iterdir()
-                names = [{"rfilename": path.name, "size": path.stat().st_size} for path in files]
+                top = repositories[repo]
+                names = [
+                    {"rfilename": str(path.relative_to(top)), "size": path.stat().st_size}
+                    for path in filter(Path.is_file, top.rglob("*"))
+                ]
                 names = names if lists_sizes else [{"rfilename": n["rfilename"]} for n in names]
                 self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": names}).encode())
             elif "gated" in repo and self.headers["Authorization"] != f"Bearer {TOKEN}":

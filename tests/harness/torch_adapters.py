@@ -64,10 +64,29 @@ for step in (2, 10):
 rewritten("compiled", lambda key: f"_orig_mod.{key}")
 rewritten("wrapped", lambda key: f"module.{key}".replace(".self_", "._fsdp_wrapped_module.self_"))
 rewritten("state-dict", lambda key: key.replace(".weight", ".default.weight"))
+rewritten("other-prefix", lambda key: key.replace(".layers.", ".language_model.layers."))
 rewritten("stale-path", base_model_name_or_path="/gone/run-7/base")
 rewritten("re-upload", base_model_name_or_path="someone/model-unsloth-bnb-4bit")
 rewritten("unrecorded", base_model_name_or_path=None)
 rewritten("other-base", base_model_name_or_path=str(folder / "tied"))
+
+# As MLX writes it: transposed, with no prefix, and with its own kind of config.
+tensors = load_file(folder / "plain/adapter_model.safetensors")
+(mlx := folder / "mlx").mkdir()
+short = {key: key.removeprefix("base_model.model.").removesuffix(".weight") for key in tensors}
+turned = {short[key].lower(): each.T.contiguous() for key, each in tensors.items()}
+save_file(turned, mlx / "adapters.safetensors")
+save_file({key: 0 * each for key, each in turned.items()}, mlx / "0000100_adapters.safetensors")
+values = {"fine_tune_type": "lora", "model": "mlx-community/model-4bit", "num_layers": 16}
+values["lora_parameters"] = {"rank": 4, "dropout": 0.0, "scale": 2.0}
+(mlx / "adapter_config.json").write_text(json.dumps(values))
+
+# As torchtune writes it: each epoch's adapter beside whole weights.
+for epoch, source in enumerate(("zeros", "plain")):
+    shutil.copytree(folder / "model", tuned := folder / f"torchtune/epoch_{epoch}")
+    shutil.copy(folder / source / "adapter_model.safetensors", tuned)
+    values = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"], "peft_type": "LORA"}
+    (tuned / "adapter_config.json").write_text(json.dumps(values))
 
 adapter("dora", use_dora=True)
 adapter("saved-norm", modules_to_save=["norm"])
@@ -94,4 +113,4 @@ rewritten("classifier", task_type="SEQ_CLS")
 rewritten("wrong-rank", r=8)
 rewritten("untargeted", target_modules=["q_proj"])
 rewritten("incomplete", target_modules=["q_proj", "v_proj", "o_proj"])
-rewritten("foreign-keys", lambda key: key.replace(".layers.", ".language_model.layers."))
+rewritten("foreign-keys", lambda key: key.replace(".layers.", ".blocks."))

@@ -12,17 +12,24 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 NEAR_TIE = 0.02
 
 
 @lru_cache(maxsize=1)
 def load(base, adapter):
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    has_eyes = AutoConfig.from_pretrained(base).model_type in ("mistral3", "qwen3_vl")
+    loader = AutoModelForImageTextToText if has_eyes else AutoModelForCausalLM
+    model = loader.from_pretrained(base, dtype=torch.float32)
     has_own = adapter and Path(adapter, "tokenizer.json").exists()
     tokenizer = AutoTokenizer.from_pretrained(adapter if has_own else base)
-    if len(tokenizer) > model.config.vocab_size:
+    if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval(), tokenizer
 
@@ -54,6 +61,7 @@ def answer(base, adapter, prompt, tokens):
         "prompt": prompt,
         "text": text,
         "logprobs": logprobs,
+        "prompt_ids": inputs["input_ids"][0].tolist(),
         "prompt_tokens": inputs["input_ids"].shape[1],
     }
 

@@ -1,8 +1,10 @@
 import json
+import shutil
 
 import openai
 import pytest
 
+from tests.harness import commands
 from tests.harness.processes import okazu, refusal, serving, with_torch
 from tests.harness.projects import BASE, ROOT, declare
 from tests.harness.reference import assert_as_peft, peft_answers
@@ -13,6 +15,7 @@ PLAIN = {
     **{name: name for name in ("plain", "pickled", "regex", "all-linear", "one-layer", "rslora")},
     **{name: name for name in ("patterns", "rank-96", "own-template", "pad-token")},
     **dict.fromkeys(("compiled", "wrapped", "state-dict", "stale-path", "re-upload"), "plain"),
+    **dict.fromkeys(("other-prefix", "mlx", "torchtune"), "plain"),
     "named": "named/mine",
     "trainer": "trainer/checkpoint-10",
 }
@@ -56,6 +59,32 @@ def test_adapters_beyond_plain_lora_go_to_transformers_and_answer_as_under_peft(
     with serving(project_of(tmp_path, tiny, folders, base)) as server:
         assert "So tiny runs on transformers" in server.log
         assert_all_as_peft(server, tiny / base, folders)
+
+
+def test_a_folder_with_both_an_adapter_and_whole_weights_is_never_a_variant_in_silence(
+    tmp_path, tiny
+):
+    project, both = project_of(tmp_path, tiny, []), tiny / "torchtune/epoch_1"
+    added = commands.okazu(project, "add", both, "--base", "tiny", "--name", "tuned")
+    assert "Taking the adapter" in added.stderr and (project / "adapters/tuned.yaml").exists()
+    declare(project, models_merged=f"base: tiny\nsource: {both}")
+    assert "holds an adapter beside" in commands.okazu(project, "prepare", "merged").stderr
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", "transformers", pytest.param("vllm", marks=full)])
+def test_an_adapter_stops_at_its_own_end_token_and_no_other_does(tmp_path, tiny, engine):
+    shutil.copytree(tiny / "plain", folder := tmp_path / "ends")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<file_sep>"}')
+    token = json.loads((tiny / "model/tokenizer.json").read_text())["model"]["vocab"]["<file_sep>"]
+    project = project_of(tmp_path / "project", tiny, ["plain"])
+    declare(project, adapters_ends=f"base: tiny\nsource: {folder}")
+    with serving(project, "--engine", engine) as server:
+        ends, plain = (
+            server.ask(name, PROMPT, max_tokens=5, logit_bias={token: 100})
+            for name in ("ends", "plain")
+        )
+    assert (ends.choices[0].finish_reason, ends.choices[0].message.content) == ("stop", "")
+    assert (plain.choices[0].finish_reason, plain.usage.completion_tokens) == ("length", 5)
 
 
 def test_a_named_engine_that_cannot_follow_an_adapter_is_refused(tmp_path, tiny):
@@ -125,7 +154,7 @@ def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, conte
         "wrong-rank": "the rank in adapter_config.json does not match its weights",
         "untargeted": "v_proj, which its config does not target",
         "incomplete": "it has no weights for model.layers.0.self_attn.o_proj",
-        "foreign-keys": "language_model.layers.0.self_attn.q_proj, which tiny does not have",
+        "foreign-keys": "blocks.0.self_attn.q_proj, which tiny does not have",
     }
     catalog = Catalog.load(project_of(tmp_path, tiny, causes))
     for name, cause in causes.items():

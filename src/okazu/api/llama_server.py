@@ -107,6 +107,8 @@ def _piece(index: int, delta: Delta, body: LlamaRequest) -> dict[str, object]:
         "tokens": tokens,
         "stop": False,
     }
+    if delta.reasoning:
+        piece["reasoning_content"] = delta.reasoning
     if body.n_probs and delta.logprobs:
         piece["completion_probabilities"] = [
             _token(each) | {"top_logprobs": list(map(_token, each.alternatives))}

@@ -1,6 +1,7 @@
 """One question and one answer: the `prompt` API, `okazu.LLM`, and a row of `okazu batch`."""
 
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import Field
@@ -15,7 +16,7 @@ from okazu.api.replies import TEXT, Reply
 from okazu.api.sampling import SamplingFields
 from okazu.api.schemas import Schema
 from okazu.engines.contract import ServedModel
-from okazu.generation import Chat, GenerationRequest, Message, RequestError
+from okazu.generation import Chat, Effort, GenerationRequest, Message, RequestError
 from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
@@ -30,12 +31,15 @@ class PromptRequest(SamplingFields):
     system: str | None = None
     raw: bool = False
     json_schema: Schema | None = None
+    reasoning_effort: Effort | None = None
 
     def submit(self, runner: Runner) -> Sequences:
         route = runner.routes.find(self.model)
         if bool(self.prompt) == bool(self.messages) or (self.messages and self.raw):
             raise RequestError("Give either a prompt, or messages without raw.", param="prompt")
         given = self._input(route, runner.supervisors[route.model].model)
+        if isinstance(given, Chat):
+            given = replace(given, reasoning_effort=self.reasoning_effort)
         request = GenerationRequest(given, self.sampling(), self.json_schema, verbatim=True)
         return runner.submit(route, [request])
 

@@ -71,6 +71,7 @@ class SamplingFields(Fields):
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Stops = Field([])
     ignore_eos: bool | None = None
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MAX_STOPS)
 
     def sampling(self) -> Sampling:
         return Sampling(
@@ -88,6 +89,7 @@ class SamplingFields(Fields):
             seed=None if self.seed is None or self.seed == -1 else self.seed % 2**63,
             stop=tuple(filter(None, self.stop)) or None,
             ignore_eos=self.ignore_eos,
+            stop_token_ids=tuple(self.stop_token_ids) or None,
         )
 
 

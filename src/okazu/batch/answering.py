@@ -83,7 +83,7 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
         fields["messages"] = texts.pop()
     if not texts and "messages" not in fields:
         raise RequestError("This row has no prompt. Give it a prompt or messages.")
-    for key in {"messages", "json_schema", "logit_bias", "stop"} & fields.keys():
+    for key in {"messages", "json_schema", "logit_bias", "stop", "stop_token_ids"} & fields.keys():
         with suppress(ValueError, TypeError, RecursionError):  # A CSV cell holds them as JSON.
             fields[key] = (
                 cell if isinstance(cell := json.loads(fields[key]), list | dict) else fields[key]
@@ -99,6 +99,7 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
     return {
         "model": runner.routes.name_of(sequences.route),
         "text": delta.text,
+        **({"reasoning_content": delta.reasoning} if delta.reasoning else {}),
         "finish_reason": end.reason,
         "prompt_tokens": end.prompt_tokens,
         "completion_tokens": end.completion_tokens,

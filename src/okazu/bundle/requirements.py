@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from okazu.errors import OkazuError
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+_NOT_FOR_SERVING = ("openpyxl", "pyarrow")
 
 
 def image_requirements(python: str) -> list[str]:
@@ -32,6 +33,8 @@ def image_requirements(python: str) -> list[str]:
             if not _holds_in_every_image(needed, extra, full):
                 continue
             key = canonicalize_name(needed.name)
+            if key in _NOT_FOR_SERVING:
+                continue
             if key not in installed or not _runs_on(key, full):
                 needed.marker = None
                 pins.add(str(needed))

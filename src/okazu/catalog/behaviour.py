@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from okazu.catalog.fields import Strict, key_spelling, lowered
 from okazu.errors import OkazuError
+from okazu.generation import Effort
 
 PLACEHOLDER = re.compile(
     r"\{\{? *\.?(?:(?P<prompt>prompt|instruction|input)|system(?:_prompt|_message)?) *\}\}?",
@@ -47,6 +48,10 @@ _Stop = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_lin
 _Text = Annotated[str, AfterValidator(_keyword)]
 
 
+def _effort_spelling(value: object) -> object:
+    return "none" if lowered(value) in ("off", "false", "no") else lowered(value)
+
+
 class Generation(Strict):
     """For what a request leaves out."""
 
@@ -62,6 +67,7 @@ class Generation(Strict):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=0, lt=2**62)
     stop: Annotated[tuple[_Stop, ...] | None, BeforeValidator(_listed)] = Field(None, max_length=32)
+    reasoning_effort: Annotated[Effort, BeforeValidator(_effort_spelling)] | None = None
 
 
 class Filter(Strict):
@@ -130,6 +136,7 @@ class DeclaredBehaviour(Strict):
     system_prompt: _Text | None = None
     prompt_template: Annotated[_Text, AfterValidator(_template)] | None = None
     output: Annotated[tuple[Filter, ...], BeforeValidator(_filters)] = ()
+    reasoning: Annotated[Literal["apart", "inline"], BeforeValidator(lowered)] | None = None
 
 
 class Behaviour(DeclaredBehaviour):
@@ -154,6 +161,7 @@ class Behaviour(DeclaredBehaviour):
             system_prompt=self.system_prompt or base.system_prompt,
             prompt_template=self.prompt_template or base.prompt_template,
             output=(*(each for each in self.output if each not in base.output), *base.output),
+            reasoning=self.reasoning or base.reasoning,
             code=base.code | self.code,
         )
 

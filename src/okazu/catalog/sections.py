@@ -40,6 +40,8 @@ class AdapterChecks(Strict):
 
 class Training(Strict):
     data: str
+    prompt_column: str | None = None
+    answer_column: str | None = None
     epochs: float = Field(3, gt=0, le=1000)
     rank: int = Field(16, ge=1, le=512)
     alpha: float | None = Field(None, gt=0, allow_inf_nan=False)

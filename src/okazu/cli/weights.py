@@ -15,6 +15,8 @@ from okazu.settings import load_settings
     "--name", help="The adapter's name. Default: DATA's file name, without its extension."
 )
 @click.option("--base", help="The declared model to train on. Default: the only one.")
+@click.option("--prompt-column", metavar="NAME", help="The column that holds the prompts.")
+@click.option("--answer-column", metavar="NAME", help="The column that holds the answers.")
 @click.option("--epochs", type=float, help="Passes over the data. Default: 3.")
 @click.option("--rank", type=int, help="The LoRA's rank. Default: 16.")
 @click.option("--learning-rate", type=float, help="The peak learning rate. Default: 0.0005.")
@@ -30,8 +32,8 @@ from okazu.settings import load_settings
 def train(data: str, name: str | None, base: str | None, **options: object) -> None:
     """Train a LoRA adapter, and declare it.
 
-    DATA is a JSONL, JSON or CSV file of chat, prompt/completion or instruction records; or the name
-    of an adapter that declares `train`. After an interruption, the same command resumes.
+    DATA is a JSONL, JSON, CSV, Parquet or Excel file of records, the id of a data set on the Hub,
+    or the name of an adapter that declares `train`. After an interruption, run it again to resume.
     """
     from okazu.project import derive
     from okazu.project.inventory import item_named

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from okazu.catalog.declarations import EngineOptions
+from okazu.engines.families import Family, family_of, in_family_terms
 from okazu.engines.templates import SWITCH, switching
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError
@@ -40,6 +41,8 @@ class ServedAdapter:
     """Its own, where that is not its model's."""
     size: int = field(default=0, compare=False)
     is_plain: bool = field(default=True, compare=False)
+    end_token: int | None = field(default=None, compare=False)
+    """One that ends its turns, and that its model does not stop at."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ class ServedModel:
         own = adapter.chat_template if adapter else None
         return own or self.options.chat_template or self.facts.chat_template
 
+    def family(self, adapter: ServedAdapter | None = None) -> Family:
+        return family_of(self.chat_template(adapter))
+
     @property
     def tool_template(self) -> str | None:
         return (None if self.engine_template else self.facts.tool_template) or self.chat_template()
@@ -82,7 +88,8 @@ class ServedModel:
         return adapter.chat_template in (None, *self.own_templates)
 
     def templated(self, adapter: ServedAdapter | None, chat: Chat) -> Chat:
-        """The chat, set to use this adapter's branch of `engine_template`."""
+        """The chat as its template takes it, set to use that branch of `engine_template`."""
+        chat = in_family_terms(chat, self.chat_template(adapter))
         if not self.own_templates:
             return chat
         own = adapter.chat_template if adapter else None

@@ -26,6 +26,7 @@ Need = Literal[
     "other quantized weights",
     "a model that llama.cpp cannot convert",
     "adapters on an architecture that vLLM cannot adapt",
+    "adapters on a mixture of experts",
     "an encoder-decoder model",
     "a GGUF adapter",
     "an adapter beyond plain LoRA",

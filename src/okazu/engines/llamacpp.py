@@ -35,10 +35,11 @@ from okazu.engines.engine import ANYWHERE, Engine
 from okazu.engines.installs.environments import is_own
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.llamacpp import IMAGE, VERSION, build_folder, llama_server
+from okazu.engines.reasoning import counted, parted, special_tokens
 from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
 from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
-from okazu.generation import Chat, Event, Finish, GenerationRequest
+from okazu.generation import Chat, Event, Finish, GenerationRequest, RequestError
 from okazu.host.child import output_of
 from okazu.host.gpus import Gpu
 from okazu.host.hardware import Hardware
@@ -54,6 +55,9 @@ _ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _CHECKPOINTS = 2
 # Every running answer waits while a step reads prompts, and by default one step reads 2,048 tokens.
 _PROMPT_TOKENS_PER_THREAD, _MOST_STEP = 32, 2048
+
+# It ends an answer at any of these that a model has, whatever the model's own end token is.
+_END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "</s>")
 
 _RESERVED = {
     "Set context_length instead.": ("-c", "--ctx-size", "--kv-unified-per-slot"),
@@ -144,7 +148,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--chat-template-file": next(iter(files), None),
         "--lora": _csv([adapter.path for adapter in model.adapters]) or None,
         "--samplers": _SAMPLERS,
-        "--reasoning-format": "none",
+        "--reasoning-format": "deepseek",
         "--log-verbosity": 2,
     }
     for name, value in (NEUTRAL_SAMPLING | model.facts.sampling).items():
@@ -200,11 +204,22 @@ class _Session(Session):
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
-        if request.logprobs is not None and isinstance(request.input, Chat):
-            # The chat route drops the logprobs of any token whose text it holds back.
-            request = replace(request, input=await self.render(request.input))
-        body = _body(request) | self._lora(adapter)
+        ends, chat = await self._end_tokens(request), request.input
+        thought = self.model.family(adapter).thought if isinstance(chat, Chat) else None
+        # The chat route drops the logprobs of any token whose text it holds back, and has no text
+        # for a special token to stop at.
+        if isinstance(chat, Chat) and (request.logprobs is not None or ends):
+            request = await self._as_text(chat, request)
+        body = _body(replace(request, running_usage=request.running_usage or bool(thought)))
+        body |= self._lora(adapter)
+        if ends:
+            body["stop"] = [*body.get("stop", ()), *ends]
+        if "prompt" in body and (ends or thought):
+            body["preserved_tokens"] = [*ends, *(special_tokens(thought) if thought else ())]
         events = self.wire.events(body, partial(content_logprobs, request.logprobs or 0))
+        if thought and "prompt" in body and request.schema is None:
+            events = parted(events, thought, body["prompt"])
+        events = counted(events) if thought else events
         prompt, seen = to_json(body.get("messages") or body["prompt"]), 0
         with self._slots.taken(adapter, prompt) as body["id_slot"]:
             async with aclosing(events):
@@ -212,6 +227,25 @@ class _Session(Session):
                     if request.token_ids:
                         event, seen = await self._with_ids(event, seen, body["prompt"])
                     yield event
+
+    async def _end_tokens(self, request: GenerationRequest) -> list[str]:
+        texts = [
+            (await self.wire.call("/detokenize", {"tokens": [token]}))["content"]
+            for token in request.sampling.stop_token_ids or ()
+        ]
+        return [text for text in texts if text not in _END_TOKENS]
+
+    async def _as_text(self, chat: Chat, request: GenerationRequest) -> GenerationRequest:
+        if chat.tools or chat.reasoning_tokens is not None:
+            raise RequestError(
+                "With logprobs, stop_token_ids or an adapter's own end token, the engine llamacpp "
+                "takes no tools, and cannot shorten the reasoning. Leave out one of the two.",
+                param="tools" if chat.tools else "reasoning_effort",
+            )
+        if request.schema is not None:  # On this route, a grammar holds from the first token.
+            variables = {**(chat.template_variables or {}), "enable_thinking": False}
+            chat = replace(chat, template_variables=variables)
+        return replace(request, input=await self.render(chat))
 
     async def _with_ids(self, event: Event, seen: int, prompt: Any) -> tuple[Event, int]:
         if isinstance(event, Finish):
@@ -267,6 +301,9 @@ class _Session(Session):
 
 def _body(request: GenerationRequest) -> dict[str, Any]:
     body = request_body(request)
+    body.pop("stop_token_ids", None)
+    if isinstance(request.input, Chat) and request.input.reasoning_tokens is not None:
+        body["reasoning_budget_tokens"] = request.input.reasoning_tokens
     if "prompt" in body and "response_format" in body:
         body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
     if "repetition_penalty" in body:
@@ -296,6 +333,7 @@ ENGINE = Engine(
         "unquantized weights": ANYWHERE,
         "GGUF": ANYWHERE,
         "adapters on an architecture that vLLM cannot adapt": ANYWHERE,
+        "adapters on a mixture of experts": ANYWHERE,
         "a GGUF adapter": ANYWHERE,
     },
     install=install,

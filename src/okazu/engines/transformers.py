@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from okazu.engines.engine import ANYWHERE, Engine
 from okazu.engines.installs.environments import TRANSFORMERS, gpus_for, transformers_python
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.images import environment_image
+from okazu.engines.reasoning import counted, parted, special_tokens
 from okazu.engines.sizing import GIB
 from okazu.engines.wire import chat_fields, content_logprobs, request_body
 from okazu.errors import OkazuError
@@ -99,7 +101,7 @@ def host_memory(model: ServedModel) -> int:
 
 
 class _Session(Session):
-    def generate(
+    async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
         body = NEUTRAL_SAMPLING | self.model.facts.sampling | request_body(request)
@@ -107,7 +109,18 @@ class _Session(Session):
         body["return_token_ids"] = request.token_ids
         if request.logprobs is not None:
             body["logprobs"] = request.logprobs
-        return self.wire.events(body, partial(content_logprobs, request.logprobs or 0))
+        chat = request.input
+        thought = self.model.family(adapter).thought if isinstance(chat, Chat) else None
+        if thought and isinstance(chat, Chat):
+            body["kept_tokens"] = special_tokens(thought)
+            if chat.reasoning_tokens is not None:
+                body["thought"] = thought.opens.strip(), thought.closes, chat.reasoning_tokens
+        events = self.wire.events(body, partial(content_logprobs, request.logprobs or 0))
+        if thought and isinstance(chat, Chat):
+            events = counted(parted(events, thought, await self.render(chat)))
+        async with aclosing(events):
+            async for event in events:
+                yield event
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
         body = {"tokens": passage.tokens, "start": passage.start, "top": SCORED_TOKENS}
@@ -137,6 +150,7 @@ ENGINE = Engine(
         "bitsandbytes": ANYWHERE,
         "a model that llama.cpp cannot convert": ANYWHERE,
         "adapters on an architecture that vLLM cannot adapt": ANYWHERE,
+        "adapters on a mixture of experts": ANYWHERE,
         "an encoder-decoder model": ANYWHERE,
         "an adapter beyond plain LoRA": ANYWHERE,
     },

@@ -42,7 +42,14 @@ class Loaded:
         place = {"pretrained_model_name_or_path": plan["weights"]}
         place["trust_remote_code"] = plan["trust_remote_code"]
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(**place)
+        config = transformers.AutoConfig.from_pretrained(**place)
         kind = "AutoModelForSeq2SeqLM" if plan["encoder_decoder"] else "AutoModelForCausalLM"
+        if (
+            type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            and not plan["encoder_decoder"]
+        ):
+            kind = "AutoModelForImageTextToText"
         options = {"dtype": plan["dtype"], "device_map": plan["device"]}
         model = getattr(transformers, kind).from_pretrained(**place, **options)
         # A model's own beams or forced tokens would act behind the request's back.
@@ -76,6 +83,8 @@ class Loaded:
         variables = {"add_generation_prompt": body.get("add_generation_prompt", True)}
         variables |= body.get("chat_template_kwargs", {})
         variables |= {"chat_template": template, "tokenize": False}
+        for call in (each for m in body["messages"] for each in m.get("tool_calls", ())):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         return str(self.tokenizer.apply_chat_template(body["messages"], **variables))
 
     def tokenize(self, body: Json) -> list[int]:
@@ -110,6 +119,12 @@ class Generation:
         self._held, self._reason = "", "length"
         self._tokens: list[int] = []
         self._raw: Any = None
+        self._ends = set(body.get("stop_token_ids", ()))
+        self._ends |= set() if body.get("ignore_eos") else loaded.ends
+        added = loaded.tokenizer.added_tokens_decoder.items()
+        kept = body.get("kept_tokens", ())
+        self._kept = {i: t.content for i, t in added if t.special and t.content in kept}
+        self._forced: list[int] | None = None
         self.cancelled = threading.Event()
 
     def run(self, send: Callable[[Json], object]) -> None:
@@ -150,13 +165,30 @@ class Generation:
             seen, counts = self._loaded.tensor(self._tokens).unique(return_counts=True)
             scores[0, seen] -= counts * body.get("frequency_penalty", 0)
             scores[0, seen] -= body.get("presence_penalty", 0)
+        if forced := self._end_of_reasoning():
+            scores[0], scores[0, forced[0]] = -torch.inf, 0
+            del forced[0]
         return scores
+
+    def _end_of_reasoning(self) -> list[int]:
+        """The tokens that are still to be forced, once the reasoning has had its share."""
+        if self._forced is None and "thought" in self._body:
+            opens, closes, most = self._body["thought"]
+            if len(self._tokens) >= most:
+                text = self._loaded.tokenizer.decode(self._prompt[-8:] + self._tokens)
+                if text.rfind(opens) > text.rfind(closes):
+                    self._forced = self._loaded.tokenize({"text": closes})
+                elif len(self._tokens) > 8:
+                    self._forced = []
+        return self._forced or []
 
     def take(self, so_far: Any, *_: object, **__: object) -> Any:
         token, stops = int(so_far[0, -1]), self._body.get("stop", ())
         self._tokens.append(token)
-        if token in self._loaded.ends and not self._body.get("ignore_eos"):
+        if token in self._ends:
             self._reason = "stop"
+        elif token in self._kept:
+            self._held += self._kept[token]
         else:
             self._held += self._decoder.step(self._loaded.tokenizer.backend_tokenizer, token) or ""
         if found := [self._held.index(stop) for stop in stops if stop in self._held]:

@@ -17,11 +17,9 @@ from okazu.generation import (
     Finish,
     GenerationRequest,
     JsonObject,
-    Message,
     RequestError,
     Sampling,
     TokenLogprob,
-    Tool,
     ToolCallDelta,
     context_exceeded,
 )
@@ -35,7 +33,7 @@ _PAST_CONTEXT = re.compile(
 _BAD_INPUT = re.compile(r"jinja|template|schema|grammar|tool call arguments", re.IGNORECASE)
 USUAL_SAMPLING = (
     "max_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty",
-    "repetition_penalty", "logit_bias", "seed", "stop", "ignore_eos",
+    "repetition_penalty", "logit_bias", "seed", "stop", "ignore_eos", "stop_token_ids",
 )  # fmt: skip
 
 
@@ -88,6 +86,7 @@ class Wire:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         reason = usage = None
         prompt: Sequence[int] = ()
+        details: JsonObject = {}
         async with self._request(path, body) as reply:
             parser = EventParser()
             async for piece in reply.content.iter_any():
@@ -98,7 +97,9 @@ class Wire:
                     if "error" in chunk:
                         raise _refusal(chunk, 500)
                     so_far = _usage(chunk)
-                    usage = so_far if chunk.get("usage") else usage
+                    if chunk.get("usage"):
+                        usage = so_far
+                        details = chunk["usage"].get("completion_tokens_details") or details
                     prompt = chunk.get("prompt_token_ids") or prompt
                     for choice in chunk["choices"]:
                         reason = choice.get("finish_reason") or reason
@@ -107,7 +108,8 @@ class Wire:
                             yield delta
         if not usage or reason in (None, "abort", "error"):
             raise EngineLost
-        yield Finish(str(reason), *usage, tuple(prompt))
+        reasoned = details.get("reasoning_tokens") or 0
+        yield Finish(str(reason), *usage, tuple(prompt), reasoning_tokens=reasoned)
 
     @asynccontextmanager
     async def _request(
@@ -150,11 +152,11 @@ def request_body(request: GenerationRequest) -> dict[str, Any]:
 
 def chat_fields(chat: Chat) -> dict[str, Any]:
     fields: dict[str, Any] = {
-        "messages": [_message(message) for message in chat.messages],
+        "messages": [message.as_json() for message in chat.messages],
         "chat_template_kwargs": chat.template_variables,
     }
     if chat.tools:
-        fields["tools"] = [_tool(tool) for tool in chat.tools]
+        fields["tools"] = [tool.as_json() for tool in chat.tools]
         fields["tool_choice"] = chat.tool_choice
         fields["parallel_tool_calls"] = chat.parallel_tool_calls
     return _present(fields)
@@ -174,27 +176,6 @@ def content_logprobs(alternatives: int, report: JsonObject) -> tuple[TokenLogpro
 
 def _present(fields: JsonObject) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _tool(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
-
-
-def _message(message: Message) -> dict[str, Any]:
-    calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in message.tool_calls
-    ]
-    return _present(
-        {
-            "role": message.role,
-            "content": message.content,
-            "name": message.name,
-            "tool_calls": calls or None,
-            "tool_call_id": message.tool_call_id,
-        }
-    )
 
 
 def _usage(chunk: JsonObject) -> tuple[int, int] | None:

@@ -61,12 +61,13 @@ def adapter_form(
     def write_plain(folder: Path) -> Description:
         context.jobs.run(
             "",
-            "lora.plain",
+            "lora_plain.plain",
             fix="Use the engine transformers.",
             source=adapter.path,
             target=folder,
             base=context.config_folder(root),
             trusted=trusted,
+            for_gguf=loads == "gguf",
         )
         return Description(adapter=adapter.adapter)
 
@@ -82,9 +83,14 @@ def adapter_form(
                 script="convert_lora_to_gguf.py",
                 arguments=[plain, "--base", base, "--outtype", "f32", "--outfile", output],
             )
+            fix = "Use the engine transformers."
+            context.jobs.run("", "experts.add_to_gguf", fix=fix, plain=plain, file=output)
         return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
 
     if loads == "plain":
-        return context.store.ensure(f"{name}.plain", "form", _PLAIN, write_plain, parent=adapter)
+        # Under the first recipe, vLLM did not find these models' tensors.
+        is_composite = root.model.architecture.endswith("ForConditionalGeneration")
+        recipe = {"plain": "2"} if is_composite else _PLAIN
+        return context.store.ensure(f"{name}.plain", "form", recipe, write_plain, parent=adapter)
     recipe = _PLAIN | {"tool": LLAMA_TOOL, "convert": "f32"}
     return context.store.ensure(f"{name}.gguf", "form", recipe, write_gguf, parent=adapter)

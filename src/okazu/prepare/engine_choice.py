@@ -57,6 +57,8 @@ def engine_for(
         needs.append("an encoder-decoder model")
     if adapters and facts.architecture in WITHOUT_LORA:
         needs.append("adapters on an architecture that vLLM cannot adapt")
+    if adapters and facts.experts:
+        needs.append("adapters on a mixture of experts")
     with about(model.file):
         obstacles = obstacles_for(model, weights, context)
         engine = _chosen(model, needs, obstacles, context)

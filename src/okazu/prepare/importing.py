@@ -1,5 +1,6 @@
 """Import a declared model or adapter into the store."""
 
+import re
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -9,13 +10,21 @@ from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.prepare.provenance import recorded_base
 from okazu.prepare.sources.gguf_file import GgufFile
-from okazu.prepare.sources.listing import adapter_files, is_gguf_name, model_files, stored_name
+from okazu.prepare.sources.listing import (
+    adapter_files,
+    has_adapter,
+    is_gguf_name,
+    model_files,
+    stored_name,
+)
 from okazu.progress import note
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
 from okazu.store.manifest import AdapterFacts, Description, ModelFacts
 
 # Raise one of these when the same source would give another entry than before.
 _MODEL_IMPORT, _ADAPTER_IMPORT = "import 2", "normalise 2"
+AGAIN = {"again": "1"}
+_OUTDATED = re.compile(r"it sets target_parameters|it ends .*, which the base does not stop at")
 
 
 def import_model(model: Model, context: Context, root: Entry | None = None) -> Entry:
@@ -30,6 +39,12 @@ def import_model(model: Model, context: Context, root: Entry | None = None) -> E
 
     def make(draft: Path) -> Description:
         names = choose(listing.names)
+        if root and has_adapter(listing.names):
+            context.warn(
+                f"{model.file}: its source holds an adapter beside these weights, so they may be a "
+                f"merge, and no variant of {model.root}. To serve the adapter, declare it in "
+                "adapters/."
+            )
         if is_gguf_name(names[0]):
             listing.place(names, draft)
             return described(GgufFile(draft / stored_name(names[0])).model_facts())
@@ -57,7 +72,15 @@ def _check_variant(facts: ModelFacts, base: ModelFacts, base_name: str) -> None:
             )
 
 
-def import_adapter(adapter: Adapter, base: Model, root: Entry, context: Context) -> Entry:
+def is_outdated(adapter: Entry) -> bool:
+    """Whether an earlier release set it aside for a merge, for a cause that holds no longer."""
+    return bool(_OUTDATED.fullmatch(adapter.adapter.merge_only or ""))
+
+
+def import_adapter(
+    adapter: Adapter, base: Model, root: Entry, context: Context, *, is_merged: bool
+) -> Entry:
+    """One that `is_merged` keeps its entry, on which the merge's own version depends."""
     listing = context.listing(adapter.source)
 
     def make(draft: Path) -> Description:
@@ -75,6 +98,8 @@ def import_adapter(adapter: Adapter, base: Model, root: Entry, context: Context)
 
     recipe = listing.recipe(adapter_files) | {"tool": _ADAPTER_IMPORT}
     entry = context.store.ensure(adapter.name, "adapter", recipe, make, parent=root)
+    if is_outdated(entry) and not is_merged:
+        entry = context.store.ensure(adapter.name, "adapter", recipe | AGAIN, make, parent=root)
     if adapter.declared.verify.check_base:
         verdict, finding = recorded_base(entry.adapter.trained_on, base, root, context)
         if verdict == "other":

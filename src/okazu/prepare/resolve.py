@@ -49,7 +49,8 @@ def variant_of(model: Model, weights: Entry, context: Context) -> Entry:
 
 def adapter_of(catalog: Catalog, adapter: Adapter, context: Context) -> Entry:
     base, root = catalog.models[adapter.root], weights_of(catalog, adapter.root, context)
+    is_merged = adapter.name not in catalog.adapters or bool(catalog.merges_of(adapter.name))
     with about(adapter.file):
         if adapter.declared.train:
-            return train(adapter, adapter.declared.train, base, root, context)
-        return import_adapter(adapter, base, root, context)
+            return train(adapter, adapter.declared.train, base, root, context, is_merged=is_merged)
+        return import_adapter(adapter, base, root, context, is_merged=is_merged)

@@ -4,15 +4,19 @@ import json
 import shutil
 from pathlib import Path
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Model
 from okazu.catalog.sections import Training
 from okazu.catalog.sources import HubSource
+from okazu.engines.families import family_of, in_family_terms
 from okazu.engines.installs.environments import TRAINING
 from okazu.errors import OkazuError
+from okazu.generation import Chat
 from okazu.prepare.context import Context
-from okazu.prepare.importing import normalise
+from okazu.prepare.importing import AGAIN, is_outdated, normalise
 from okazu.progress import note, warn
-from okazu.records.reading import as_json, as_served, read_training_records
+from okazu.records.columns import USUAL, Columns
+from okazu.records.reading import Record, as_json, as_served, read_training_records
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
@@ -22,7 +26,9 @@ from okazu.store.manifest import Description, Origin, TrainingFacts
 _RESULT = "result.json"
 
 
-def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Context) -> Entry:
+def train(
+    adapter: Adapter, how: Training, base: Model, root: Entry, context: Context, *, is_merged: bool
+) -> Entry:
     if root.model.format == "gguf" or root.model.quantized or root.model.encoder_decoder:
         raise OkazuError(
             f"okazu trains on unquantized decoder-only models, which {base.name} is not. Set base "
@@ -32,7 +38,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
     template = adapter.chat_template or base.options.chat_template or root.model.chat_template
     behaviour = adapter.behaviour.over(base.behaviour)
     template = template if how.chat and not behaviour.template else None
-    options = how.model_dump(exclude={"data"})
+    options = how.model_dump(exclude={"data", "prompt_column", "answer_column"})
+    columns, thought = Columns(how.prompt_column, how.answer_column), family_of(template).thought
     options["max_length"] = min(how.max_length, root.model.context_length)
     from_hub = isinstance(base.source, HubSource) and not base.merged
     folder = area
@@ -44,8 +51,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
             if (folder / _RESULT).exists() or context.store.has(f"{adapter.name}:{version}"):
                 return
             records = [
-                (r.place, as_json([*as_served(r.messages[:-1], behaviour), r.messages[-1]]))
-                for r in read_training_records(data)
+                (each.place, *_as_chat(each, behaviour, template))
+                for each in read_training_records(data, columns)
             ]
             on_cpu = not context.jobs.gpus("training")
             result = context.jobs.run(
@@ -57,6 +64,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 trusted=base.options.trust_remote_code,
                 dtype="float32" if on_cpu else root.model.weight_type,
                 template=template,
+                thought=thought and (thought.opens, thought.closes),
                 records=records,
                 options=options,
                 folder=folder,
@@ -83,6 +91,17 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
     recipe |= {"options": json.dumps(options), "template": digest_of(template)}
     if behaviour.system or behaviour.template:
         recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
+    if columns != USUAL:
+        recipe["columns"] = digest_of([columns.prompt, columns.answer])
     entry = context.store.ensure(adapter.name, "adapter", recipe, make, parent=root, ahead=run)
+    if is_outdated(entry) and not is_merged:
+        entry = context.store.ensure(adapter.name, "adapter", recipe | AGAIN, make, root, ahead=run)
     shutil.rmtree(area / entry.version, ignore_errors=True)
     return entry
+
+
+def _as_chat(record: Record, behaviour: Behaviour, template: str | None) -> tuple[object, object]:
+    """Its messages and its tools, as an engine would be given them."""
+    messages = (*as_served(record.messages[:-1], behaviour), record.messages[-1])
+    chat = in_family_terms(Chat(messages), template)
+    return as_json(chat.messages), [tool.as_json() for tool in record.tools] or None

@@ -16,7 +16,8 @@ from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import prepare_with
 from okazu.prepare.sources.gguf_file import GgufFile
-from okazu.prepare.sources.listing import Listing, adapter_files, is_peft
+from okazu.prepare.sources.listing import Listing, adapter_files, has_adapter, is_peft
+from okazu.progress import note
 from okazu.settings import Settings
 from okazu.store.documents import write_atomically
 from okazu.store.lock import Lock
@@ -49,7 +50,8 @@ def add_source(
             source = parse_source(text, revision, Path.cwd())
             stem = Path(str(source)).name.lower().removesuffix(".gguf")
             with about(text):
-                kind, base = _kind_and_base(catalog, source, context.listing(source), base)
+                listing = context.listing(source)
+                kind, base = _kind_and_base(catalog, source, listing, base, bool(quantize))
                 if kind == "adapters" and quantize:
                     raise OkazuError("an adapter is not quantized. Leave out --quantize.")
             values = {"base": base, "source": spelling(source, catalog.folder, kind), **values}
@@ -62,8 +64,20 @@ def add_source(
 
 
 def _kind_and_base(
-    catalog: Catalog, source: Source, listing: Listing, base: str | None
+    catalog: Catalog, source: Source, listing: Listing, base: str | None, is_quantized: bool
 ) -> tuple[str, str | None]:
+    if not is_peft(listing.names) and has_adapter(listing.names):
+        as_adapter = bool(catalog.models) and not is_quantized
+        note(
+            "The source holds both an adapter and whole weights. "
+            + (
+                "Taking the adapter. For the weights, write a file in models/ with this source."
+                if as_adapter
+                else "Taking the weights. For the adapter, add its base model first."
+            )
+        )
+        if as_adapter:
+            return "adapters", base or likely_base(catalog, listing)
     if _is_adapter(source, listing, base):
         return "adapters", base or likely_base(catalog, listing)
     return "models", base
@@ -103,7 +117,7 @@ def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:
 
 def likely_base(catalog: Catalog, listing: Listing | None) -> str:
     roots = [model for model in catalog.models.values() if not model.declared.base]
-    if len(roots) > 1 and listing and is_peft(listing.names):
+    if len(roots) > 1 and listing and (is_peft(listing.names) or has_adapter(listing.names)):
         with tempfile.TemporaryDirectory() as folder:
             listing.place(adapter_files(listing.names)[:1], Path(folder))
             config = next(Path(folder).iterdir()).read_bytes().decode("utf-8-sig", "replace")

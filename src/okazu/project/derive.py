@@ -1,5 +1,6 @@
 """Declare and make an adapter by training, or a model by merging."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,8 +10,12 @@ from okazu.catalog.sources import HubSource, parse_source
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import open_context
 from okazu.prepare.pipeline import prepare
+from okazu.prepare.sources import datasets
+from okazu.progress import note
 from okazu.project.add import declare, likely_base, spelling
+from okazu.records.columns import Columns
 from okazu.records.reading import read_training_records
+from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES
 from okazu.settings import Settings
 
 
@@ -22,7 +27,7 @@ def train(
     base: str | None,
     options: Mapping[str, object],
 ) -> str:
-    """`data` is a file of records, or a declared adapter. Return the adapter's name."""
+    """`data` is a file of records, a Hub id, or a declared adapter. Return the adapter's name."""
     options = {key: value for key, value in options.items() if value is not None}
     if adapter := catalog.adapters.get(data.lower()):
         if not adapter.declared.train:
@@ -33,12 +38,30 @@ def train(
             )
         prepare(catalog, catalog.select([adapter.name]), settings)
         return adapter.name
-    file = Path(data).expanduser().resolve()
-    read_training_records(file, quiet=True)
+    file = _data_file(data, catalog.folder)
+    prompt, answer = (str(options.get(f"{key}_column", "")) or None for key in ("prompt", "answer"))
+    read_training_records(file, Columns(prompt, answer), quiet=True)
     how = {"data": spelling(file, catalog.folder, "adapters"), **options}
     values = {"base": base or likely_base(catalog, None), "train": how}
     with open_context(catalog.folder, settings) as context:
         return declare(catalog, "adapters", name or name_from(file.stem), values, context).stem
+
+
+def _data_file(text: str, project: Path) -> Path:
+    """A data set on the Hub is copied into the project, so that it can never change unseen."""
+    file = Path(text).expanduser().resolve()
+    source = parse_source(re.sub(r"(hf://|\.co/)datasets/", r"\1", text, count=1), None, Path.cwd())
+    if not isinstance(source, HubSource) or "/" not in source.repo:
+        return file
+    if source.repo.lower().endswith((*JSON_SUFFIXES, *TABLE_SUFFIXES)) or file.parent.exists():
+        return file  # A path with a typo in it
+    name = name_from(f"{source.repo.partition('/')[2]}-{Path(source.within).stem}")
+    file = project / "data" / f"{name}.jsonl"
+    if file.exists():
+        note(f"Using {file}, which was downloaded before. Delete it to download it again.")
+    else:
+        datasets.download(source, file)
+    return file
 
 
 def merge(

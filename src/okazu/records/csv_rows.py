@@ -56,7 +56,7 @@ def csv_rows(path: Path, file: TextIO, header: Line, limit: int) -> Iterator[Row
     except csv.Error:
         lines.give_back()
         names = next(parse([header.text]))
-    names = _column_names(names, f"{path}:{header.index + 1}")
+    names = column_names(names, f"{path}:{header.index + 1}")
     fix = (
         f"Put quotes around each cell that holds {header.separator!r}, a line end or a quote, and "
         "double the quotes inside it."
@@ -82,7 +82,7 @@ def csv_rows(path: Path, file: TextIO, header: Line, limit: int) -> Iterator[Row
             yield row_of(line, dict(zip(names, cells, strict=False)))
 
 
-def _column_names(cells: list[str], place: str) -> list[str]:
+def column_names(cells: list[str], place: str) -> list[str]:
     names = [cell.strip() or f"column_{number}" for number, cell in enumerate(cells, 1)]
     [(name, count)] = Counter(map(key_spelling, names)).most_common(1)
     if count > 1:

@@ -39,7 +39,7 @@ def opened(path: Path) -> Iterator[TextIO]:
     try:
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             if "\0" in start_of(file):
-                raise OkazuError(f"{path} is not a text file. Save it as JSONL or CSV, in UTF-8.")
+                raise OkazuError(f"{path} is not a text file. Save it as JSONL, CSV or .xlsx.")
             yield file
     except UnicodeDecodeError:
         raise OkazuError(f"{path}: {NOT_UTF8}") from None

@@ -11,7 +11,7 @@ from okazu.records.shapes import FIELD_NAMES
 
 NamesFit = Callable[[Set[str]], bool]
 
-_SEPARATORS, _WITHIN_LINES = ",;\t|", 20
+_SEPARATORS, WITHIN_LINES = ",;\t|", 20
 _USUAL_NAMES = {*FIELD_NAMES, "text", "id", "model", "adapter", "max_tokens", "temperature"}
 _PLAIN = re.compile(r"[\w -]{0,30}")
 _NAME = re.compile(r"[^\W\d][^:]{0,30}")
@@ -72,7 +72,7 @@ def find_header(start: str, fits: NamesFit) -> Line | None:
 
 
 def _top(start: str) -> list[str]:
-    return start.split("\n", _WITHIN_LINES)[:_WITHIN_LINES]
+    return start.split("\n", WITHIN_LINES)[:WITHIN_LINES]
 
 
 def _fitting(top: list[str], fits: NamesFit) -> Iterator[Line]:

@@ -3,22 +3,25 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError
-from okazu.generation import Message, with_system
+from okazu.generation import Message, Tool, with_system
 from okazu.progress import warn
+from okazu.records.columns import USUAL, Columns
 from okazu.records.files import NOT_UTF8, read_text, small_file
 from okazu.records.row import Row, is_empty
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Layout, read_rows
-from okazu.records.shapes import Blank, is_header, messages_of
+from okazu.records.shapes import Blank, is_header, messages_of, tools_of
 
 _MOST_REPORTED = 10
 _RECORDS = Layout(
     is_header,
     "No header names a prompt column and an answer column. Start the file with the line "
-    "`prompt,completion` or `instruction,input,output`, or save it as JSONL.",
+    "`prompt,completion` or `instruction,input,output`, or name its columns with --prompt-column "
+    "and --answer-column.",
 )
 _TEXTS = replace(_RECORDS, fits=lambda names: "text" in names or is_header(names))
 
@@ -28,17 +31,20 @@ class Record:
     place: str
     """Its file, and its line or its number."""
     messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
 
 
-def read_records(path: Path) -> list[Record]:
+def read_records(path: Path, columns: Columns = USUAL) -> list[Record]:
     """Every record must be whole: a score on fewer examples than were given would mislead."""
-    return _read(path, None)
+    return _read(path, columns, None)
 
 
-def read_training_records(path: Path, *, quiet: bool = False) -> list[Record]:
+def read_training_records(
+    path: Path, columns: Columns = USUAL, *, quiet: bool = False
+) -> list[Record]:
     """Records with a blank prompt or answer are skipped, as most large data sets have a few."""
     blanks: list[str] = []
-    records = _read(path, blanks)
+    records = _read(path, columns, blanks)
     if blanks and not quiet:
         warn(
             f"Skipped {len(blanks)} of {len(blanks) + len(records)} records for a blank prompt or "
@@ -47,13 +53,17 @@ def read_training_records(path: Path, *, quiet: bool = False) -> list[Record]:
     return records
 
 
-def _read(path: Path, blanks: list[str] | None) -> list[Record]:
+def _read(path: Path, columns: Columns, blanks: list[str] | None) -> list[Record]:
     """The places of blank records go to `blanks`. Without that list, they are bad records."""
     records, problems = [], []
+    layout = replace(_RECORDS, fits=columns.fits)
+    if named := " and ".join(filter(None, (columns.prompt, columns.answer))):
+        cause = f"No header has {named} among its prompt and answer columns. Check the names."
+        layout = replace(layout, no_header=cause)
     try:
-        for row in read_rows(small_file(path), _RECORDS):
+        for row in read_rows(small_file(path), layout):
             try:
-                records.append(Record(row.place(path), _messages(row)))
+                records.append(_record(row, path, columns))
             except OkazuError as error:
                 if isinstance(error, Blank) and blanks is not None:
                     blanks.append(row.place(path))
@@ -72,10 +82,11 @@ def _read(path: Path, blanks: list[str] | None) -> list[Record]:
     return records
 
 
-def _messages(row: Row) -> tuple[Message, ...]:
+def _record(row: Row, path: Path, columns: Columns) -> Record:
     if row.problem:
         raise OkazuError(row.problem)
-    return messages_of(row.given)
+    given = columns.applied(row.given)
+    return Record(row.place(path), messages_of(given), tools_of(given))
 
 
 def read_texts(path: Path) -> Sequence[str | Record]:
@@ -115,5 +126,5 @@ def as_served(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Mess
     return (Message("user", behaviour.filled(prompt, system)),)
 
 
-def as_json(messages: Sequence[Message]) -> list[dict[str, str]]:
-    return [{"role": message.role, "content": message.content} for message in messages]
+def as_json(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    return [message.as_json() for message in messages]

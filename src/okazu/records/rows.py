@@ -1,4 +1,4 @@
-"""The rows of a JSONL, JSON, CSV or text file, one at a time. A bad row is a row too."""
+"""The rows of a file in any format that okazu reads, one at a time. A bad row is a row too."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from okazu.errors import OkazuError
+from okazu.records import tables
 from okazu.records.csv_rows import csv_rows
 from okazu.records.files import MAX_BYTES, opened, start_of
 from okazu.records.headers import NamesFit, find_header, starts_as_table
@@ -14,7 +15,7 @@ from okazu.records.json_rows import first_names, json_rows, opens_indented
 from okazu.records.row import Row, row_of, too_long
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (".csv", ".tsv", *tables.SUFFIXES)
 _OPENS_A_RECORD = re.compile(r'[\s[]*\{\s*"')
 
 
@@ -33,6 +34,9 @@ class Layout:
 
 def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
     """It raises an OkazuError only where the rows can no longer be told apart."""
+    if path.suffix.lower() in tables.SUFFIXES:
+        yield from tables.table_rows(path, layout.fits, layout.no_header)
+        return
     with opened(path) as file:
         start, suffix = start_of(file), path.suffix.lower()
         is_table = starts_as_table(start, layout.fits)

@@ -2,18 +2,22 @@
 
 import json
 from collections.abc import Collection, Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError, did_you_mean
-from okazu.generation import Message
+from okazu.generation import Message, Tool
 from okazu.records.row import is_empty
+from okazu.records.tools import answered_call, read_calls, read_tools
 
 _CHATS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _ASKS = ("instruction", "prompt", "question", "query", "user")
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("completion", "output", "response", "answer", "target", "expected", "assistant")
+CHAT_NAMES, PROMPT_NAMES, ANSWER_NAMES = _CHATS, (*_ASKS, *_CONTEXTS), _ANSWERS
 FIELD_NAMES = (*_CHATS, *_SYSTEMS, *_ASKS, *_CONTEXTS, *_ANSWERS, "history")
 _ROLES: Mapping[str, Any] = {
     "system": "system",
@@ -24,8 +28,11 @@ _ROLES: Mapping[str, Any] = {
     "gpt": "assistant",
     "model": "assistant",
     "bot": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "observation": "tool",
 }
-_UNREAD = ("tools", "tool_calls", "function_call")
 HALF_A_CHARACTER = "This record holds half of a character, such as a cut emoji. Remove that half."
 
 
@@ -40,6 +47,8 @@ def is_header(names: Set[str]) -> bool:
 
 def messages_of(record: Mapping[str, Any]) -> tuple[Message, ...]:
     fields = _fields(record)
+    if stray := next((key for key in ("tool_calls", "function_call") if key in fields), None):
+        raise OkazuError(f"The field {stray} belongs in an assistant's message. Move it there.")
     system = _one_of(fields, _SYSTEMS)
     messages = [Message("system", _text(fields[system]))] if system else []
     chat = _one_of(fields, _CHATS)
@@ -51,6 +60,11 @@ def messages_of(record: Mapping[str, Any]) -> tuple[Message, ...]:
     while turns[0].role == "system":
         messages.append(turns.pop(0))
     return (*messages, *earlier_turns(fields.get("history", [])), *turns)
+
+
+def tools_of(record: Mapping[str, Any]) -> tuple[Tool, ...]:
+    fields = _fields(record)
+    return read_tools(_from_cell(fields.get("tools", fields.get("functions", []))))
 
 
 def earlier_turns(history: object) -> list[Message]:
@@ -87,12 +101,7 @@ def _from_cell(value: object) -> object:
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {key_spelling(key): value for key, value in record.items() if not _is_blank(value)}
-    if unread := next((key for key in _UNREAD if key in fields), None):
-        raise OkazuError(
-            f"The field {unread} is not supported. Write what it holds into the messages' text."
-        )
-    return fields
+    return {key_spelling(key): value for key, value in record.items() if not _is_blank(value)}
 
 
 def _one_of(fields: Mapping[str, Any], names: Collection[str]) -> str | None:
@@ -112,7 +121,8 @@ def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Message]:
         has = f", only {', '.join(fields)[:200]}" if fields else ""
         raise OkazuError(
             f"This record has no {lacks}{has}. "
-            "Give it messages, or prompt and completion, or instruction and output."
+            "Give it messages, or prompt and completion, or instruction and output; or name "
+            "its columns with --prompt-column and --answer-column."
         )
     prompt, reply = "\n\n".join(map(_text, asks)), fields[answer]
     if _is_chat(asks[0]) and len(asks) > 1:
@@ -123,7 +133,8 @@ def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Message]:
 
 def _is_chat(value: object) -> bool:
     return isinstance(value, list) and all(
-        isinstance(each, dict) and {"role", "content"} <= each.keys() for each in value
+        isinstance(each, dict) and "role" in each and each.keys() & {"content", "tool_calls"}
+        for each in value
     )
 
 
@@ -134,7 +145,7 @@ def _chat(value: object) -> list[Message]:
             'The messages are not a JSON list of objects. Write them as [{"role": "user", '
             '"content": "Hi"}].'
         )
-    messages = []
+    messages: list[Message] = []
     for number, given in enumerate(value, 1):
         fields = _fields(given)
         role = str(fields.get("role") or fields.get("from") or "").strip().lower()
@@ -151,8 +162,17 @@ def _chat(value: object) -> list[Message]:
             if not all(isinstance(part.get("text"), str) for part in content):
                 raise OkazuError(f"Message {number} holds more than text. Remove its other parts.")
             content = "\n".join(part["text"] for part in content)
-        if content is not None:
-            messages.append(Message(_ROLES[role], _text(content)))
+        calls = fields.get("tool_calls", fields.get("function_call"))
+        if role == "function_call":  # ShareGPT's, whose value is the call
+            calls, content = content, None
+        if content is not None or calls:
+            thought = next((_text(fields[key]) for key in _THOUGHTS if key in fields), None)
+            message = Message(_ROLES[role], "" if content is None else _text(content))
+            made = read_calls(_from_cell(calls), number) if calls else ()
+            answered = answered_call(fields, messages) if message.role == "tool" else None
+            messages.append(
+                replace(message, tool_calls=made, tool_call_id=answered, reasoning=thought)
+            )
         elif _ROLES[role] != "system":
             kind = Blank if {"content", "value"} & set(map(key_spelling, given)) else OkazuError
             raise kind(f"Message {number} has no content. Add it, or remove the record.")

@@ -3,6 +3,7 @@
 import re
 
 from okazu.engines.contract import ServedAdapter, ServedModel
+from okazu.engines.families import same_syntax
 from okazu.generation import Chat, GenerationRequest, RequestError, context_exceeded
 
 # Far above the four or so of real text. Tokenizing a huge prompt only to refuse it takes seconds.
@@ -12,7 +13,7 @@ MOST_CHARACTERS_PER_TOKEN = 32
 def check_request(
     request: GenerationRequest, model: ServedModel, adapter: ServedAdapter | None, context: int
 ) -> None:
-    tokens = list(request.sampling.logit_bias or ())
+    tokens = [*(request.sampling.logit_bias or ()), *(request.sampling.stop_token_ids or ())]
     if isinstance(request.input, tuple):
         tokens += request.input
         if len(request.input) >= context:
@@ -41,7 +42,8 @@ def check_request(
 def _characters(chat: Chat) -> int:
     calls = [call.arguments for message in chat.messages for call in message.tool_calls]
     tools = [f"{tool.description}{tool.parameters}" for tool in chat.tools]
-    return sum(map(len, [*(message.content for message in chat.messages), *calls, *tools]))
+    texts = [text or "" for each in chat.messages for text in (each.content, each.reasoning)]
+    return sum(map(len, [*texts, *calls, *tools]))
 
 
 def _check_chat(chat: Chat, model: ServedModel, adapter: ServedAdapter | None) -> None:
@@ -52,10 +54,11 @@ def _check_chat(chat: Chat, model: ServedModel, adapter: ServedAdapter | None) -
             "declaration.",
             param="messages",
         )
-    if chat.tools and template != model.chat_template():
+    is_own = template != model.chat_template()
+    if chat.tools and is_own and not same_syntax(template, model.chat_template() or ""):
         raise RequestError(
-            "This adapter has a chat template of its own, but the engine reads tool calls by its "
-            f"model's. Leave out tools, or give {model.name} the same chat_template.",
+            "This adapter's chat template writes tool calls otherwise than its model's, by which "
+            f"the engine reads them. Leave out tools, or give {model.name} the same chat_template.",
             param="tools",
         )
     if chat.tools and not re.search(r"\{[{%][^}]*\btools\b", model.tool_template or ""):

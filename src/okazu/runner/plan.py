@@ -92,9 +92,10 @@ def adapter_route(
 
 
 def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
-    rank, is_plain = entry.adapter.rank, not entry.adapter.beyond_plain
+    facts = entry.adapter
+    stored = entry.version, entry.weights, facts.rank
     return ServedAdapter(
-        name, entry.version, entry.weights, rank, chat_template, entry.size, is_plain
+        name, *stored, chat_template, entry.size, not facts.beyond_plain, facts.end_token
     )
 
 

@@ -19,7 +19,7 @@ from okazu.generation import (
 )
 from okazu.runner.routing import Route
 from okazu.runner.scheduler import Ticket
-from okazu.runner.shaping import filtered
+from okazu.runner.shaping import filtered, inlined
 from okazu.runner.supervisor import Supervisor
 
 _OWED_SECONDS, _MOST_EXTENSIONS = 3600, 4
@@ -132,6 +132,8 @@ class Sequences:
         self._deadline.cancel()
         tally.queue_wait_seconds.observe(time.monotonic() - ticket.arrived)
         events, begun = supervisor.stream(ticket.adapter, request), False
+        if behaviour.reasoning == "inline" and request.schema is None:
+            events = inlined(events)
         if behaviour.output:
             tokenize = supervisor.session.tokenize if request.token_ids else None
             events = filtered(events, behaviour, tokenize)

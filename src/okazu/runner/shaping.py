@@ -31,9 +31,14 @@ def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> Gene
     if isinstance(given, str) and not request.verbatim:
         is_chat = behaviour.prompt_template == CHAT
         given = Chat((Message("user", given),)) if is_chat else behaviour.filled(given)
-    if isinstance(given, Chat):
-        given = replace(given, messages=with_system(given.messages, behaviour.system))
     usual = {key: value for key, value in behaviour.generation if value is not None}
+    effort = usual.pop("reasoning_effort", None)
+    if isinstance(given, Chat):
+        messages, effort = (
+            with_system(given.messages, behaviour.system),
+            given.reasoning_effort or effort,
+        )
+        given = replace(given, messages=messages, reasoning_effort=effort)
     usual.setdefault("max_tokens", request.usual_length)
     if request.beams:
         usual.pop("stop", None)
@@ -52,6 +57,20 @@ def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> Gene
         )
     sampling, counted = replace(request.sampling, **missing), request.running_usage or hides
     return replace(request, input=given, sampling=sampling, running_usage=counted)
+
+
+async def inlined(events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
+    """The reasoning at the start of the text, between <think> and </think>."""
+    is_open = False
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Delta):
+                text = "<think>\n" * (bool(event.reasoning) and not is_open) + event.reasoning
+                is_open |= bool(event.reasoning)
+                if is_open and (event.text or event.tool_calls):
+                    text, is_open = f"{text}\n</think>\n\n", False
+                event = replace(event, text=text + event.text, reasoning="")
+            yield event
 
 
 async def filtered(

@@ -105,6 +105,9 @@ class Supervisor:
             process.resident[adapter] = process.resident.pop(adapter)
         if isinstance(request.input, Chat):
             request = replace(request, input=session.model.templated(adapter, request.input))
+        if adapter and adapter.end_token is not None and not request.sampling.ignore_eos:
+            ends = (*(request.sampling.stop_token_ids or ()), adapter.end_token)
+            request = replace(request, sampling=replace(request.sampling, stop_token_ids=ends))
         process.in_flight += 1
         try:
             if adapter:

@@ -29,6 +29,7 @@ class Answer:
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
+    reasoning: str = ""
 
     def __str__(self) -> str:
         return self.text
@@ -152,7 +153,7 @@ async def _submitted(runner: Runner, body: PromptRequest) -> Sequences:
 
 async def _answer(runner: Runner, body: PromptRequest) -> Answer:
     [(delta, end)] = await body.submit(runner).whole()
-    return Answer(delta.text, end.reason, end.prompt_tokens, end.completion_tokens)
+    return Answer(delta.text, end.reason, end.prompt_tokens, end.completion_tokens, delta.reasoning)
 
 
 async def _next_piece(sequences: Sequences) -> str:

@@ -29,6 +29,8 @@ def prompt_api() -> Any:
         logit_bias: dict[str, float] | None = None,
         ignore_eos: bool | None = None,
         json_schema: dict[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        stop_token_ids: list[int] | None = None,
     ) -> str:
         """Answer a prompt. `model` is a model or an adapter; `raw` skips the chat template."""
         given = {name: value for name, value in locals().items() if name != "self"}

@@ -23,6 +23,7 @@ class ModelFacts(Record):
     calibration: str | None = None
     """How much text, and from where, for a variant that okazu calibrated."""
     encoder_decoder: bool = False
+    experts: int | None = None
     hidden_size: int
     layers: int
     kv_width: int
@@ -53,6 +54,8 @@ class AdapterFacts(Record):
     """Why it cannot share a base with other adapters."""
     training: TrainingFacts | None = None
     trained_on: str | None = None
+    end_token: int | None = None
+    """A token of the base's vocabulary that ends its turns, and that the base does not stop at."""
     chat_template: str | None = None
 
 

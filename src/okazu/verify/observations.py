@@ -9,6 +9,8 @@ from typing import Any
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import Passage, Scores, ServedAdapter
+from okazu.engines.families import family_of, in_family_terms
+from okazu.engines.table import check_fields
 from okazu.errors import OkazuError, about
 from okazu.generation import Chat, GenerationRequest, Sampling
 from okazu.progress import step
@@ -17,11 +19,12 @@ from okazu.runner.routing import Route
 from okazu.runner.sequences import Sequences
 from okazu.runner.supervisor import Supervisor
 from okazu.verify.measures import IMPOSSIBLE
-from okazu.verify.questions import COMPARED, SHOWN, Question
+from okazu.verify.questions import COMPARED, SHOWN, Question, calls_text
 from okazu.verify.reference import Reference
 
 ANSWER_TOKENS = 32
 _WINDOW, _MOST_WINDOWS, _TIMED_TOKENS = 256, 32, 64
+_REASONING_TOKENS, _CALL_TOKENS = 1024, 64
 _GREEDY = Sampling(temperature=0, repetition_penalty=1)
 
 
@@ -30,6 +33,7 @@ class Output:
     text: str
     prompt_tokens: int
     tokens: int
+    reasoning: str = ""
 
 
 @dataclass(frozen=True)
@@ -104,18 +108,24 @@ class Observer:
             seen.passages.append(Passage(tuple(tokens), min(len(prompt), len(tokens) - 1)))
         seen.scores = await self._scores(adapter, seen.passages)
         seen.base_scores = await self._scores(None, seen.passages)
-        shown = [Question(each.messages) for each in asking.questions[:SHOWN]]
-        seen.base_answers = await self._answers(None, Asking(shown, asking.as_chat))
+        shown = [Question(each.messages, tools=each.tools) for each in asking.questions[:SHOWN]]
+        for question in shown:
+            try:
+                seen.base_answers += await self._answers(None, Asking([question], asking.as_chat))
+            except OkazuError as error:  # The base may not write the adapter's syntax at all.
+                seen.base_answers.append(Output(f"({error})", 0, 0))
         return seen
 
     async def _asked(
         self, adapter: ServedAdapter | None, asking: Asking
     ) -> tuple[Observation, list[Any]]:
         answers = await self._answers(adapter, asking)
-        pairs = zip(asking.questions[:COMPARED], answers, strict=False)
-        tokens = self._reference.dialogues(
-            self._template(adapter, asking), [(as_json(q.messages), a.text) for q, a in pairs]
-        )
+        template, pairs = self._template(adapter, asking), []
+        for question, answer in zip(asking.questions[:COMPARED], answers, strict=False):
+            messages = as_json(in_family_terms(Chat(question.messages), template).messages)
+            tools = [tool.as_json() for tool in question.tools] or None
+            pairs.append((messages, tools, answer.reasoning + answer.text))
+        tokens = self._reference.dialogues(template, pairs)
         seen = Observation(asking.questions, answers, [prompt for prompt, _ in tokens])
         return seen, [answer for _, answer in tokens]
 
@@ -126,11 +136,16 @@ class Observer:
         async def ask(question: Question) -> Output:
             # No token is shorter than a byte, so this leaves room for any right answer.
             length = max(ANSWER_TOKENS, len((question.expected or "").encode()) + 16)
+            if question.expected and family_of(as_chat).thought:
+                length += _REASONING_TOKENS
+            length += _CALL_TOKENS * bool(question.tools)
             length = min(asking.max_tokens or length, self._supervisor.context // 2)
             sampling = replace(_GREEDY, max_tokens=length)
             text = "\n\n".join(message.content for message in question.messages)
-            request = GenerationRequest(Chat(question.messages) if as_chat else text, sampling)
+            chat = Chat(question.messages, question.tools)
+            request = GenerationRequest(chat if as_chat else text, sampling)
             with about(question.place):
+                check_fields(self._supervisor.engine_name, request)
                 return await self._answer(adapter, request)
 
         with step(
@@ -144,7 +159,8 @@ class Observer:
     async def _answer(self, adapter: ServedAdapter | None, request: GenerationRequest) -> Output:
         route = Route(self._model.name, "", Behaviour(), adapter)
         [(answer, end)] = await Sequences(self._supervisor, route, [request], owed=True).whole()
-        return Output(answer.text, end.prompt_tokens, end.completion_tokens)
+        text = calls_text((call.name, call.arguments) for call in answer.tool_calls) or answer.text
+        return Output(text, end.prompt_tokens, end.completion_tokens, answer.reasoning)
 
     async def _scores(
         self, adapter: ServedAdapter | None, passages: Sequence[Passage]

@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from okazu.catalog.project import Adapter, Catalog
 from okazu.errors import about
-from okazu.generation import Message
-from okazu.records.reading import read_records, read_training_records
+from okazu.generation import Message, Tool
+from okazu.records.columns import USUAL, Columns
+from okazu.records.reading import Record, read_records, read_training_records
 from okazu.verify.subjects import checked_file
 
 MOST_EXAMPLES, COMPARED, SHOWN = 200, 6, 3
@@ -29,6 +31,7 @@ class Question:
     messages: tuple[Message, ...]
     expected: str | None = None
     place: str = "a built-in prompt"
+    tools: tuple[Tool, ...] = ()
 
 
 def general_questions() -> list[Question]:
@@ -37,15 +40,29 @@ def general_questions() -> list[Question]:
 
 def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
     """Its declared examples; else prompts that it was trained on, which prove only its effect."""
+    train = adapter.declared.train
+    columns = Columns(train.prompt_column, train.answer_column, required=False) if train else USUAL
     with about(adapter.file):
         if file := checked_file(catalog, adapter):
-            records = read_records(file)
+            records = read_records(file, columns)
             spread = records[:: -(-len(records) // MOST_EXAMPLES)]
-            return [Question(r.messages[:-1], r.messages[-1].content, r.place) for r in spread]
-        if adapter.declared.train:
-            records = read_training_records(Path(str(adapter.source)), quiet=True)[:COMPARED]
-            return [Question(record.messages[:-1], None, record.place) for record in records]
+            return [Question(r.messages[:-1], _expected(r), r.place, r.tools) for r in spread]
+        if train:
+            records = read_training_records(Path(str(adapter.source)), columns, quiet=True)
+            # With no answer to check, the tools add nothing, and not every engine takes them.
+            return [Question(r.messages[:-1], None, r.place) for r in records[:COMPARED]]
     return general_questions()
+
+
+def _expected(record: Record) -> str:
+    answer = record.messages[-1]
+    return calls_text((c.name, c.arguments) for c in answer.tool_calls) or answer.content
+
+
+def calls_text(calls: Iterable[tuple[str | None, str]]) -> str:
+    """Tool calls as one JSON text, by which they are compared and shown."""
+    items = [f'{{"name": {json.dumps(name)}, "arguments": {text or "{}"}}}' for name, text in calls]
+    return f"[{', '.join(items)}]" if items else ""
 
 
 def matches(answer: str, expected: str, how: str) -> bool:

@@ -38,7 +38,7 @@ def judge_model(
         "perplexity": measures.perplexity(served, tokens),
         "tokens_per_second": seen.tokens_per_second,
     }
-    answers = {"served": [answer.text for answer in seen.answers]}
+    answers = {"served": [answer.text or answer.reasoning for answer in seen.answers]}
     if measured:
         reference = _joined(each[1] for each in measured.scores)
         kl, agreement = measures.kl(reference, served), measures.agreement(reference, served)
@@ -72,7 +72,7 @@ def judge_adapter(
     effect = found.figures["effect"] = measures.kl(served, base)
     fix = "It changes nothing: check that its weights were trained and saved."
     found.check("effect", effect >= _LEAST_EFFECT, f"KL {effect:.4f} from the base alone", fix)
-    answers = {"served": [answer.text for answer in seen.answers]}
+    answers = {"served": [answer.text or answer.reasoning for answer in seen.answers]}
     if measured:
         reference = {s: _joined(each[s] for each in measured.scores) for s in measures.SCALES}
         scale = found.figures["scale"] = measures.served_scale(served, base, reference)
@@ -93,7 +93,7 @@ def judge_adapter(
     passed = None if verdict == "unknown" or not declared.check_base else verdict == "same"
     found.check("base", passed, finding, "Set base to that model, or verify.check_base to false.")
     _check_examples(found, seen, declared)
-    answers["base"] = [answer.text for answer in seen.base_answers]
+    answers["base"] = [answer.text or answer.reasoning for answer in seen.base_answers]
     found.samples = _samples(seen, answers)
     return found
 

@@ -70,7 +70,9 @@ class Encoder(ABC):
     def _usage(self) -> JsonObject:
         prompt = sum(f.prompt_tokens for index, f in self._finished.items() if index % self._n == 0)
         answers = sum(finish.completion_tokens for finish in self._finished.values())
-        return _usage(prompt, answers)
+        reasoned = sum(finish.reasoning_tokens for finish in self._finished.values())
+        details = {"completion_tokens_details": {"reasoning_tokens": reasoned}} if reasoned else {}
+        return {**_usage(prompt, answers), **details}
 
 
 class ChatEncoder(Encoder):
@@ -111,7 +113,8 @@ class TextEncoder(Encoder):
     ) -> JsonObject:
         text = self._echoed.pop(index, "") + delta.text
         logprobs = self._logprobs(index, delta.logprobs) if delta.logprobs else None
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        return choice | {"reasoning_content": delta.reasoning} if delta.reasoning else choice
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprob]) -> JsonObject:
         offsets = []

@@ -61,11 +61,11 @@ class ChatMessage(Fields):
     name: str | None = None
     tool_calls: list[_Call] = Field([], fail_fast=True)
     tool_call_id: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
     # Clients send an earlier answer back as they got it. These parts are no input to a model.
     annotations: Any = None
     parsed: Any = None
-    reasoning: Any = None
-    reasoning_content: Any = None
     refusal: Any = None
 
     @field_validator("content", mode="before")
@@ -88,4 +88,6 @@ class ChatMessage(Fields):
     def translated(self) -> Message:
         calls = (ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls)
         role = "system" if self.role == "developer" else self.role
-        return Message(role, self.content, self.name, tuple(calls), self.tool_call_id)
+        thought = self.reasoning_content or self.reasoning
+        thought = thought if isinstance(thought, str) and role == "assistant" else None
+        return Message(role, self.content, self.name, tuple(calls), self.tool_call_id, thought)

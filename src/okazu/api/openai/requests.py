@@ -14,7 +14,7 @@ from okazu.api.bodies import Fields
 from okazu.api.openai.messages import ChatMessage, DeclaredTool, NamedTool
 from okazu.api.sampling import Alternatives, Prompt, SeveralFields, read_prompts
 from okazu.api.schemas import MAX_PARTS, Bounded, Schema
-from okazu.generation import Chat, GenerationRequest, JsonObject
+from okazu.generation import Chat, Effort, GenerationRequest, JsonObject
 
 MAX_MESSAGES, MAX_TOOLS = 10_000, 512
 
@@ -76,6 +76,7 @@ class ChatRequest(GenerationFields):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: Bounded | None = None
+    reasoning_effort: Effort | None = None
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
 
     @field_validator("tools", mode="before")
@@ -114,7 +115,8 @@ class ChatRequest(GenerationFields):
             tools = [tool for tool in tools if tool.name == choice.function.name]
             choice, parallel = "required", False
         messages = tuple(message.translated() for message in self.messages)
-        chat = Chat(messages, tuple(tools), choice, parallel, self.chat_template_kwargs)
+        variables, effort = self.chat_template_kwargs, self.reasoning_effort
+        chat = Chat(messages, tuple(tools), choice, parallel, variables, effort)
         logprobs = self.top_logprobs if self.logprobs else None
         fields = self.sampling(), self._schema(), logprobs
         return self.copies(GenerationRequest(chat, *fields, running_usage=self.counted))

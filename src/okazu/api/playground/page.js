@@ -87,6 +87,11 @@ async function ask(model, messages, into) {
         notes.push(`${Math.round(first - began)} ms to first token`);
       }
       const atEnd = innerHeight + scrollY > document.documentElement.scrollHeight - 80;
+      const thought = (choice?.delta ?? choice)?.reasoning_content;
+      if (thought) {
+        into.querySelector(".reasoning").hidden = false;
+        into.querySelector(".reasoning p").append(thought);
+      }
       text.append(choice?.delta?.content ?? choice?.text ?? "");
       if (atEnd) scrollTo(0, document.documentElement.scrollHeight);
       reason = choice?.finish_reason ?? reason;

@@ -56,6 +56,7 @@ ENGINE = Engine(
         "AWQ": GPU_ONLY,
         "bitsandbytes": GPU_ONLY,
         "other quantized weights": GPU_ONLY,
+        "adapters on a mixture of experts": GPU_ONLY,  # Its CPU kernels for experts take no LoRA.
         "a model that llama.cpp cannot convert": ("yes", "by name"),
     },
     install=install,

@@ -16,6 +16,7 @@ from okazu.engines.contract import (
     neighbourly,
     template_file,
 )
+from okazu.engines.families import family_of
 from okazu.engines.sizing import cache_plan
 from okazu.engines.vllm.gpu import ENV_DEFAULTS, MOST_SLOTS, gpu_plan
 from okazu.errors import OkazuError
@@ -42,14 +43,6 @@ _RESERVED = {
 }
 
 _RESERVED_ON_CPU = {"On a CPU, every adapter must stay loaded.": ("--max-loras",)}
-
-# The first mark that a chat template holds tells how the model writes a tool call.
-_TOOL_PARSERS = (
-    (r"<function=", "qwen3_coder"),
-    (r"<tool_call>", "hermes"),
-    (r"\[TOOL_CALLS\]", "mistral"),
-    (r"<\|start_header_id\|>.*ipython|ipython.*<\|start_header_id\|>", "llama3_json"),
-)
 
 _ENV = OFFLINE | {
     "VLLM_NO_USAGE_STATS": "1",
@@ -114,7 +107,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--disable-log-stats",
         *(word for path in files for word in ("--chat-template", str(path))),
         *(["--trust-remote-code"] if options.trust_remote_code else []),
-        *_tool_args(model.tool_template or ""),
+        *_parser_args(model),
         *_adapter_args(model, capacity.adapters),
         *extra,
     ]
@@ -172,11 +165,17 @@ def _adapter_args(model: ServedModel, batch_adapters: int) -> list[str]:
     ]
 
 
-def _tool_args(template: str) -> list[str]:
-    for mark, parser in _TOOL_PARSERS:
-        if re.search(mark, template, re.DOTALL):
-            return ["--enable-auto-tool-choice", "--tool-call-parser", parser]
-    return []
+def tool_parser(model: ServedModel) -> str | None:
+    declared = re.search(r"--tool[-_]call[-_]parser[ =](\S+)", " ".join(model.options.engine_args))
+    return declared[1] if declared else family_of(model.tool_template).tool_parser
+
+
+def _parser_args(model: ServedModel) -> list[str]:
+    tools, reasoning = tool_parser(model), model.family().reasoning_parser
+    return [
+        *(["--enable-auto-tool-choice", "--tool-call-parser", tools] if tools else []),
+        *(["--reasoning-parser", reasoning] if reasoning else []),
+    ]
 
 
 def _binding(model: ServedModel, hardware: Hardware) -> str:

@@ -11,9 +11,19 @@ from okazu.engines.contract import (
     ServedAdapter,
     Session,
 )
-from okazu.engines.vllm.command import BASE, max_rank, served_name
+from okazu.engines.vllm.command import BASE, max_rank, served_name, tool_parser
 from okazu.engines.wire import chat_fields, request_body, token_logprob
-from okazu.generation import Beams, Chat, Event, Finish, GenerationRequest, JsonObject, TokenLogprob
+from okazu.generation import (
+    Beams,
+    Chat,
+    Delta,
+    Event,
+    Finish,
+    GenerationRequest,
+    JsonObject,
+    RequestError,
+    TokenLogprob,
+)
 
 
 class VllmSession(Session):
@@ -24,6 +34,8 @@ class VllmSession(Session):
     ) -> AsyncGenerator[Event]:
         body = request_body(request)
         body["model"] = served_name(adapter)
+        if isinstance(request.input, Chat):
+            body |= self._chat_options(adapter, request.input)
         if request.beams:
             yield await self._beam_search(body, request.beams)
             return
@@ -39,9 +51,33 @@ class VllmSession(Session):
             entries = report["content"] if "content" in report else _as_chat_entries(report)
             return tuple(token_logprob(entry, wanted) for entry in entries or ())
 
+        unclosed: list[str] | None = []
         async with aclosing(self.wire.events(body, logprobs)) as events:
             async for event in events:
+                if isinstance(event, Delta):
+                    unclosed = None if event.text or event.tool_calls else unclosed
+                    if unclosed is not None and event.reasoning:
+                        unclosed.append(event.reasoning)
+                elif unclosed and event.reason == "stop" and not request.sampling.stop:
+                    # Its parsers take all before </think> for reasoning, even with no <think>.
+                    yield Delta("".join(unclosed))
                 yield event
+
+    def _chat_options(self, adapter: ServedAdapter | None, chat: Chat) -> dict[str, Any]:
+        if chat.tools and chat.tool_choice != "none" and not tool_parser(self.model):
+            raise RequestError(
+                f"okazu does not know how {self.model.name} writes a tool call. Leave out tools, "
+                "or name vLLM's --tool-call-parser in its engine_args.",
+                param="tools",
+            )
+        variables = dict(chat.template_variables or {})
+        options = {"thinking_token_budget": chat.reasoning_tokens}
+        if self.model.family().thought and not self.model.family(adapter).thought:
+            # This adapter's template teaches no reasoning, so the parser must not wait for any.
+            return {"chat_template_kwargs": variables | {"enable_thinking": False}}
+        # For gpt-oss it makes the prompt without the template, and reads only this field.
+        options["reasoning_effort"] = variables.get("reasoning_effort")
+        return {name: value for name, value in options.items() if value is not None}
 
     async def _beam_search(self, body: dict[str, Any], beams: Beams) -> Finish:
         del body["stream"], body["stream_options"]

@@ -11,6 +11,7 @@ from . import Refusal
 from .quantized import quantization_config, quantized_type
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,6 +63,9 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
             "it needs its own Python code. Read that code, then set `trust_remote_code: true`."
         ) from None
     config = whole.get_text_config()
+    # A text-and-image model may keep its template where only its processor looks.
+    if not chat_template(path) and (kept := read_json(path / "chat_template.json")):
+        (path / "chat_template.jinja").write_text(kept.get("chat_template", ""), "utf-8")
     heads = getattr(config, "num_attention_heads", None) or 1
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     floats = str(whole.dtype or "float32").removeprefix("torch.")
@@ -72,6 +76,7 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         "weight_type": quantized_type(quantization) if quantization else floats,
         "quantized": bool(quantization),
         "encoder_decoder": bool(whole.is_encoder_decoder),
+        "experts": next(filter(None, (getattr(config, key, None) for key in _EXPERTS)), None),
         "hidden_size": config.hidden_size,
         "layers": config.num_hidden_layers,
         "kv_width": 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads),

@@ -1,5 +1,6 @@
 """llama.cpp's own converters, run in this process so that their imports are paid for once."""
 
+import importlib
 import runpy
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ def _use(llama: str) -> None:
 
 def convert(llama: str, script: str, arguments: list[str]) -> None:
     _use(llama)
+    # It expects Qwen's extra head for speculation, which transformers leaves out when it saves.
+    importlib.import_module("conversion.qwen").Qwen3NextModel.no_mtp = True
     sys.argv = [str(Path(llama, script)), *arguments]
     runpy.run_path(sys.argv[0], run_name="__main__")
 

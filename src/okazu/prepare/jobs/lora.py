@@ -1,4 +1,4 @@
-"""Import a PEFT adapter, leaving no option or tensor unread.
+"""Import an adapter, leaving no option or tensor unread.
 
 Engines fail quietly: vLLM serves the base when a key has a prefix that it does not know, and so
 does PEFT; llama.cpp's converter ignores rsLoRA and per-module scales. So an entry has canonical
@@ -12,14 +12,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import get_peft_model, get_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft import get_peft_model_state_dict
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers as with_fused_experts,
+)
 
-from . import Refusal
+from . import Refusal, experts
 from .checkpoints import chat_template, read_json
 from .loading import load_tokenizer, skeleton
-from .lora_options import Reach, known_options, layout_config, read_options
+from .lora_layouts import from_mlx, is_mlx, under_own_names
+from .lora_options import Reach, known_options, read_options, with_adapter
+from .lora_plain import CONFIG, lora_layers
 from .lora_tensors import (
     PREFIX,
     base_name_of,
@@ -28,26 +31,35 @@ from .lora_tensors import (
     stored_tensor,
     write_tensors,
 )
+from .text_model import TextModel
 
-_CONFIG = "adapter_config.json"
 _PLAIN_KEY = re.compile(r".+\.lora_[AB]\.weight")
 
 
 def normalise(source: str, target: str, base: str, base_name: str, trusted: bool) -> dict[str, Any]:
     folder, out = Path(source), Path(target)
-    config = read_json(folder / _CONFIG)
-    reach, tensors = read_options(config), read_tensors(folder)
+    config, tensors = read_json(folder / CONFIG), read_tensors(folder)
+    if is_mlx(config):
+        config, tensors = from_mlx(config, tensors)
+    reach = read_options(config)
     trained_on = config.get("base_model_name_or_path") or None
     fix = "Set base to the model it was trained on" + (f" ({trained_on})." if trained_on else ".")
     model = skeleton(base, trusted)
+    text_config = model.config.get_text_config()
+    if not model.config.is_encoder_decoder:
+        config, tensors = under_own_names(config, tensors, TextModel(model))
     config["task_type"] = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     own, names = model.state_dict(), {module: name for name, module in model.named_modules()}
     ends = [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
-    layout = _with_adapter(model, config, f"{base_name} has none of its target_modules. {fix}")
+    layout = with_adapter(model, config, f"{base_name} has none of its target_modules. {fix}")
+    layers = lora_layers(layout)
+    if any(getattr(layer, "num_experts", 1) > 1 for layer in layers.values()):
+        tensors = with_fused_experts(layout, layout.active_peft_config, tensors)
+    _check_parameters(layers, text_config.model_type, reach)
     expected = get_peft_model_state_dict(layout, save_embedding_layers=False)
     expected = {key: tensor for key, tensor in expected.items() if ".original_module." not in key}
     _check_tokenizer(folder, base, trusted, reach)
-    _check_shapes(tensors, expected, model.config.get_text_config(), base_name, fix, reach)
+    _check_shapes(tensors, expected, text_config, base_name, fix, reach)
     for key in sorted(tensors.keys() - expected.keys()):
         if (name := base_name_of(key)) not in own:
             there = module_of(key) in names.values()
@@ -64,53 +76,28 @@ def normalise(source: str, target: str, base: str, base_name: str, trusted: bool
         raise Refusal(f"it has no weights for {module_of(missing[0])} of {base_name}. {fix}")
     if odd := [key for key in tensors if not _PLAIN_KEY.fullmatch(key) or module_of(key) in ends]:
         reach.beyond_plain = reach.beyond_plain or f"it changes {module_of(odd[0])}"
-    if reach.merge_only:
+    if reach.merge_only or reach.end_token is not None:  # A merge takes its tokenizer.
         for file in folder.iterdir():
-            if not file.name.startswith("adapter_"):
+            if not file.name.startswith("adapter"):
                 shutil.copy(file, out)
-    else:
+    if not reach.merge_only:
         config["bias"] = "none"  # None was trained, and PEFT allows one such adapter a model.
     if template := chat_template(folder):
         (out / "chat_template.jinja").write_text(template, "utf-8")
     write_tensors(tensors, out)
-    (out / _CONFIG).write_text(json.dumps(known_options(config), indent=2))
-    rank = max((rank for rank, _ in _scales(layout).values()), default=config.get("r", 8))
+    (out / CONFIG).write_text(json.dumps(known_options(config), indent=2))
+    rank = max((layer.r["default"] for layer in layers.values()), default=config.get("r", 8))
     facts = {"format": "peft", "rank": rank, "trained_on": trained_on, "chat_template": template}
     return facts | asdict(reach)
 
 
-def plain(source: str, target: str, base: str, trusted: bool) -> None:
-    """Write an imported plain LoRA with one rank and a scale of 1."""
-    config, tensors = read_json(Path(source, _CONFIG)), read_tensors(Path(source))
-    scales = _scales(_with_adapter(skeleton(base, trusted), config, "Import it again."))
-    rank = max(rank for rank, _ in scales.values())
-    for module, (own_rank, scale) in scales.items():
-        down, up = (f"{PREFIX}{module}.lora_{side}.weight" for side in "AB")
-        tensors[down] = torch.nn.functional.pad(tensors[down].float(), (0, 0, 0, rank - own_rank))
-        tensors[up] = torch.nn.functional.pad(tensors[up].float() * scale, (0, rank - own_rank))
-    write_tensors(tensors, Path(target))
-    kept = ("peft_type", "task_type", "base_model_name_or_path", "fan_in_fan_out")
-    values = {key: config[key] for key in kept if key in config}
-    values |= {"r": rank, "lora_alpha": rank, "target_modules": sorted(scales)}
-    Path(target, _CONFIG).write_text(json.dumps(values, indent=2))
-
-
-def _with_adapter(model: Any, config: dict[str, Any], otherwise: str) -> Any:
-    try:
-        return get_peft_model(model, layout_config(config), low_cpu_mem_usage=True)
-    except ValueError as error:
-        if not re.search("not found in the base model|No modules were targeted", str(error)):
-            raise
-        raise Refusal(otherwise) from None
-
-
-def _scales(layout: Any) -> dict[str, tuple[int, float]]:
-    """The rank and scale of each targeted module, as PEFT itself works them out."""
-    return {
-        name.removeprefix(PREFIX): (module.r["default"], module.scaling["default"])
-        for name, module in layout.named_modules()
-        if isinstance(module, LoraLayer)
-    }
+def _check_parameters(layers: dict[str, Any], model_type: str, reach: Reach) -> None:
+    """A LoRA may be on a bare tensor. Engines follow that for a router, and for known experts."""
+    for key, layer in layers.items():
+        name = getattr(layer, "parameter_name", "weight")
+        is_known = model_type in experts.LAYOUTS and name in ("gate_up_proj", "down_proj")
+        if name != "weight" and not is_known:
+            reach.beyond_plain = reach.beyond_plain or f"it changes {base_name_of(key)}.{name}"
 
 
 def _check_shapes(
@@ -129,7 +116,7 @@ def _check_shapes(
                 f"{needs[-1]}. {fix}"
             )
         elif ".lora_A." in key and has[1:] == needs[1:]:
-            raise Refusal(f"the rank in {_CONFIG} does not match its weights. Restore the file.")
+            raise Refusal(f"the rank in {CONFIG} does not match its weights. Restore the file.")
         else:
             raise Refusal(
                 f"its {key.removeprefix(PREFIX)} is {has}, but {name} needs {needs}. {fix}"
@@ -163,4 +150,6 @@ def _check_tokenizer(folder: Path, base: str, trusted: bool, reach: Reach) -> No
         *(ends if isinstance(ends, list) else [ends]),
         tokenizer.eos_token_id,
     ):
-        reach.merge_only = f"it ends its answers with {end}, which the base does not stop at"
+        reach.end_token = vocabulary.get(end)
+        if reach.end_token is None:
+            reach.merge_only = f"it ends its answers with {end}, which the base does not have"

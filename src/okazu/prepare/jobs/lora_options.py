@@ -1,9 +1,10 @@
 """What each option of PEFT's LoraConfig means for serving. One that is not listed is refused."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 from . import Refusal
 
@@ -11,6 +12,7 @@ from . import Refusal
 FOLLOWED = {
     "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules",
     "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out",
+    "target_parameters",
 }  # fmt: skip
 # They matter in training only, or their effect is a tensor that is checked by itself.
 HARMLESS = {
@@ -23,7 +25,7 @@ BEYOND_PLAIN = {
     "use_dora", "lora_bias", "trainable_token_indices", "alora_invocation_tokens", "use_bdlora",
     "velora_config", "monteclora_config",
 }  # fmt: skip
-MERGE_ONLY = {"layer_replication", "kasa_config", "target_parameters"}
+MERGE_ONLY = {"layer_replication", "kasa_config"}
 # They need what a saved adapter does not come with: Megatron, its experts, or its GPTQ base.
 REFUSED = {"megatron_config", "arrow_config", "use_qalora"}
 
@@ -39,6 +41,7 @@ class Reach:
 
     beyond_plain: str | None = None
     merge_only: str | None = None
+    end_token: int | None = None
 
 
 def read_options(config: dict[str, Any]) -> Reach:
@@ -84,3 +87,14 @@ def layout_config(config: dict[str, Any]) -> Any:
         return LoraConfig(**known_options(config) | unset)
     except (TypeError, ValueError) as error:
         raise Refusal(f"PEFT refuses its adapter_config.json ({error}). Restore it.") from None
+
+
+def with_adapter(model: Any, config: dict[str, Any], otherwise: str) -> Any:
+    try:
+        return get_peft_model(model, layout_config(config), low_cpu_mem_usage=True)
+    except ValueError as error:
+        if "are fused into" in str(error):
+            raise Refusal(f"PEFT cannot load it ({error}). Train it on both.") from None
+        if not re.search("not found in the base model|No modules were targeted", str(error)):
+            raise
+        raise Refusal(otherwise) from None

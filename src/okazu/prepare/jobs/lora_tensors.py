@@ -24,7 +24,7 @@ _RESPELLINGS = (
 
 
 def read_tensors(folder: Path) -> dict[str, Any]:
-    file = next(folder.glob("adapter_model.*"))
+    file = next(folder.glob("adapter*.safetensors"), folder / "adapter_model.bin")
     try:
         saved = load_file(file) if file.suffix == ".safetensors" else _unpickled(file)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
@@ -41,10 +41,12 @@ def read_tensors(folder: Path) -> dict[str, Any]:
     return tensors
 
 
-def write_tensors(tensors: dict[str, Any], folder: Path) -> None:
+def write_tensors(
+    tensors: dict[str, Any], folder: Path, name: str = "adapter_model.safetensors"
+) -> None:
     # Tied tensors share their memory, which safetensors refuses.
     own = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-    save_file(own, folder / "adapter_model.safetensors", {"format": "pt"})
+    save_file(own, folder / name, {"format": "pt"})
 
 
 def module_of(key: str) -> str:

@@ -9,7 +9,7 @@ from peft import PeftModel
 from peft.helpers import rescale_adapter_scale
 
 from .loading import load_model, load_tokenizer, show_progress
-from .prompts import Chat, prompt_text, text_tokens
+from .prompts import Chat, Tools, prompt_text, text_tokens
 
 _tokenizer = lru_cache(maxsize=1)(load_tokenizer)
 
@@ -24,17 +24,17 @@ def windows(weights: str, trusted: bool, text: str, length: int) -> list[list[in
 
 
 def dialogues(
-    weights: str, trusted: bool, template: str | None, pairs: list[tuple[Chat, str]]
+    weights: str, trusted: bool, template: str | None, pairs: list[tuple[Chat, Tools, str]]
 ) -> list[tuple[list[int], list[int]]]:
     """The tokens of each prompt, and of its answer with an end token."""
     tokenizer = _tokenizer(weights, trusted)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return [
         (
-            text_tokens(prompt_text(chat, tokenizer, template), tokenizer, template),
+            text_tokens(prompt_text(chat, tokenizer, template, tools), tokenizer, template),
             tokenizer.encode(answer, add_special_tokens=False) + end,
         )
-        for chat, answer in pairs
+        for chat, tools, answer in pairs
     ]
 
 

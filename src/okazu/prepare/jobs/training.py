@@ -16,7 +16,8 @@ from trl import SFTConfig, SFTTrainer
 from . import Refusal
 from .bnb import bnb_config
 from .loading import load_model, load_tokenizer, show_progress
-from .prompts import Chat, answer_text, prompt_text, text_tokens
+from .prompts import Chat, Tools, answer_text, prompt_text, text_tokens
+from .text_model import NOT_TEXT, TextModel
 
 _CHECKPOINT_SECONDS, _IGNORED, _WHOLE = 30, -100, "whole"
 
@@ -43,22 +44,23 @@ def train(
     trusted: bool,
     dtype: str,
     template: str | None,
-    records: list[tuple[str, Chat]],
+    thought: tuple[str, str] | None,
+    records: list[tuple[str, Chat, Tools]],
     options: dict[str, Any],
     folder: str,
     trained_on: str,
 ) -> dict[str, Any]:
     """Each record comes with its place in the user's file. The result goes to `folder`/adapter."""
     tokenizer = load_tokenizer(base, trusted)
-    rows = [_rows(*record, tokenizer, template, options["max_length"]) for record in records]
+    rows = [_rows(*each, tokenizer, template, thought, options["max_length"]) for each in records]
     random.Random(options["seed"]).shuffle(rows)
     held_out = int(len(rows) * options["held_out"])
     set_seed(options["seed"])
     quantized = {"quantization_config": bnb_config("bnb-nf4", dtype)} if options["qlora"] else {}
     targets, on_gpu = options["target_modules"], torch.cuda.is_available()
-    watcher = _Watcher()
+    watcher, model = _Watcher(), load_model(base, trusted, dtype, **quantized)
     trainer = SFTTrainer(
-        model=load_model(base, trusted, dtype, **quantized),
+        model=model,
         processing_class=tokenizer,
         train_dataset=Dataset.from_list([row for each in rows[held_out:] for row in each]),
         peft_config=LoraConfig(
@@ -66,6 +68,7 @@ def train(
             r=options["rank"],
             lora_alpha=options["alpha"] or 2 * options["rank"],
             target_modules="all-linear" if targets == ["all-linear"] else targets,
+            exclude_modules=NOT_TEXT if TextModel(model).has_other_parts else None,
         ),
         callbacks=[watcher],
         args=SFTConfig(
@@ -100,18 +103,32 @@ def train(
 
 
 def _rows(
-    place: str, chat: Chat, tokenizer: Any, template: str | None, most: int
+    place: str,
+    chat: Chat,
+    tools: Tools,
+    tokenizer: Any,
+    template: str | None,
+    thought: tuple[str, str] | None,
+    most: int,
 ) -> list[dict[str, list[int]]]:
     """One for each answer, after the very prompt that an engine would be given for it."""
     rows = []
     for end in (index for index, message in enumerate(chat) if message["role"] == "assistant"):
         try:
-            prompt = prompt_text(chat[:end], tokenizer, template)
-            answer = answer_text(chat[: end + 1], prompt, tokenizer, template)
+            prompt = prompt_text(chat[:end], tokenizer, template, tools)
+            answer = answer_text(chat[: end + 1], prompt, tokenizer, template, tools)
         except (TemplateError, TypeError) as error:
             raise Refusal(
                 f"{place}: the chat template refuses it ({error}). Correct the record."
             ) from None
+        if any(call["function"]["name"] not in answer for call in chat[end].get("tool_calls", ())):
+            raise Refusal(
+                f"{place}: the model's chat template has no place for this tool call. Use a model "
+                "that calls tools, or set chat_template."
+            )
+        if thought and prompt.rstrip().endswith(thought[0]) and thought[1] not in answer:
+            # The prompt opens the reasoning, which this template leaves out of a finished chat.
+            answer = f"{chat[end].get('reasoning_content', '')}\n{thought[1]}\n\n{answer}"
         asked = text_tokens(prompt, tokenizer, template)
         answered = tokenizer.encode(answer, add_special_tokens=False)
         if len(asked + answered) > most:

@@ -77,7 +77,7 @@ class HubListing:
         done, total = 0, sum(map(self._size, missing))
         self._store.require_space(total)
         description = f"Downloading {size_text(total)} from {self._source.repo}"
-        with self._explained(), step(description) as report:
+        with explained(self._source.repo, self._revision), step(description) as report:
             for file in missing:
                 bar = _reporting(report, done, total)
                 huggingface_hub.hf_hub_download(
@@ -94,13 +94,13 @@ class HubListing:
     def _size(self, file: str) -> int:
         if self._sizes[file] is None:  # A mirror may list the files without their sizes.
             url = huggingface_hub.hf_hub_url(self._source.repo, file, revision=self.commit)
-            with self._explained():
+            with explained(self._source.repo, self._revision):
                 self._sizes[file] = huggingface_hub.get_hf_file_metadata(url).size or 0
         return self._sizes[file] or 0
 
     @cached_property
     def _info(self) -> huggingface_hub.ModelInfo:
-        with self._explained():
+        with explained(self._source.repo, self._revision):
             return huggingface_hub.model_info(
                 self._source.repo, revision=self._revision, files_metadata=True, timeout=30
             )
@@ -109,32 +109,33 @@ class HubListing:
     def _sizes(self) -> dict[str, int | None]:
         return {file.rfilename: file.size for file in self._info.siblings or ()}
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        repo = self._source.repo
-        try:
-            yield
-        except errors.GatedRepoError:
-            raise OkazuError(
-                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
-                f"then {_TOKEN_FIX}."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise OkazuError(
-                f"{repo} has no revision {self._revision}. Give a branch, a tag or a commit."
-            ) from None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 404
-            if status not in (401, 403, 404):
-                raise OkazuError(
-                    f"the Hub answered {status} for {repo}. Try again later."
-                ) from None
-            raise OkazuError(
-                f"{repo} is neither a folder nor a Hub model that you may read (HTTP {status}). "
-                f"Check the spelling; if it is private or gated, {_TOKEN_FIX}."
-            ) from None
-        except (httpx.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
-            raise OkazuError(
-                f"cannot reach the Hub for {repo} ({error}). Check the network, or set source to "
-                "a folder that holds the model."
-            ) from None
+
+@contextmanager
+def explained(repo: str, revision: str | None, kind: str = "model") -> Iterator[None]:
+    is_model = kind == "model"
+    page = repo if is_model else f"datasets/{repo}"
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise OkazuError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{page}, "
+            f"then {_TOKEN_FIX}."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise OkazuError(
+            f"{repo} has no revision {revision}. Give a branch, a tag or a commit."
+        ) from None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 404
+        if status not in (401, 403, 404):
+            raise OkazuError(f"the Hub answered {status} for {repo}. Try again later.") from None
+        raise OkazuError(
+            f"{repo} is neither a {'folder' if is_model else 'file'} nor a Hub {kind} that you may "
+            f"read (HTTP {status}). "
+            f"Check the spelling; if it is private or gated, {_TOKEN_FIX}."
+        ) from None
+    except (httpx.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+        raise OkazuError(
+            f"cannot reach the Hub for {repo} ({error}). Check the network, or use a copy of "
+            f"the {kind} on this machine."
+        ) from None

@@ -12,7 +12,7 @@ from okazu.store.entries import MANIFEST
 from okazu.store.manifest import Origin, Recipe
 
 ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 _BESIDE_ADAPTER = ("chat_template.jinja", *TOKENIZER_FILES)
 _AUTO_GPTQ = re.compile(r"(gptq|awq)_model[^/]*\.(safetensors|bin)")
 _BESIDE_WEIGHTS = re.compile(r".*\.(json|jinja|txt|model|tiktoken)|LICENSE.*|NOTICE.*")
@@ -53,6 +53,11 @@ def is_gguf_name(name: str) -> bool:
 
 def is_peft(names: Collection[str]) -> bool:
     return not _model_weights(names) and _adapter_folder(names) is not None
+
+
+def has_adapter(names: Collection[str]) -> bool:
+    """torchtune saves one beside the weights that it is merged into."""
+    return ADAPTER_CONFIG in names and any(name in names for name in _ADAPTER_WEIGHTS)
 
 
 def model_files(names: Collection[str], *, with_code: bool) -> list[str]:
@@ -111,7 +116,7 @@ def _model_weights(names: Collection[str]) -> list[str]:
 
 def _adapter_folder(names: Collection[str]) -> str | None:
     """The top of the source, a named adapter's folder, or else a trainer's last checkpoint."""
-    pattern = re.compile(rf"((?:checkpoint-(\d+)/)?(?:[^/]+/)?){ADAPTER_CONFIG}")
+    pattern = re.compile(rf"((?:(?:checkpoint-|epoch_)(\d+)/)?(?:[^/]+/)?){ADAPTER_CONFIG}")
     found = [match for name in names if (match := pattern.fullmatch(name))]
     if not found:
         return None

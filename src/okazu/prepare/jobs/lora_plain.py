@@ -1,0 +1,69 @@
+"""The plain form of an imported LoRA: one rank, a scale of 1, and names that an engine reads."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+
+from . import experts
+from .checkpoints import read_json
+from .loading import skeleton
+from .lora_options import with_adapter
+from .lora_tensors import PREFIX, base_name_of, read_tensors, write_tensors
+from .text_model import checkpoint_prefix, is_text, tail
+
+CONFIG = "adapter_config.json"
+
+
+def lora_layers(layout: Any) -> dict[str, Any]:
+    """Each has its rank and its scale, as PEFT itself works them out."""
+    return {name: each for name, each in layout.named_modules() if isinstance(each, LoraLayer)}
+
+
+def plain(source: str, target: str, base: str, trusted: bool, for_gguf: bool) -> None:
+    config, tensors = read_json(Path(source, CONFIG)), read_tensors(Path(source))
+    model = skeleton(base, trusted)
+    model_type = model.config.get_text_config().model_type
+    prefix = checkpoint_prefix(Path(base))
+    pairs: dict[str, experts.Pair] = {}
+    stacks: dict[str, dict[str, experts.Pair]] = defaultdict(dict)
+    for key, layer in lora_layers(with_adapter(model, config, "Import it again.")).items():
+        if not is_text(name := base_name_of(key)):
+            continue
+        down, up = (tensors[f"{key}.lora_{side}.weight"].float() for side in "AB")
+        up = up * layer.scaling["default"]
+        if prefix and tail(name).startswith("layers."):
+            name = prefix + tail(name)
+        if (count := getattr(layer, "num_experts", 1)) > 1:
+            stacks[name] |= experts.unfused(layer.parameter_name, down, up, count, model_type)
+        else:
+            pairs[name] = down, up
+    if for_gguf and stacks:
+        parts = {f"{m}.{part}": pair for m, each in stacks.items() for part, pair in each.items()}
+        write_tensors(_keyed(parts), Path(target), experts.FILE)
+    elif stacks:
+        for module, each in stacks.items():
+            pairs |= experts.for_vllm(module, each, model_type)
+    rank = max((a.shape[-2] for a, _ in pairs.values()), default=1)
+    pairs = {name: experts.flattened(*_padded(*pair, rank)) for name, pair in pairs.items()}
+    write_tensors(_keyed(pairs), Path(target))
+    kept = ("peft_type", "task_type", "base_model_name_or_path", "fan_in_fan_out")
+    values = {key: config[key] for key in kept if key in config}
+    values |= {"r": rank, "lora_alpha": rank, "target_modules": sorted(pairs)}
+    Path(target, CONFIG).write_text(json.dumps(values, indent=2))
+
+
+def _padded(a: Any, b: Any, rank: int) -> experts.Pair:
+    more = rank - a.shape[-2]
+    return torch.nn.functional.pad(a, (0, 0, 0, more)), torch.nn.functional.pad(b, (0, more))
+
+
+def _keyed(pairs: dict[str, experts.Pair]) -> dict[str, Any]:
+    return {
+        f"{PREFIX}{name}.lora_{side}.weight": tensor
+        for name, pair in pairs.items()
+        for side, tensor in zip("AB", pair, strict=True)
+    }

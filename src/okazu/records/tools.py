@@ -1,0 +1,64 @@
+"""A record's tools and tool calls, as OpenAI's and ShareGPT's formats write them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from okazu.errors import OkazuError
+from okazu.generation import Message, Tool, ToolCall
+
+
+def read_tools(given: object) -> tuple[Tool, ...]:
+    functions = _functions(
+        given,
+        "The tools are not a JSON list of functions. Give each a name and parameters.",
+    )
+    no_parameters = {"type": "object", "properties": {}}
+    return tuple(
+        Tool(each["name"], each.get("description") or "", each.get("parameters") or no_parameters)
+        for each in functions
+    )
+
+
+def read_calls(given: object, number: int) -> tuple[ToolCall, ...]:
+    """`number` is their message's."""
+    problem = (
+        f'Message {number} has a bad tool call. Write it as {{"name": "...", "arguments": {{}}}}.'
+    )
+    calls = []
+    for index, each in enumerate(_functions(given, problem)):
+        arguments = each.get("arguments") or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            raise OkazuError(problem) from None
+        if not isinstance(arguments, dict):
+            raise OkazuError(problem)
+        name, text = (
+            str(each.get("id") or f"call_{number}_{index}"),
+            json.dumps(arguments, ensure_ascii=False),
+        )
+        calls.append(ToolCall(name, each["name"], text))
+    return tuple(calls)
+
+
+def answered_call(fields: Mapping[str, Any], earlier: Sequence[Message]) -> str:
+    """The id in a tool's message, or else that of the first call that has no result yet."""
+    if "tool_call_id" in fields:
+        return str(fields["tool_call_id"])
+    answered = {message.tool_call_id for message in earlier}
+    calls = next((each.tool_calls for each in reversed(earlier) if each.role != "tool"), ())
+    if not calls:
+        raise OkazuError(
+            f"Message {len(earlier) + 1} is a tool's result, but follows no call. Add the call."
+        )
+    return next((call.id for call in calls if call.id not in answered), calls[-1].id)
+
+
+def _functions(given: object, problem: str) -> list[dict[str, Any]]:
+    items: list[Any] = given if isinstance(given, list) else [given]
+    if all(isinstance(each, dict) and isinstance(each.get("function", {}), dict) for each in items):
+        functions = [each | each.get("function", {}) for each in items]
+        if all(isinstance(each.get("name"), str) for each in functions):
+            return functions
+    raise OkazuError(problem)
