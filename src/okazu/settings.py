@@ -72,6 +72,7 @@ class Settings(BaseSettings):
     api_key: _List = Field((), repr=False)
     admin_key: _List = Field((), repr=False)
     rate_limit: Annotated[Rate | None, NoDecode, BeforeValidator(_rate)] = None
+    cors_origins: _List = ()
     max_queue: int = Field(512, ge=1)
     queue_timeout: float = Field(120, gt=0, le=86400)
     hang_timeout: float = Field(30, gt=0, le=86400)
@@ -97,6 +98,12 @@ def load_settings(**given: Any) -> Settings:
         problem = error.errors()[0]
         variable = f"OKAZU_{problem['loc'][0]}".upper()
         raise OkazuError(f"{variable}: {problem['msg']}. Correct it or unset it.") from None
+    for origin in settings.cors_origins:
+        if not re.fullmatch(r"\*|[\w+.-]+://[^/*]+/?", origin):
+            raise OkazuError(
+                f"OKAZU_CORS_ORIGINS: {origin} is not an origin. Give a scheme and a host with no "
+                "path, such as https://app.example.com."
+            )
     if set(settings.admin_key) & set(settings.api_key):
         raise OkazuError("OKAZU_ADMIN_KEY is also an OKAZU_API_KEY. Give it a key of its own.")
     return settings

@@ -2,7 +2,9 @@
 
 It answers with the name of the adapter's entry, then the prompt's last 20 characters, then dots up
 to max_tokens. Each word of a prompt is a token. The prompt "hang" is never answered, and "die" ends
-the process. A chat's "think" gets two tokens of reasoning first. These variables change it:
+the process. A chat's "think" gets two tokens of reasoning first. With a schema, the answer is the
+prompt itself. With tools, it calls the first for Oslo; after a result it answers, or calls the last
+if it must call one. These variables change it:
 
 - FAKE_TOKEN_SECONDS is the time of a token.
 - Any use of an adapter whose path holds FAKE_BAD_ADAPTER ends the process.
@@ -119,6 +121,15 @@ def send(writer, content, status=200):
     writer.write(head(status, "application/json", f"Content-Length: {len(data)}") + data)
 
 
+def call(name, length, writer):
+    opening = {"id": "call_1", "function": {"name": name, "arguments": '{"city": '}}
+    parts = opening, {"function": {"arguments": '"Oslo"}'}}
+    chunks = [chunk(True, [{"index": 0, **each}], part="tool_calls") for each in parts]
+    usage = {"prompt_tokens": length, "completion_tokens": 2}
+    writer.write(head(200, "text/event-stream", "Transfer-Encoding: chunked") + b"".join(chunks))
+    writer.write(chunk(True, "", "tool_calls", usage=usage) + b"0\r\n\r\n")
+
+
 async def complete(body, writer):
     chat = "messages" in body
     given = body["messages"][-1]["content"] if chat else body["prompt"]
@@ -133,7 +144,14 @@ async def complete(body, writer):
             "try increasing it"
         )
     count = body.get("max_tokens", 2)
+    if body.get("tool_choice", "none") != "none":
+        has_result = body["messages"][-1]["role"] == "tool"
+        if not has_result or body["tool_choice"] == "required":
+            return call(body["tools"][-has_result]["function"]["name"], length, writer)
+        count = 2
     pieces = [f"{name} ", prompt[-20:], *"." * count][:count]
+    if "response_format" in body or "json_schema" in body:
+        pieces = [prompt]
     pieces, stopped = until_stop(pieces, body.get("stop") or ())
     thinks = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
     thoughts = ["Hm", " yes"][: body.get("reasoning_budget_tokens")] * thinks
@@ -152,7 +170,9 @@ async def complete(body, writer):
         writer.write(dot if piece == "." and not fields else chunk(chat, piece, **fields))
         await writer.drain()
     usage = {"prompt_tokens": length, "completion_tokens": len(pieces)}
-    writer.write(chunk(chat, "", "stop" if stopped else "length", usage=usage) + b"0\r\n\r\n")
+    is_whole = stopped or "response_format" in body or "json_schema" in body or "tools" in body
+    writer.write(chunk(chat, "", "stop" if is_whole else "length", usage=usage) + b"0\r\n\r\n")
+    return None
 
 
 async def answer(path, body, writer):
@@ -172,6 +192,8 @@ async def answer(path, body, writer):
             send(writer, {"success": True})
         elif path == "/tokenize":
             send(writer, {"tokens": tokenize(body["content"])})
+        elif path == "/detokenize":
+            send(writer, {"content": "".join(f"<{each}>" for each in body["tokens"])})
         elif path == "/apply-template":
             turns = [f"{each['role']}: {each['content']}\n" for each in body["messages"]]
             opening = "assistant:" if body.get("add_generation_prompt", True) else ""

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from okazu.api.access import AccessLog
 from okazu.api.app import add_admin_routes, create_app
 from okazu.api.auth import RequireKey
+from okazu.api.cors import with_cors
 from okazu.catalog.project import Catalog
 from okazu.prepare.pipeline import prepare
 from okazu.runner.runner import Runner
@@ -98,4 +99,4 @@ def _app(runner):
     app.add_route("/metrics", metrics)
     if runner.settings.admin_key:
         add_admin_routes(app)
-    return AccessLog(RequireKey(app, runner.settings, ""), "")
+    return AccessLog(with_cors(RequireKey(app, runner.settings, ""), runner.settings), "")

@@ -6,7 +6,17 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Lifespan
 
-from okazu.api import admin, generate, llama_server, openllm, playground, prompt
+from okazu.api import (
+    admin,
+    anthropic,
+    generate,
+    llama_server,
+    openllm,
+    playground,
+    prompt,
+    responses,
+    tokens,
+)
 from okazu.api.endpoints import Endpoint, openapi
 from okazu.api.errors import error_response
 from okazu.api.openai import routes as openai
@@ -18,7 +28,7 @@ async def _description(request: Request) -> Response:
 
 
 # To add a dialect, write a module that defines ENDPOINTS, and list it here.
-DIALECTS = (openai, openllm, generate, llama_server)
+DIALECTS = (openai, responses, anthropic, openllm, generate, llama_server, tokens)
 ENDPOINTS = [
     *(each for dialect in DIALECTS for each in dialect.ENDPOINTS),
     prompt.ENDPOINT,

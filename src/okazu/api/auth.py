@@ -66,10 +66,12 @@ class RequireKey:
 
 def _key_number(scope: Scope, keys: Collection[str], variable: str) -> int:
     """Counted from 1, so that a log can tell callers apart without their keys."""
-    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-    given = key.strip().encode("latin-1")
+    headers = Headers(scope=scope)
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    sent = [key * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+    given = [each.strip().encode("latin-1") for each in sent]
     for number, known in enumerate(keys, 1):
-        if scheme.lower() == "bearer" and hmac.compare_digest(given, known.encode()):
+        if any(hmac.compare_digest(each, known.encode()) for each in given):
             return number
     raise RequestError(
         f"The API key is missing or wrong. Send one of the server's {variable} as "

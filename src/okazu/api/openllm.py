@@ -12,9 +12,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from okazu.api.bodies import ANY, Fields, read_body
+from okazu.api.chats import MAX_MESSAGES
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.openai.messages import ChatMessage
-from okazu.api.openai.requests import MAX_MESSAGES
 from okazu.api.replies import DONE, EVENTS, JSON, Reply, server_events
 from okazu.api.sampling import SeveralFields, Stops
 from okazu.engines.contract import NEUTRAL_SAMPLING

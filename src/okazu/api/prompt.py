@@ -9,9 +9,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from okazu.api.bodies import read_body
+from okazu.api.chats import MAX_MESSAGES
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.openai.messages import ChatMessage
-from okazu.api.openai.requests import MAX_MESSAGES
 from okazu.api.replies import TEXT, Reply
 from okazu.api.sampling import SamplingFields
 from okazu.api.schemas import Schema

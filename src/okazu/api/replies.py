@@ -1,7 +1,7 @@
 """Send a generation to the client, and end the generation when the client goes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 
 from pydantic_core import to_json
@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from okazu.api.bodies import SLOW_CLIENT_SECONDS
 from okazu.api.errors import error_body, error_response
-from okazu.generation import RequestError
+from okazu.generation import JsonObject, RequestError
 from okazu.runner.sequences import Sequences
 
 JSON, TEXT, EVENTS, LINES = (
@@ -33,6 +33,11 @@ def server_events(payloads: Iterable[object]) -> bytes:
     return b"".join(b"data: %b\n" % json_line(payload) for payload in payloads)
 
 
+def named_events(payloads: Iterable[JsonObject]) -> bytes:
+    """Each under the name in its `type`."""
+    return b"".join(b"event: %b\n%b" % (p["type"].encode(), server_events([p])) for p in payloads)
+
+
 class Reply(Response):
     """`parts` reads `sequences`, and yields one whole body, or else a stream's parts.
 
@@ -40,9 +45,19 @@ class Reply(Response):
     """
 
     def __init__(
-        self, sequences: Sequences, parts: AsyncIterator[bytes], kind: str, *, aborts: bool = False
+        self,
+        sequences: Sequences,
+        parts: AsyncIterator[bytes],
+        kind: str,
+        *,
+        aborts: bool = False,
+        failure: Callable[[RequestError], bytes] | None = None,
     ) -> None:
-        """`aborts` is for clients that would take an error event and the end for a whole answer."""
+        """`aborts` is for clients that would take an error event and the end for a whole answer.
+
+        `failure` writes that event, for a dialect that has its own.
+        """
+        self._failure = failure
         self._sequences, self._parts, self._kind, self._aborts = sequences, parts, kind, aborts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,7 +89,8 @@ class Reply(Response):
                 await put(part)
         except RequestError as error:
             body = error_body(error)
-            await put(server_events([body]) if self._kind == EVENTS else json_line(body))
+            usual = server_events([body]) if self._kind == EVENTS else json_line(body)
+            await put(self._failure(error) if self._failure else usual)
             if self._aborts and error.status != 499:
                 return
         await put(b"", more=False)

@@ -76,7 +76,8 @@ class SamplingFields(Fields):
     def sampling(self) -> Sampling:
         return Sampling(
             max_tokens=self.max_tokens,
-            temperature=self.temperature,
+            # Dividing by less overflows, and the likeliest token has all the weight long before.
+            temperature=self.temperature and self.temperature * (self.temperature >= 1e-5),
             # OpenAI takes 0 as "the likeliest token alone"; vLLM refuses it.
             top_p=None if self.top_p is None else max(self.top_p, 1e-6),
             top_k=None if self.top_k is None else max(self.top_k, 0),

@@ -3,6 +3,7 @@
 llama-server crashes on a deep one, and takes an invalid schema as leave to write anything.
 """
 
+import sys
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -10,6 +11,10 @@ from pydantic import AfterValidator
 from pydantic_core import from_json, to_json
 
 MAX_DEPTH, MAX_BYTES, MAX_PARTS = 64, 200_000, 5000
+_RANGES = [
+    ("minimum", "maximum"),
+    *((f"min{what}", f"max{what}") for what in ("Length", "Items", "Properties")),
+]
 
 
 def _bounded(value: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +30,10 @@ def _bounded(value: dict[str, Any]) -> dict[str, Any]:
         inner = (
             item for each in level for item in (each.values() if isinstance(each, dict) else each)
         )
-        level = [item for item in inner if isinstance(item, dict | list)]
+        items = list(inner)
+        if any(isinstance(item, int) and abs(item) > sys.float_info.max for item in items):
+            raise ValueError("a number in it is too large. Write it as a text")
+        level = [item for item in items if isinstance(item, dict | list)]
         if (parts := parts + len(level)) > MAX_PARTS:
             raise ValueError(f"it has over {MAX_PARTS} objects and lists. Shorten it")
     if level:
@@ -59,6 +67,19 @@ def _check(text: bytes) -> None:
         raise ValueError(
             f"it is not a valid JSON Schema at {where}: {error.message[:200]}"
         ) from None
+    _check_ranges(schema)
+
+
+def _check_ranges(value: object) -> None:
+    """llama-server would build a grammar without end for a range that holds nothing."""
+    if isinstance(value, dict):
+        for least, most in _RANGES:
+            low, high = value.get(least), value.get(most)
+            if isinstance(low, int | float) and isinstance(high, int | float) and low > high:
+                raise ValueError(f"its {least} is above its {most}, so nothing fits. Correct it")
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_ranges(each)
 
 
 Bounded = Annotated[dict[str, Any], AfterValidator(_bounded)]

@@ -16,6 +16,7 @@ from okazu.api.access import AccessLog
 from okazu.api.app import no_such_route
 from okazu.api.auth import RequireKey
 from okazu.api.bodies import read_bytes
+from okazu.api.cors import with_cors
 from okazu.api.errors import error_response
 from okazu.cluster.admin import Admin
 from okazu.cluster.calls import Call
@@ -53,7 +54,8 @@ class Gateway:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         # Ray's proxy gives each reply its X-Request-ID.
-        return AccessLog(RequireKey(self._dispatch, self._settings, ""), "", tags_replies=False)
+        app = with_cors(RequireKey(self._dispatch, self._settings, ""), self._settings)
+        return AccessLog(app, "", tags_replies=False)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

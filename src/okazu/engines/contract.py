@@ -12,7 +12,7 @@ from okazu.engines.families import Family, family_of, in_family_terms
 from okazu.engines.templates import SWITCH, switching
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError
-from okazu.generation import Chat, Event, GenerationRequest
+from okazu.generation import Chat, Event, GenerationRequest, RequestError
 from okazu.host.hardware import Hardware
 from okazu.store.lock import CacheLayout
 from okazu.store.manifest import ModelFacts
@@ -156,8 +156,15 @@ class Session(ABC):
         """What an idle engine makes of a passage that it is made to follow."""
 
     @abstractmethod
-    async def tokenize(self, text: str) -> tuple[int, ...]:
-        """Without the special tokens that start a prompt."""
+    async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
+        """Only with `opened` does it add the special tokens that start a prompt."""
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        """With special tokens as their text."""
+        raise RequestError("This model's engine cannot detokenize.")
+
+    async def chat_tokens(self, chat: Chat, *, for_answer: bool) -> tuple[int, ...]:
+        return await self.tokenize(await self.render(chat, for_answer=for_answer))
 
     @abstractmethod
     async def render(self, chat: Chat, *, for_answer: bool = True) -> str:

@@ -100,12 +100,13 @@ def in_family_terms(chat: Chat, template: str | None) -> Chat:
     if family.id_length:
         chat = _with_ids_of(family.id_length, chat)
     if not effort or not family.thought:
-        return chat
+        return replace(chat, reasoning_tokens=None)
     has_switch = re.search(r"enable_thinking|\bthinking is\b", text)
     variables: dict[str, object] = {}
     if has_switch:
         variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
     budget = _EFFORT_TOKENS.get(effort, 0 if effort == "none" and not has_switch else None)
+    budget = chat.reasoning_tokens or budget
     if family.thought is _HARMONY:  # It always reasons, and was trained on three levels.
         variables, budget = {"reasoning_effort": _LEVELS.get(effort, effort)}, None
     given = variables | dict(chat.template_variables or {})

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -229,10 +229,7 @@ class _Session(Session):
                     yield event
 
     async def _end_tokens(self, request: GenerationRequest) -> list[str]:
-        texts = [
-            (await self.wire.call("/detokenize", {"tokens": [token]}))["content"]
-            for token in request.sampling.stop_token_ids or ()
-        ]
+        texts = [await self.detokenize([token]) for token in request.sampling.stop_token_ids or ()]
         return [text for text in texts if text not in _END_TOKENS]
 
     async def _as_text(self, chat: Chat, request: GenerationRequest) -> GenerationRequest:
@@ -259,8 +256,16 @@ class _Session(Session):
             event = replace(event, token_ids=skipped + event.token_ids)
         return event, count
 
-    async def tokenize(self, text: str) -> tuple[int, ...]:
-        return tuple((await self.wire.call("/tokenize", {"content": text}))["tokens"])
+    async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
+        body = {"content": text, "add_special": opened}
+        return tuple((await self.wire.call("/tokenize", body))["tokens"])
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return str((await self.wire.call("/detokenize", {"tokens": tokens}))["content"])
+
+    async def chat_tokens(self, chat: Chat, *, for_answer: bool) -> tuple[int, ...]:
+        """It renders a chat without the first special token, and adds that when it tokenizes."""
+        return await self.tokenize(await self.render(chat, for_answer=for_answer), opened=True)
 
     async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
         body = chat_fields(chat) | {"add_generation_prompt": for_answer}

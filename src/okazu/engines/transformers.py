@@ -1,7 +1,7 @@
 """transformers with PEFT, for what the other engines cannot run. It does not batch."""
 
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -127,8 +127,11 @@ class _Session(Session):
         steps = await self.wire.call("/score", body | {"adapter": self._index(adapter)})
         return [{int(token): logprob for token, logprob in step.items()} for step in steps]
 
-    async def tokenize(self, text: str) -> tuple[int, ...]:
-        return tuple(await self.wire.call("/tokenize", {"text": text}))
+    async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
+        return tuple(await self.wire.call("/tokenize", {"text": text, "opened": opened}))
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return str(await self.wire.call("/detokenize", {"tokens": tokens}))
 
     async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
         body = chat_fields(chat) | {"add_generation_prompt": for_answer}

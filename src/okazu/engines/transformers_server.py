@@ -88,7 +88,12 @@ class Loaded:
         return str(self.tokenizer.apply_chat_template(body["messages"], **variables))
 
     def tokenize(self, body: Json) -> list[int]:
-        return list(self.tokenizer.encode(body["text"], add_special_tokens=False))
+        return list(
+            self.tokenizer.encode(body["text"], add_special_tokens=body.get("opened", False))
+        )
+
+    def detokenize(self, body: Json) -> str:
+        return str(self.tokenizer.decode(body["tokens"]))
 
     def tensor(self, tokens: list[int]) -> Any:
         return torch.tensor([tokens], device=self.base.device)
@@ -254,7 +259,10 @@ def application(loaded: Loaded) -> web.Application:
 
     app = web.Application(client_max_size=2**26)
     routes = [web.post(f"/v1/{path}", complete) for path in ("completions", "chat/completions")]
-    routes += [web.get("/health", health), web.post("/{method:score|tokenize|render}", call)]
+    routes += [
+        web.get("/health", health),
+        web.post("/{method:score|tokenize|detokenize|render}", call),
+    ]
     app.add_routes(routes)
     return app
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Self
 
-from okazu.engines.contract import ServedAdapter
+from okazu.engines.contract import ServedAdapter, Session
 from okazu.engines.table import ENGINES, check_fields
 from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
@@ -21,6 +21,8 @@ from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
 from okazu.store.entries import Store
 from okazu.store.lock import LockedAdapter, LockedModel
+
+_COUNTED_CONTEXTS = 4
 
 
 class Runner:
@@ -101,15 +103,42 @@ class Runner:
             raise
 
     async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
-        supervisor = self.supervisors[route.model]
         chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
-        check_request(GenerationRequest(chat), supervisor.model, route.adapter, supervisor.context)
+        async with self._session(route, chat) as session:
+            chat = session.model.templated(route.adapter, chat)
+            return await session.render(chat, for_answer=for_answer)
+
+    async def tokenize(
+        self, route: Route, given: str | Chat, *, opened: bool = False, for_answer: bool = True
+    ) -> tuple[int, ...]:
+        """With `opened`, a text gets the special tokens that start a prompt."""
+        if isinstance(given, str):
+            async with self._session(route, given) as session:
+                return await session.tokenize(given, opened=opened)
+        chat = replace(given, messages=with_system(given.messages, route.behaviour.system))
+        async with self._session(route, chat) as session:
+            chat = session.model.templated(route.adapter, chat)
+            return await session.chat_tokens(chat, for_answer=for_answer)
+
+    async def detokenize(self, route: Route, tokens: Sequence[int]) -> str:
+        async with self._session(route, tuple(tokens)) as session:
+            return await session.detokenize(tokens)
+
+    @asynccontextmanager
+    async def _session(
+        self, route: Route, given: str | tuple[int, ...] | Chat
+    ) -> AsyncIterator[Session]:
+        """For a quick call that generates nothing. It takes a turn, so the engine is up for it."""
+        supervisor = self.supervisors[route.model]
+        # A client counts tokens to learn by how much its prompt is too long.
+        request, room = GenerationRequest(given), _COUNTED_CONTEXTS * supervisor.context
+        check_fields(supervisor.engine_name, request)
+        check_request(request, supervisor.model, route.adapter, room)
         [(ticket, turn)] = supervisor.admission.enter(route.adapter, 1).items()
         try:
             async with asyncio.timeout(self.settings.queue_timeout):
                 await turn
-            chat = supervisor.session.model.templated(route.adapter, chat)
-            return await supervisor.session.render(chat, for_answer=for_answer)
+            yield supervisor.session
         except TimeoutError:
             raise queue_timeout(self.settings.queue_timeout) from None
         finally:

@@ -20,6 +20,7 @@ from okazu.generation import (
 from okazu.runner.routing import Route
 from okazu.runner.scheduler import Ticket
 from okazu.runner.shaping import filtered, inlined
+from okazu.runner.structured import answer_as_text, as_one_more_tool, checked, has_both, needs_check
 from okazu.runner.supervisor import Supervisor
 
 _OWED_SECONDS, _MOST_EXTENSIONS = 3600, 4
@@ -131,7 +132,11 @@ class Sequences:
             tally.queue_depth -= 1
         self._deadline.cancel()
         tally.queue_wait_seconds.observe(time.monotonic() - ticket.arrived)
-        events, begun = supervisor.stream(ticket.adapter, request), False
+        if has_both(request):
+            events = answer_as_text(supervisor.stream(ticket.adapter, as_one_more_tool(request)))
+        else:
+            events = supervisor.stream(ticket.adapter, request)
+        events, begun = checked(events, request) if needs_check(request) else events, False
         if behaviour.reasoning == "inline" and request.schema is None:
             events = inlined(events)
         if behaviour.output:

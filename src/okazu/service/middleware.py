@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from okazu import bentoml_internals as bentoml
 from okazu.api.access import AccessLog
 from okazu.api.auth import RequireKey
+from okazu.api.cors import with_cors
 from okazu.settings import Settings
 
 
@@ -25,7 +26,8 @@ def arranged(
     def is_users(scope: Scope) -> bool:
         return any(route.matches(scope)[0] is Match.FULL for route in users_routes)
 
-    cors, rest = [], []
+    cors: list[Middleware] = [Middleware(with_cors, settings)]
+    rest = []
     for each in stack:
         kind: object = each.cls
         match kind:

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, model_validator
 
 from okazu.api.bodies import Fields
+from okazu.api.chats import Arguments, Text
 from okazu.api.schemas import Schema
 from okazu.generation import Message, Tool, ToolCall
 
@@ -34,18 +34,8 @@ class NamedTool(Fields):
 
 
 class _Arguments(_Name):
-    arguments: str = "{}"
+    arguments: Arguments = "{}"
     parsed_arguments: Any = None
-
-    @field_validator("arguments")
-    @classmethod
-    def _shallow_json(cls, text: str) -> str:
-        # The engines parse this text in turn, so it needs the limit on nesting too.
-        try:
-            from_json(text or "{}")
-        except ValueError as error:
-            raise ValueError(f"it is not valid JSON ({error})") from None
-        return text or "{}"
 
 
 class _Call(Fields):
@@ -53,11 +43,12 @@ class _Call(Fields):
     type: Literal["function"] = "function"
     function: _Arguments
     index: Any = None
+    provider_specific_fields: Any = None
 
 
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: Text = ""
     name: str | None = None
     tool_calls: list[_Call] = Field([], fail_fast=True)
     tool_call_id: str | None = None
@@ -65,19 +56,11 @@ class ChatMessage(Fields):
     reasoning_content: Any = None
     # Clients send an earlier answer back as they got it. These parts are no input to a model.
     annotations: Any = None
+    id: Any = None
+    provider_specific_fields: Any = None
+    cache_control: Any = None
     parsed: Any = None
     refusal: Any = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _text_parts(cls, content: object) -> object:
-        if not isinstance(content, list):
-            return content
-        if not all(
-            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-        ):
-            raise ValueError("only text is supported. Leave out images, audio and files")
-        return "\n".join(part["text"] for part in content)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

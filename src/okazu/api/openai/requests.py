@@ -8,15 +8,13 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import to_json
 
 from okazu.api.bodies import Fields
+from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS, with_tools
 from okazu.api.openai.messages import ChatMessage, DeclaredTool, NamedTool
 from okazu.api.sampling import Alternatives, Prompt, SeveralFields, read_prompts
-from okazu.api.schemas import MAX_PARTS, Bounded, Schema
+from okazu.api.schemas import Bounded, Schema
 from okazu.generation import Chat, Effort, GenerationRequest, JsonObject
-
-MAX_MESSAGES, MAX_TOOLS = 10_000, 512
 
 
 class _StreamOptions(Fields):
@@ -55,6 +53,7 @@ class GenerationFields(SeveralFields):
     metadata: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
     service_tier: Any = None
     store: bool = False
 
@@ -70,21 +69,17 @@ class GenerationFields(SeveralFields):
 
 class ChatRequest(GenerationFields):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[DeclaredTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: Annotated[list[DeclaredTool], FEW_ENOUGH] = Field(
+        [], max_length=MAX_TOOLS, fail_fast=True
+    )
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: Bounded | None = None
     reasoning_effort: Effort | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None  # No open model was trained on it.
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _quick_to_check(cls, value: object) -> object:
-        if to_json(value).count(b"{") > 4 * MAX_PARTS:
-            raise ValueError(f"they have over {4 * MAX_PARTS} objects in all. Send fewer")
-        return value
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -97,26 +92,23 @@ class ChatRequest(GenerationFields):
     def _fields_agree(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs. Set logprobs to true")
-        names = [tool.function.name for tool in self.tools]
-        if isinstance(self.tool_choice, NamedTool) and self.tool_choice.function.name not in names:
-            raise ValueError("tool_choice names a function that is not in tools. Add it there")
-        if self.tool_choice == "required" and not names:
-            raise ValueError("tool_choice is required, but there are no tools. Add one")
-        if names and self.tool_choice != "none" and self._schema() is not None:
-            raise ValueError(
-                "response_format leaves the model no way to call tools. Leave out one of the two"
-            )
+        self._with_tools(Chat(()))
         return self
 
+    def _with_tools(self, chat: Chat) -> Chat:
+        tools = [tool.translated() for tool in self.tools]
+        if isinstance(self.tool_choice, NamedTool):
+            return with_tools(chat, tools, "required", self.tool_choice.function.name)
+        return with_tools(chat, tools, self.tool_choice, None)
+
     def generations(self) -> list[GenerationRequest]:
-        tools, choice = [tool.translated() for tool in self.tools], self.tool_choice
-        parallel = self.parallel_tool_calls
-        if isinstance(choice, NamedTool):
-            tools = [tool for tool in tools if tool.name == choice.function.name]
-            choice, parallel = "required", False
-        messages = tuple(message.translated() for message in self.messages)
-        variables, effort = self.chat_template_kwargs, self.reasoning_effort
-        chat = Chat(messages, tuple(tools), choice, parallel, variables, effort)
+        chat = Chat(
+            tuple(message.translated() for message in self.messages),
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_variables=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+        )
+        chat = self._with_tools(chat)
         logprobs = self.top_logprobs if self.logprobs else None
         fields = self.sampling(), self._schema(), logprobs
         return self.copies(GenerationRequest(chat, *fields, running_usage=self.counted))

@@ -1,6 +1,6 @@
 """Requests to a running vLLM."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -99,14 +99,21 @@ class VllmSession(Session):
         reply = await self.wire.call("/tokenize", {"model": BASE, "prompt": "a"})
         return int(reply["max_model_len"])
 
-    async def tokenize(self, text: str) -> tuple[int, ...]:
-        body = {"model": BASE, "prompt": text, "add_special_tokens": False}
+    async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
+        body = {"model": BASE, "prompt": text, "add_special_tokens": opened}
+        return tuple((await self.wire.call("/tokenize", body))["tokens"])
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return str(
+            (await self.wire.call("/detokenize", {"model": BASE, "tokens": tokens}))["prompt"]
+        )
+
+    async def chat_tokens(self, chat: Chat, *, for_answer: bool) -> tuple[int, ...]:
+        body = chat_fields(chat) | {"model": BASE, "add_generation_prompt": for_answer}
         return tuple((await self.wire.call("/tokenize", body))["tokens"])
 
     async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
-        body = chat_fields(chat) | {"model": BASE, "add_generation_prompt": for_answer}
-        body = {"model": BASE, "tokens": (await self.wire.call("/tokenize", body))["tokens"]}
-        return str((await self.wire.call("/detokenize", body))["prompt"])
+        return await self.detokenize(await self.chat_tokens(chat, for_answer=for_answer))
 
     async def load(self, adapter: ServedAdapter) -> bool:
         if (

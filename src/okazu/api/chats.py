@@ -1,0 +1,74 @@
+"""What the dialects share in making a chat."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+from pydantic_core import from_json, to_json
+
+from okazu.api.schemas import MAX_PARTS
+from okazu.generation import Chat, Message, Tool
+
+MAX_MESSAGES, MAX_TOOLS = 10_000, 512
+
+
+def _joined_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError("only text is supported. Leave out images, audio and files")
+    return "\n".join(part["text"] for part in content)
+
+
+def _an_object(text: str) -> str:
+    """A model's own broken call comes back in the history, and templates take only an object."""
+    try:
+        if isinstance(from_json(text or "{}", allow_inf_nan=False), dict):
+            return text or "{}"
+    except ValueError:
+        pass
+    return to_json({"invalid_arguments": text}).decode()
+
+
+def _quick_to_check(tools: object) -> object:
+    if to_json(tools).count(b"{") > 4 * MAX_PARTS:
+        raise ValueError(f"they have over {4 * MAX_PARTS} objects in all. Send fewer")
+    return tools
+
+
+Text = Annotated[str, BeforeValidator(_joined_parts)]
+"""A text, or a list of parts that are all text."""
+Arguments = Annotated[str, AfterValidator(_an_object)]
+FEW_ENOUGH = BeforeValidator(_quick_to_check)
+
+
+def with_tools(
+    chat: Chat, tools: Sequence[Tool], choice: Literal["auto", "none", "required"], name: str | None
+) -> Chat:
+    """With a `name`, that tool must be called, once."""
+    if name is not None:
+        if not (tools := [tool for tool in tools if tool.name == name]):
+            raise ValueError("tool_choice names a function that is not in tools. Add it there")
+        return replace(chat, tools=tuple(tools), tool_choice="required", parallel_tool_calls=False)
+    if choice == "required" and not tools:
+        raise ValueError("tool_choice is required, but there are no tools. Add one")
+    return replace(chat, tools=tuple(tools), tool_choice=choice)
+
+
+def as_turns(parts: Iterable[Message]) -> tuple[Message, ...]:
+    """Join an assistant's reasoning, text and calls into one turn, and the opening system texts."""
+    turns: list[Message] = []
+    for part in parts:
+        is_opening = len(turns) == 1 and turns[0].role == part.role == "system"
+        if not is_opening and not (turns and turns[-1].role == part.role == "assistant"):
+            turns.append(part)
+            continue
+        last = turns[-1]
+        turns[-1] = replace(
+            last,
+            content="\n\n".join(filter(None, (last.content, part.content))),
+            tool_calls=last.tool_calls + part.tool_calls,
+            reasoning="\n\n".join(filter(None, (last.reasoning, part.reasoning))) or None,
+        )
+    return tuple(turns)
