@@ -26,7 +26,7 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V3.2": "DeepSeek V3.2",
     "deepseek-ai-DeepSeek-V4": "DeepSeek V4",
     "deepseek-ai-DeepSeek-V3.1": "DeepSeek V3.1",
-    "llama-cpp-deepseek-r1": "DeepSeek R1",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "DeepSeek R1",
     "Kimi-K2-Thinking": "Kimi K2 Thinking",
     "moonshotai-Kimi-K2": "Kimi K2",
     "GLM-4.6": "GLM",

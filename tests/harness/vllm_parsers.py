@@ -40,7 +40,8 @@ def calls_read(template, tool_parser, reasoning_parser):
     options = {"chat_template": template, "tools": TOOLS, "tokenize": False, **quiet}
     # Kimi's ids hold the function's name.
     call = CALL | ({"id": "functions.weather:0"} if tool_parser == "kimi_k2" else {})
-    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    content = None if tool_parser == "deepseek_v3" else ""
+    answer = {"role": "assistant", "content": content, "tool_calls": [call]}
     text = tokenizer.apply_chat_template([ASK, answer], **options).rpartition("Weather?")[2]
     if tool_parser == "llama3_json":  # It has no mark, so its parser takes only the call itself.
         text = text[text.index("{") : text.rindex("}") + 1]

@@ -65,7 +65,7 @@ def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(smal
     ],
 )  # fmt: skip
 def test_only_the_answer_is_trained_on(template, answer):
-    def render(chat, chat_template, tokenize, add_generation_prompt=False):
+    def render(chat, tools, chat_template, tokenize, add_generation_prompt):
         variables = {"messages": chat, "add_generation_prompt": add_generation_prompt}
         return jinja2.Template(chat_template).render(variables)
 
