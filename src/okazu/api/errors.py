@@ -34,11 +34,12 @@ def anthropic_error(error: RequestError) -> JsonObject:
 class _Refusal(JSONResponse):
     def __init__(self, error: RequestError) -> None:
         super().__init__(error_body(error), error.status)
-        self._error = error
+        # Not the error itself, whose traceback would keep the request's frames in a cycle.
+        self._for_anthropic = anthropic_error(error)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if "/v1/messages" in scope["path"]:
-            self.body = self.render(anthropic_error(self._error))
+            self.body = self.render(self._for_anthropic)
             self.headers["Content-Length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
 
