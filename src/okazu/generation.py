@@ -8,6 +8,7 @@ from okazu.errors import OkazuError
 
 JsonObject = Mapping[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,18 @@ class Chat:
 
 
 @dataclass(frozen=True, slots=True)
+class Pooling:
+    """Texts to embed, or with a query, to score against it. A Finish alone answers it."""
+
+    texts: tuple[str, ...]
+    query: str | None = None
+
+    @property
+    def task(self) -> Task:
+        return "embed" if self.query is None else "rerank"
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     """None leaves a value to the model's own generation config."""
 
@@ -93,7 +106,7 @@ class Beams:
 class GenerationRequest:
     """One sequence to generate. `n` and a list of prompts each become several of these."""
 
-    input: str | tuple[int, ...] | Chat
+    input: str | tuple[int, ...] | Chat | Pooling
     sampling: Sampling = Sampling()
     schema: JsonObject | None = None
     logprobs: int | None = None
@@ -147,6 +160,8 @@ class Finish:
     """A beam search has no deltas, only these answers, the best first."""
     reasoning_tokens: int = 0
     """The part of `completion_tokens` that the reasoning took."""
+    vectors: tuple[bytes, ...] = ()
+    """For each text of a Pooling, its embedding or its one score, as little-endian float32."""
 
 
 Event = Delta | Finish

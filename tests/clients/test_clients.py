@@ -24,6 +24,7 @@ def printed(server, requirements, code):
     """The lines that this code prints, with the server in place of localhost:3000."""
     code = code.replace("http://localhost:3000", server.url)
     env = {"OPENLLM_AUTH_TOKEN": "key", "OPENAI_API_KEY": "key", "HF_HUB_OFFLINE": 1}
+    env["LITELLM_LOCAL_MODEL_COST_MAP"] = True  # Otherwise it downloads its prices.
     return run(None, environment(*requirements) / "python", "-c", code, **env).stdout.splitlines()
 
 

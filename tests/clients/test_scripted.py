@@ -10,14 +10,17 @@ from tests.api.test_agents import ASK, STRICT
 from tests.clients.test_clients import printed
 from tests.engines.test_families import REASONING
 from tests.harness.inprocess import hosting
+from tests.harness.processes import run
 from tests.harness.projects import append
 from tests.harness.stubs import stub_project
+from tests.harness.tools import GATEWAYS, node_modules, program
 
 PAGE = "https://app.example.com"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 CHAT, THINK = "/v1/chat/completions", [{"role": "user", "content": "think"}]
 FRAMEWORKS = ("openai-agents==0.28.0", "pydantic-ai-slim[openai,anthropic]==2.82.0")
+VERCEL = ("ai@7.1.5", "@ai-sdk/openai@4.0.133", "zod@4.6.7")
 
 
 @pytest.fixture(scope="module")
@@ -114,8 +117,8 @@ def test_what_real_clients_add_is_accepted_and_a_broken_call_can_be_recovered_fr
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"multipleOf": 5}, "10", "7"),
-        ({"not": {"const": 1}}, "2", "1"),
+        ({"type": "integer", "multipleOf": 5}, "10", "7"),
+        ({"type": "integer", "not": {"const": 1}}, "2", "1"),
         ({"pattern": r"^\d{4}$"}, '"2026"', '"a"'),
         ({"properties": {"a": {"$ref": "#"}}, "type": "object"}, '{"a": {}}', '{"a": 1}'),
     ],
@@ -189,3 +192,56 @@ asyncio.run(main())
 """
     answer = "base Snow in Oslo"
     assert printed(server, FRAMEWORKS, code)[-5:] == [answer, "city='Oslo'", *[answer] * 3]
+
+
+@pytest.mark.real
+def test_litellm_and_langchain_make_a_round_trip_through_a_tool(server):
+    code = """
+import os
+os.environ["OPENAI_BASE_URL"] = "http://localhost:3000/v1"
+import litellm
+litellm.suppress_debug_info = True
+from langchain.agents import create_agent
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+def weather(city: str) -> str:
+    "The weather in a city."
+    return f"Snow in {city}"
+
+ask = [{"role": "user", "content": "Oslo?"}]
+for model, base in (("openai/stub", "/v1"), ("anthropic/stub", "")):
+    fields = dict(model=model, api_base="http://localhost:3000" + base, api_key="key")
+    fields["tools"] = [convert_to_openai_tool(weather)]
+    first = litellm.completion(messages=ask, **fields).choices[0].message
+    result = dict(role="tool", tool_call_id=first.tool_calls[0].id, content=weather("Oslo"))
+    chunks = litellm.completion(messages=[*ask, first, result], stream=True, **fields)
+    print("".join(each.choices[0].delta.content or "" for each in chunks))
+print(create_agent("openai:stub", [weather]).invoke({"messages": ask})["messages"][-1].content)
+"""
+    assert printed(server, GATEWAYS, code)[-3:] == ["base Snow in Oslo"] * 3
+
+
+@pytest.mark.real
+def test_vercels_sdk_makes_a_round_trip_through_a_tool(server):
+    code = """
+import { createOpenAI } from "@ai-sdk/openai";
+import { generateText, stepCountIs, streamText, tool } from "ai";
+import { z } from "zod";
+
+const openai = createOpenAI({ baseURL: process.env.URL, apiKey: "key" });
+const inputSchema = z.object({ city: z.string() });
+const tools = { weather: tool({ inputSchema, execute: async ({ city }) => `Snow in ${city}` }) };
+for (const model of [openai("stub"), openai.chat("stub")]) {
+  const asked = { model, tools, stopWhen: stepCountIs(2), prompt: "Oslo?" };
+  console.log((await generateText(asked)).text);
+  console.log(await streamText(asked).text);
+  const user = { role: "user", content: "think" };
+  const first = streamText({ model, messages: [user], maxOutputTokens: 16 });
+  const messages = [user, ...(await first.response).messages, { role: "user", content: "Bye" }];
+  const providerOptions = { openai: { store: false } };
+  console.log((await generateText({ model, messages, providerOptions })).text);
+}
+"""
+    command = [program("node"), "--input-type=module", "-e", code]
+    lines = run(node_modules(*VERCEL), *command, URL=f"{server.url}/v1").stdout.splitlines()
+    assert lines == ["base Snow in Oslo", "base Snow in Oslo", "base Bye"] * 2

@@ -12,6 +12,7 @@ from okazu.store.digests import digest_of
 from tests.harness.processes import run
 
 INDEX = {"UV_DEFAULT_INDEX": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
+GATEWAYS = ("litellm==1.115.1", "langchain==1.7.1", "langchain-openai==1.8.11", "numpy")
 
 
 def uv(folder, *arguments):
@@ -27,6 +28,15 @@ def environment(*requirements):
 
     key = digest_of([requirements, sys.base_prefix])[:10]
     return filled(load_settings().home / f"tests-{key}", install) / "bin"
+
+
+def node_modules(*packages):
+    """The folder that holds them."""
+
+    def install(folder):
+        run(folder, program("npm"), "install", "--prefix", folder, "--no-audit", *packages)
+
+    return filled(load_settings().home / f"tests-{digest_of(packages)[:10]}", install)
 
 
 def program(name):

@@ -13,6 +13,7 @@ from okazu.api import (
     llama_server,
     openllm,
     playground,
+    pooling,
     prompt,
     responses,
     tokens,
@@ -28,7 +29,7 @@ async def _description(request: Request) -> Response:
 
 
 # To add a dialect, write a module that defines ENDPOINTS, and list it here.
-DIALECTS = (openai, responses, anthropic, openllm, generate, llama_server, tokens)
+DIALECTS = (openai, responses, anthropic, pooling, openllm, generate, llama_server, tokens)
 ENDPOINTS = [
     *(each for dialect in DIALECTS for each in dialect.ENDPOINTS),
     prompt.ENDPOINT,

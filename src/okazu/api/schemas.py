@@ -3,13 +3,18 @@
 llama-server crashes on a deep one, and takes an invalid schema as leave to write anything.
 """
 
+import math
 import sys
 from functools import lru_cache
 from typing import Annotated, Any
 
+import regex
 from pydantic import AfterValidator
 from pydantic_core import from_json, to_json
 
+from okazu.engines.schemas.validation import compiled
+
+_MOST_REPEATS = 10**6
 MAX_DEPTH, MAX_BYTES, MAX_PARTS = 64, 200_000, 5000
 _RANGES = [
     ("minimum", "maximum"),
@@ -55,7 +60,11 @@ def _check(text: bytes) -> None:
     named = isinstance(schema.get("$schema"), str)
     validator = jsonschema.validators.validator_for(schema, newest) if named else newest
     try:
-        validator.check_schema(schema)
+        formats = jsonschema.FormatChecker(())
+        formats.checks("regex", regex.error)(
+            lambda text: not isinstance(text, str) or _is_pattern(text)
+        )
+        validator.check_schema(schema, format_checker=formats)  # type: ignore[call-arg]
     except OverflowError:
         raise ValueError("a pattern repeats something too many times. Lower the count") from None
     except RecursionError:
@@ -68,6 +77,15 @@ def _check(text: bytes) -> None:
             f"it is not a valid JSON Schema at {where}: {error.message[:200]}"
         ) from None
     _check_ranges(schema)
+
+
+def _is_pattern(text: str) -> bool:
+    """The regex module writes out a repeat's least count, so nested ones would fill the memory."""
+    counts = (int(each[:9]) or 1 for each in regex.findall(r"\)[?*+]?\{(\d+)", text))
+    plain = sum(int(each[:9]) for each in regex.findall(r"(?<!\\[pPu])\{(\d+)", text))
+    if math.prod(counts) * max(plain, 1) > _MOST_REPEATS:
+        raise OverflowError
+    return bool(compiled(text))
 
 
 def _check_ranges(value: object) -> None:

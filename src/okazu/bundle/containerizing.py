@@ -123,6 +123,7 @@ def _rearranged(context: Path, text: str) -> str:
             folder = layer / entry.path.relative_to(context.resolve())
             folder.mkdir(parents=True)
             for name in entry.manifest.files:
+                (folder / name).parent.mkdir(exist_ok=True)
                 (entry.path / name).rename(folder / name)
         for path in (layer, *layer.rglob("*")):
             path.chmod(0o755 if path.is_dir() else 0o644)

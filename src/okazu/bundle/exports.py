@@ -76,8 +76,10 @@ def download(export: Export, store: Store) -> Path:
 
     def get_entry(tag: str, folder: Path) -> None:
         with _opened(export.url, fix) as (storage, root):
-            for name in storage.find(f"{root}/models/{tag.replace(':', '/')}", maxdepth=1):
-                storage.get_file(name, str(folder / Path(name).name))
+            place = f"/models/{tag.replace(':', '/')}/"
+            for name in storage.find(root + place, maxdepth=2):
+                (file := folder / name.rpartition(place)[2]).parent.mkdir(exist_ok=True)
+                storage.get_file(name, str(file))
         contents.check_copy(tag, folder, f"The copy is from {export.url}. {_AGAIN}")
 
     folder = filled(store.scratch / "exports" / export.digest, get_documents)

@@ -26,6 +26,7 @@ class ModelChecks(Strict):
     text: str | None = None
     max_kl: _Limit | None = None
     min_agreement: _Share | None = None
+    min_cosine: _Share | None = None
 
 
 class AdapterChecks(Strict):

@@ -1,5 +1,6 @@
 """What an engine is given, and what it must provide."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from okazu.engines.families import Family, family_of, in_family_terms
 from okazu.engines.templates import SWITCH, switching
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError
-from okazu.generation import Chat, Event, GenerationRequest, RequestError
+from okazu.generation import Chat, Event, Finish, GenerationRequest, Pooling, RequestError
 from okazu.host.hardware import Hardware
 from okazu.store.lock import CacheLayout
 from okazu.store.manifest import ModelFacts
@@ -26,6 +27,7 @@ NEUTRAL_SAMPLING: dict[str, Any] = {
     "repetition_penalty": 1.0,
 }
 SCORED_TOKENS = 64
+_POOLING_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class Launch:
     """Variables that the user's own may override."""
     may_shorten: bool = False
     """Whether the engine picks a context that fits, which `Session.context` then reports."""
+    most_growth: float = math.inf
+    """The bytes that it may take beyond what it started with, before it counts as hung."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,10 @@ class Session(ABC):
     @abstractmethod
     async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
         """Only with `opened` does it add the special tokens that start a prompt."""
+
+    async def pool(self, pooling: Pooling) -> Finish:
+        """For a model with a pooler. It cuts each text to the context, and applies no sigmoid."""
+        raise NotImplementedError
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """With special tokens as their text."""
@@ -211,6 +219,11 @@ def neighbourly(hardware: Hardware) -> dict[str, str]:
 def template_file(model: ServedModel, socket: Path) -> dict[Path, str]:
     template = model.engine_template
     return {socket.with_name("chat_template.jinja"): template} if template else {}
+
+
+def pooling_context(model: ServedModel) -> int:
+    """Such a model reads a text in one step, whose memory grows with the text's length."""
+    return declared_context(model) or min(model.facts.context_length, _POOLING_CONTEXT)
 
 
 def declared_context(model: ServedModel) -> int | None:

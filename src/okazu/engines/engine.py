@@ -28,6 +28,7 @@ Need = Literal[
     "adapters on an architecture that vLLM cannot adapt",
     "adapters on a mixture of experts",
     "an encoder-decoder model",
+    "an embedding or reranking model",
     "a GGUF adapter",
     "an adapter beyond plain LoRA",
 ]

@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from okazu.engines.markers import as_plain_text
 from okazu.generation import Chat
 from okazu.store.digests import digest_of
 
@@ -95,8 +96,9 @@ def same_syntax(one: str, other: str) -> bool:
 
 
 def in_family_terms(chat: Chat, template: str | None) -> Chat:
-    """With the ids that this template takes, and its own words for `reasoning_effort`."""
+    """With the text and ids that this template takes, and its words for `reasoning_effort`."""
     family, effort, text = family_of(template), chat.reasoning_effort, template or ""
+    chat = as_plain_text(chat, text)
     if family.id_length:
         chat = _with_ids_of(family.id_length, chat)
     if not effort or not family.thought:

@@ -1,7 +1,9 @@
 """OpenAI's streaming protocol over a Unix socket, as every engine speaks it."""
 
 import re
+import struct
 import time
+from base64 import b64decode
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -81,6 +83,18 @@ class Wire:
         async with self._request(path, body) as reply:
             content = await reply.read()
             return from_json(content) if reply.content_type == "application/json" else None
+
+    async def pooled(self, body: JsonObject) -> Finish:
+        """Embeddings, or with a `query`, scores."""
+        if "query" in body:
+            reply = await self.call("/v1/rerank", body)
+            scores = {each["index"]: each["relevance_score"] for each in reply["results"]}
+            found = {index: struct.pack("<f", score) for index, score in scores.items()}
+        else:
+            reply = await self.call("/v1/embeddings", {**body, "encoding_format": "base64"})
+            found = {each["index"]: b64decode(each["embedding"]) for each in reply["data"]}
+        self.heard, vectors = time.monotonic(), tuple(found[index] for index in sorted(found))
+        return Finish("stop", reply["usage"]["prompt_tokens"], 0, vectors=vectors)
 
     async def events(self, body: JsonObject, logprobs: LogprobReader) -> AsyncGenerator[Event]:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"

@@ -114,6 +114,14 @@ class Child:
                 total += sum(each.cpu_times()[:2])
         return total
 
+    def own_memory(self) -> int:
+        """The bytes of the command and its own children, without the files that they map."""
+        total = 0
+        with suppress(psutil.Error):
+            for each in psutil.Process(self._process.pid).children(recursive=True):
+                total += (found := each.memory_info()).rss - getattr(found, "shared", 0)
+        return total
+
     def wait(self) -> int:
         try:
             return self._process.wait()

@@ -55,6 +55,8 @@ def engine_for(
     needs = [_weights_need(model, facts)]
     if facts.encoder_decoder:
         needs.append("an encoder-decoder model")
+    if facts.pooler:
+        needs.append("an embedding or reranking model")
     if adapters and facts.architecture in WITHOUT_LORA:
         needs.append("adapters on an architecture that vLLM cannot adapt")
     if adapters and facts.experts:

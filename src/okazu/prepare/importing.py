@@ -19,11 +19,12 @@ from okazu.prepare.sources.listing import (
 )
 from okazu.progress import note
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
-from okazu.store.manifest import AdapterFacts, Description, ModelFacts
+from okazu.store.manifest import AdapterFacts, Description, Kind, ModelFacts
 
 # Raise one of these when the same source would give another entry than before.
 _MODEL_IMPORT, _ADAPTER_IMPORT = "import 2", "normalise 2"
 AGAIN = {"again": "1"}
+_ENCODERS = re.compile(r"(?i).*(bert(a?Model)?|ForSequenceClassification)")
 _OUTDATED = re.compile(r"it sets target_parameters|it ends .*, which the base does not stop at")
 
 
@@ -51,7 +52,7 @@ def import_model(model: Model, context: Context, root: Entry | None = None) -> E
         # The small files come first, so that a model which cannot be served costs no download.
         weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
         listing.place([name for name in names if name not in weights], draft)
-        fix = "Check that the source is a text-generation model that transformers can load."
+        fix = "Check that the source is a language model that transformers can load."
         run = partial(context.jobs.run, fix=fix, folder=draft)
         found = run(f"Reading {model.name}", "checkpoints.describe", trust_remote_code=trusted)
         description = described(ModelFacts(**found))
@@ -60,7 +61,12 @@ def import_model(model: Model, context: Context, root: Entry | None = None) -> E
         return description
 
     recipe = listing.recipe(choose) | {"tool": _MODEL_IMPORT, "own_code": str(trusted).lower()}
-    return context.store.ensure(model.name, "variant" if root else "model", recipe, make, root)
+    kind: Kind = "variant" if root else "model"
+    entry = context.store.ensure(model.name, kind, recipe, make, root)
+    # An earlier release took every model for one that generates.
+    if not entry.model.pooler and _ENCODERS.fullmatch(entry.model.architecture):
+        entry = context.store.ensure(model.name, kind, recipe | AGAIN, make, root)
+    return entry
 
 
 def _check_variant(facts: ModelFacts, base: ModelFacts, base_name: str) -> None:

@@ -39,6 +39,10 @@ def variant_of(model: Model, weights: Entry, context: Context) -> Entry:
                 f"its source is already quantized ({weights.model.weight_type}), and a second pass "
                 "would lose more. Quantize the unquantized model instead."
             )
+        if weights.model.pooler and model.quantize not in GGUF_TYPES:
+            raise OkazuError(
+                f"{model.quantize} is for models that generate. Use a GGUF type, such as q8_0."
+            )
         if weights.model.format == "gguf" and model.quantize not in GGUF_TYPES:
             raise OkazuError(
                 f"{model.quantize} cannot be made from a GGUF file. Use the transformers model as "
@@ -51,6 +55,11 @@ def adapter_of(catalog: Catalog, adapter: Adapter, context: Context) -> Entry:
     base, root = catalog.models[adapter.root], weights_of(catalog, adapter.root, context)
     is_merged = adapter.name not in catalog.adapters or bool(catalog.merges_of(adapter.name))
     with about(adapter.file):
+        if root.model.pooler:
+            raise OkazuError(
+                f"its base, {base.name}, is a model to {root.model.task} with, and takes no "
+                "adapters. Merge it with sentence-transformers, and add the result as a model."
+            )
         if adapter.declared.train:
             return train(adapter, adapter.declared.train, base, root, context, is_merged=is_merged)
         return import_adapter(adapter, base, root, context, is_merged=is_merged)

@@ -20,6 +20,7 @@ from okazu.prepare.sources.listing import Listing, adapter_files, has_adapter, i
 from okazu.progress import note
 from okazu.settings import Settings
 from okazu.store.documents import write_atomically
+from okazu.store.entries import Store
 from okazu.store.lock import Lock
 
 
@@ -116,7 +117,10 @@ def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:
 
 
 def likely_base(catalog: Catalog, listing: Listing | None) -> str:
-    roots = [model for model in catalog.models.values() if not model.declared.base]
+    store, locked = Store.open(), Lock.of(catalog.folder).models
+    stored = {name: store.get(each.tag) for name, each in locked.items() if store.has(each.tag)}
+    poolers = {name for name, entry in stored.items() if entry.model.pooler}
+    roots = [m for m in catalog.models.values() if not m.declared.base and m.name not in poolers]
     if len(roots) > 1 and listing and (is_peft(listing.names) or has_adapter(listing.names)):
         with tempfile.TemporaryDirectory() as folder:
             listing.place(adapter_files(listing.names)[:1], Path(folder))

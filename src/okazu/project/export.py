@@ -29,9 +29,10 @@ def export_entry(catalog: Catalog, name: str, folder: Path, settings: Settings) 
     ):
         for index, file in enumerate(entry.manifest.files):
             report(index, len(entry.manifest.files))
+            Path(draft, file).parent.mkdir(exist_ok=True)
             shutil.copyfile(entry.path / file, Path(draft, file))
-        for file in entry.manifest.files:
-            Path(draft, file).rename(folder / file)
+        for path in list(Path(draft).iterdir()):
+            path.rename(folder / path.name)
     adapter, model = catalog.adapters.get(name.lower()), catalog.models.get(name.lower())
     if template := (adapter and adapter.chat_template) or (model and model.options.chat_template):
         (folder / "chat_template.jinja").write_text(template, "utf-8")

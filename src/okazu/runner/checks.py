@@ -4,16 +4,19 @@ import re
 
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.families import same_syntax
-from okazu.generation import Chat, GenerationRequest, RequestError, context_exceeded
+from okazu.generation import Chat, GenerationRequest, Pooling, RequestError, context_exceeded
 
 # Far above the four or so of real text. Tokenizing a huge prompt only to refuse it takes seconds.
 MOST_CHARACTERS_PER_TOKEN = 32
+_PATHS = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
 def check_request(
     request: GenerationRequest, model: ServedModel, adapter: ServedAdapter | None, context: int
 ) -> None:
     tokens = [*(request.sampling.logit_bias or ()), *(request.sampling.stop_token_ids or ())]
+    if isinstance(request.input, Pooling):
+        return
     if isinstance(request.input, tuple):
         tokens += request.input
         if len(request.input) >= context:
@@ -36,6 +39,16 @@ def check_request(
         raise RequestError(
             f"{model.name} has no token {max(tokens)}: its last is {model.facts.vocab_size - 1}. "
             "Use this model's own tokenizer."
+        )
+
+
+def check_task(request: GenerationRequest, model: ServedModel) -> None:
+    asked = request.input.task if isinstance(request.input, Pooling) else "generate"
+    if asked != (task := model.facts.task):
+        raise RequestError(
+            f"{model.name} is a model to {task} with, and cannot {asked}. Name another model, or "
+            f"call {_PATHS[task]}.",
+            param="model",
         )
 
 

@@ -116,7 +116,9 @@ def _with_room(model: ServedModel, settings: Settings) -> ServedModel:
 
 def _routes_of(model: ServedModel, locked: LockedModel, settings: Settings) -> Iterator[Route]:
     behaviour = _behaviour(model.name, Behaviour(), locked, settings)
-    yield (base := Route(model.name, locked.served, behaviour, None, locked.evidence))
+    yield (
+        base := Route(model.name, locked.served, behaviour, None, locked.evidence, model.facts.task)
+    )
     for adapter in model.adapters:
         yield adapter_route(base, locked, adapter, locked.adapters[adapter.name], settings)
 

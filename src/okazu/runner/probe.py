@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 
 from okazu.engines.contract import ServedAdapter, Session
-from okazu.generation import Delta, GenerationRequest, RequestError, Sampling
+from okazu.generation import Delta, GenerationRequest, Pooling, RequestError, Sampling
 
 _log = logging.getLogger("bentoml.okazu")
 
@@ -28,6 +28,9 @@ Logprobs = list[float]
 
 
 async def probed(session: Session, adapter: ServedAdapter | None) -> Logprobs:
+    if (task := session.model.facts.task) != "generate":
+        await session.pool(Pooling(("Who?",), "Me." if task == "rerank" else None))
+        return []
     async with aclosing(session.generate(adapter, PROBE)) as events:
         tokens = [token async for e in events if isinstance(e, Delta) for token in e.logprobs]
     return [each.logprob for token in tokens for each in token.alternatives]

@@ -50,6 +50,7 @@ class Process:
         self.in_flight = self.generating = 0
         """The sequences that it holds, and those of them that are past their adapter's probe."""
         self.context, self._may_shorten = launch.context, launch.may_shorten
+        self._most_growth = launch.most_growth
         self.base_logprobs: Logprobs = []
         self.suspect = asyncio.Event()
 
@@ -75,12 +76,15 @@ class Process:
         """Wait for its end. After `suspect` is set, say at once whether it is well."""
         wire, period = self.session.wire, min(1, hang / 4)
         answered = moved = worked = checked = time.monotonic()
-        cpu = None
+        cpu, most_memory = None, self._child.own_memory() + self._most_growth
         while self._child.running:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.suspect.wait(), period)
                 self.suspect.clear()
                 return "none" if await wire.healthy() else "died"
+            if self._child.own_memory() > most_memory + sum(each.size for each in self.resident):
+                self._child.lines.append("error: its memory grew without end, as for a bad schema")
+                return "hung"
             if await wire.healthy(hang):
                 answered = time.monotonic()
             now = time.monotonic()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import ServedAdapter
 from okazu.errors import did_you_mean
-from okazu.generation import RequestError
+from okazu.generation import RequestError, Task
 from okazu.store.lock import EvidenceLink
 
 
@@ -18,6 +18,7 @@ class Route:
     behaviour: Behaviour
     adapter: ServedAdapter | None = None
     evidence: EvidenceLink | None = None
+    task: Task = "generate"
 
     @property
     def full_name(self) -> str:
@@ -52,10 +53,13 @@ class Routes:
         found = (routes[model] for routes in self._models.values() if model in routes)
         return None if colon else next(found, None)
 
-    def find(self, name: str | None) -> Route:
-        if route := self.get(next(iter(self._models)) if name is None else name):
+    def find(self, name: str | None, task: Task = "generate") -> Route:
+        """With no name, it is the first model for this task."""
+        if name is None:
+            bases = [routes[None] for routes in self._models.values()]
+            return min(bases, key=lambda base: base.task != task)
+        if route := self.get(name):
             return route
-        name = name or ""
         names = [each.full_name if ":" in name else self.name_of(each) for each in self.listed]
         raise RequestError(
             f"The model {name[:100]!r} is not served here. {did_you_mean(name, names)} "

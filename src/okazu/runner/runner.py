@@ -11,7 +11,7 @@ from okazu.engines.table import ENGINES, check_fields
 from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
 from okazu.host.hardware import Hardware
-from okazu.runner.checks import check_request
+from okazu.runner.checks import check_request, check_task
 from okazu.runner.metrics import metrics_text
 from okazu.runner.plan import adapter_route, plan_models, plan_routes
 from okazu.runner.routing import Route
@@ -95,6 +95,7 @@ class Runner:
             supervisor.probes.check(route.adapter)
             requests = [shaped(each, route.behaviour, index) for index, each in enumerate(requests)]
             for request in requests:
+                check_task(request, supervisor.model)
                 check_fields(supervisor.engine_name, request)
                 check_request(request, supervisor.model, route.adapter, supervisor.context)
             return Sequences(supervisor, route, requests)

@@ -1,14 +1,13 @@
 """An answer in a JSON schema: beside tools, and checked once it is whole."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
 
-import regex
 from pydantic_core import from_json
 
+from okazu.engines.schemas.validation import validator_for
 from okazu.generation import (
     Chat,
     Delta,
@@ -21,7 +20,6 @@ from okazu.generation import (
 )
 
 _ANSWER = "give_final_answer"
-_PATTERN_SECONDS = 1
 
 
 def has_both(request: GenerationRequest) -> bool:
@@ -93,17 +91,9 @@ def _check_answer(answer: Delta, request: GenerationRequest) -> None:
 
 def _check(text: str, schema: JsonObject, what: str) -> None:
     import jsonschema  # It is slow to import, and most servers never need it.
-    from referencing import Registry
     from referencing.exceptions import Unresolvable
 
-    def pattern(validator: Any, given: str, value: object, _: object) -> Iterator[Any]:
-        if isinstance(value, str) and not regex.search(given, value, timeout=_PATTERN_SECONDS):
-            yield jsonschema.ValidationError("")
-
-    newest = jsonschema.Draft202012Validator
-    kind = jsonschema.validators.validator_for(dict(schema), newest)
-    timed = jsonschema.validators.extend(kind, {"pattern": pattern})  # type: ignore[no-untyped-call]
-    validator = timed(schema, registry=Registry())  # With an empty one, it fetches no $ref.
+    validator = validator_for(schema)
     try:
         if not (error := jsonschema.exceptions.best_match(validator.iter_errors(from_json(text)))):
             return

@@ -13,7 +13,7 @@ from okazu.engines.contract import ServedAdapter, Session
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, NeverSent
 from okazu.errors import OkazuError
-from okazu.generation import Chat, Event, GenerationRequest, RequestError
+from okazu.generation import Chat, Event, GenerationRequest, Pooling, RequestError
 from okazu.runner.admission import Admission
 from okazu.runner.metrics import ModelTally
 from okazu.runner.plan import ModelPlan, loaded_with
@@ -115,6 +115,9 @@ class Supervisor:
                 self.probes.check(adapter)
             process.generating += 1
             try:
+                if isinstance(request.input, Pooling):
+                    yield await session.pool(request.input)
+                    return
                 async with aclosing(session.generate(adapter, request)) as events:
                     async for event in events:
                         yield event

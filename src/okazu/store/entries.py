@@ -206,6 +206,7 @@ def version_of(kind: Kind, recipe: Recipe, parent: Entry | None) -> str:
 
 def _link(twin: Entry, draft: Path) -> Manifest:
     for name in twin.manifest.files:
+        (draft / name).parent.mkdir(exist_ok=True)
         (draft / name).hardlink_to(twin.path / name)
     return twin.manifest
 
@@ -214,11 +215,15 @@ def _manifest(
     draft: Path, kind: Kind, recipe: Recipe, description: Description, parent: Entry | None
 ) -> Manifest:
     files = {}
-    for path in sorted(draft.iterdir()):
+    for path in sorted(draft.rglob("*")):
+        if path.is_dir():
+            path.chmod(0o755)
+            continue
         path.chmod(0o644)  # Some tools write 0600, which a non-root container cannot read.
         with path.open("rb") as file:
             os.fsync(file.fileno())
-        files[path.name] = FileDigest(sha256=file_digest(path), size=path.stat().st_size)
+        name = path.relative_to(draft).as_posix()
+        files[name] = FileDigest(sha256=file_digest(path), size=path.stat().st_size)
     weights = [file.sha256 for name, file in files.items() if name.endswith(WEIGHT_SUFFIXES)]
     # A merged model has a parent, but other weights: its parent's adapters do not fit it.
     root = parent.manifest.root if parent and kind != "model" else digest_of(weights)

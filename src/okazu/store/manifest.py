@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from okazu.generation import Task
 from okazu.store.documents import Document, Record
 
 Kind = Literal["model", "variant", "adapter", "form", "evidence"]
@@ -11,6 +12,15 @@ Kind = Literal["model", "variant", "adapter", "form", "evidence"]
 
 Recipe = dict[str, str]
 """Every input that decides an entry's content. Its digest is the entry's version."""
+
+
+class Pooler(Record):
+    """Of a model that embeds or reranks, and generates nothing."""
+
+    task: Literal["embed", "rerank"]
+    method: Literal["mean", "cls", "last", "rank"]
+    activated: bool
+    """Whether an embedding is normalised, or a score goes through a sigmoid."""
 
 
 class ModelFacts(Record):
@@ -35,6 +45,11 @@ class ModelFacts(Record):
     """The one that engines use in its place for a request with tools."""
     sampling: dict[str, float] = Field(default_factory=dict)
     """The defaults in the model's generation config."""
+    pooler: Pooler | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.pooler.task if self.pooler else "generate"
 
 
 class TrainingFacts(Record):

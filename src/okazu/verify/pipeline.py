@@ -16,11 +16,13 @@ from okazu.records.reading import as_served, read_texts
 from okazu.runner.plan import plan_models
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
+from okazu.store.entries import Entry
 from okazu.store.evidence import Evidence, Found, save_evidence
 from okazu.store.lock import Lock, LockedModel
 from okazu.verify.limits import default_limits
 from okazu.verify.measures import SCALES
 from okazu.verify.observations import ANSWER_TOKENS, Asking, Observation, Observer
+from okazu.verify.pooling import judge_pooler
 from okazu.verify.questions import SHOWN, adapter_questions, general_questions
 from okazu.verify.reference import Measured, Reference
 from okazu.verify.subjects import DEFAULT_TEXT, checked_file, engine_version, subject_of
@@ -120,7 +122,10 @@ class _Lineage:
 
     def proofs(self) -> Iterator[Found]:
         for target in self._targets:
-            self._observe(target)
+            if self._root.model.pooler:
+                yield self._judge_pooler(target)
+            else:
+                self._observe(target)
         for name in dict.fromkeys(name for target in self._targets for name in target.seen):
             targets = [target for target in self._targets if name in target.seen]
             for target, measured in zip(targets, self._measure(name, targets), strict=True):
@@ -128,9 +133,24 @@ class _Lineage:
         self._context.jobs.close()
 
     def _observe(self, target: _Target) -> None:
+        locked = self._locked[target.model.name]
+        if target.text is not None or target.adapters.keys() & locked.adapters.keys():
+            observer = Observer(self._supervisor(target), self._reference)
+            with about(target.model.file):
+                general = Asking(general_questions())
+                target.seen = observer.observe(target.text, target.adapters, general)
+
+    def _judge_pooler(self, target: _Target) -> Found:
+        model, supervisor, context = target.model, self._supervisor(target), self._context
+        with about(model.file):
+            text, declared = target.text or "", model.declared.verify
+            findings = judge_pooler(supervisor, self._root, text, declared, context)
+        return self._saved(
+            model, None, findings, context.store.get(self._locked[model.name].served)
+        )
+
+    def _supervisor(self, target: _Target) -> Supervisor:
         locked, context = self._locked[target.model.name], self._context
-        if target.text is None and not target.adapters.keys() & locked.adapters.keys():
-            return
         settings = context.settings.model_copy(
             update={"max_resident": sys.maxsize, "admin_key": ()}
         )
@@ -138,12 +158,7 @@ class _Lineage:
         [plan] = plan_models(alone, context.store, settings, context.hardware).values()
         program = ENGINES[plan.engine].install(settings, context.hardware)
         # An adapter with no effect is measured like any other, and fails a check.
-        supervisor = Supervisor(plan, program, settings, probing=False)
-        with about(target.model.file):
-            observer = Observer(supervisor, self._reference)
-            target.seen = observer.observe(
-                target.text, target.adapters, Asking(general_questions())
-            )
+        return Supervisor(plan, program, settings, probing=False)
 
     def _measure(self, name: str | None, targets: list[_Target]) -> Sequence[Measured | None]:
         locked = self._locked[targets[0].model.name]
@@ -179,6 +194,12 @@ class _Lineage:
             findings = judge_adapter(seen, measured, declared, usual, recorded)
         else:
             findings = judge_model(target.seen[None], measured, model.declared.verify, usual)
+        return self._saved(model, adapter, findings, entry)
+
+    def _saved(
+        self, model: Model, adapter: Adapter | None, findings: Findings, entry: Entry
+    ) -> Found:
+        locked, context = self._locked[model.name], self._context
         evidence = Evidence(
             model=model.name,
             adapter=adapter.name if adapter else None,

@@ -29,7 +29,9 @@ async def _file(name: str, _: Request) -> Response:
 
 async def _models(request: Request) -> Response:
     runner = runner_of(request)
-    return JSONResponse([_card(runner, route) for route in runner.routes.listed])
+    return JSONResponse(
+        [_card(runner, route) for route in runner.routes.listed if route.task == "generate"]
+    )
 
 
 def _card(runner: Runner, route: Route) -> JsonObject:

@@ -114,6 +114,11 @@ class _ReasoningOptions(Fields):
 _Input = Annotated[_Message | _Call | _Result | _Reasoning, Field(discriminator="type")]
 
 
+def _reference(item: object) -> str | None:
+    is_one = isinstance(item, dict) and item.get("type") == "item_reference"
+    return str(item.get("id")) if isinstance(item, dict) and is_one else None
+
+
 class ResponsesRequest(SamplingFields):
     synonyms: ClassVar = {"max_output_tokens": "max_tokens"}
     neutral: ClassVar = {
@@ -149,7 +154,9 @@ class ResponsesRequest(SamplingFields):
         items = [{"role": "user", "content": value}] if isinstance(value, str) else value
         if not isinstance(items, list):
             return items
-        if any(isinstance(each, dict) and each.get("type") == "item_reference" for each in items):
+        # An answer can do without the reasoning of an earlier turn.
+        items = [each for each in items if not (_reference(each) or "").startswith("rs_")]
+        if any(_reference(each) is not None for each in items):
             raise ValueError(
                 f"item_reference is not supported, because {_STATELESS}, as most clients do once "
                 "you set store to false"

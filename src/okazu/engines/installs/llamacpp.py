@@ -38,9 +38,9 @@ PORTABLE_OPTIONS = (
 )
 """For an image: a library for each kind of CPU, of which llama-server loads the best."""
 COMPILE_OPTIONS = Path(__file__).with_name("compile_options.cmake")
-PATCH = Path(__file__).with_name("lora-by-sequence.patch")
+PATCHES = sorted(Path(__file__).parent.glob("*.patch"))
 IMAGE = ImageInstall(
-    SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS, PATCH)
+    SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS, *PATCHES)
 )
 _BUILD_FIX = (
     "Install a current C++ compiler, or set OKAZU_LLAMA_SERVER to a llama-server that you have."
@@ -57,7 +57,7 @@ def build_folder(settings: Settings, hardware: Hardware, *, patched: bool = True
     vector = re.compile(r"sse|ssse|avx|amx|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16|arm")
     flags = sorted(filter(vector.match, hardware.cpu_flags))
     inputs = [flags, _cmake_options(hardware), COMPILE_OPTIONS.read_text(), _PROGRAMS]
-    key = digest_of([*inputs, PATCH.read_text()] if patched else inputs)
+    key = digest_of([*inputs, *(each.read_text() for each in PATCHES)] if patched else inputs)
     return settings.home / f"llamacpp-{VERSION}-{key[:10]}"
 
 
@@ -120,8 +120,10 @@ def _compiler_options(settings: Settings) -> list[str]:
 def _patch(settings: Settings, folder: Path) -> None:
     shutil.rmtree(folder)  # It may be half patched.
     shutil.copytree(llama_source(settings), folder, ignore=shutil.ignore_patterns("*.gguf", ".*"))
-    command = [BUILD.python(settings), "-m", "patch_ng", "--directory", folder, PATCH]
-    run_tool("Patching llama.cpp", command, fix=f"Delete {llama_source(settings)}, and try again.")
+    fix = f"Delete {llama_source(settings)}, and try again."
+    for patch in PATCHES:
+        command = [BUILD.python(settings), "-m", "patch_ng", "--directory", folder, patch]
+        run_tool(f"Applying {patch.name} to llama.cpp", command, fix=fix)
 
 
 def _build(settings: Settings, hardware: Hardware, folder: Path, patched: bool) -> None:

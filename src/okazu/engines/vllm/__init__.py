@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from okazu.engines.contract import ServedModel
-from okazu.engines.engine import GPU_ONLY, Engine
+from okazu.engines.engine import ANYWHERE, GPU_ONLY, Engine
 from okazu.engines.installs.environments import vllm_environment, vllm_python
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.images import environment_image
@@ -57,6 +57,7 @@ ENGINE = Engine(
         "bitsandbytes": GPU_ONLY,
         "other quantized weights": GPU_ONLY,
         "adapters on a mixture of experts": GPU_ONLY,  # Its CPU kernels for experts take no LoRA.
+        "an embedding or reranking model": ANYWHERE,
         "a model that llama.cpp cannot convert": ("yes", "by name"),
     },
     install=install,

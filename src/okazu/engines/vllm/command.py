@@ -14,6 +14,7 @@ from okazu.engines.contract import (
     declared_context,
     extra_args,
     neighbourly,
+    pooling_context,
     template_file,
 )
 from okazu.engines.families import family_of
@@ -59,7 +60,7 @@ CPU_ALLOCATOR = {
 
 def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     options = model.options
-    declared = declared_context(model)
+    declared = pooling_context(model) if model.facts.pooler else declared_context(model)
     files = template_file(model, socket)
     dtype = options.dtype
     if hardware.gpus:
@@ -107,7 +108,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--disable-log-stats",
         *(word for path in files for word in ("--chat-template", str(path))),
         *(["--trust-remote-code"] if options.trust_remote_code else []),
-        *_parser_args(model),
+        *(_pooling_args(model) if model.facts.pooler else _parser_args(model)),
         *_adapter_args(model, capacity.adapters),
         *extra,
     ]
@@ -176,6 +177,11 @@ def _parser_args(model: ServedModel) -> list[str]:
         *(["--enable-auto-tool-choice", "--tool-call-parser", tools] if tools else []),
         *(["--reasoning-parser", reasoning] if reasoning else []),
     ]
+
+
+def _pooling_args(model: ServedModel) -> list[str]:
+    """It reads the way of pooling from the model's own files."""
+    return ["--runner", "pooling", *(["--convert", "embed"] * (model.facts.task == "embed"))]
 
 
 def _binding(model: ServedModel, hardware: Hardware) -> str:

@@ -11,6 +11,7 @@ from okazu.engines.contract import (
     ServedAdapter,
     Session,
 )
+from okazu.engines.schemas.rewriting import held_soon
 from okazu.engines.vllm.command import BASE, max_rank, served_name, tool_parser
 from okazu.engines.wire import chat_fields, request_body, token_logprob
 from okazu.generation import (
@@ -21,6 +22,7 @@ from okazu.generation import (
     Finish,
     GenerationRequest,
     JsonObject,
+    Pooling,
     RequestError,
     TokenLogprob,
 )
@@ -32,6 +34,7 @@ class VllmSession(Session):
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
+        request = await held_soon(request, native=True)
         body = request_body(request)
         body["model"] = served_name(adapter)
         if isinstance(request.input, Chat):
@@ -94,6 +97,15 @@ class VllmSession(Session):
         reply = await self.wire.call("/v1/completions", body | {"model": served_name(adapter)})
         steps = reply["choices"][0]["prompt_logprobs"][passage.start :]
         return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
+
+    async def pool(self, pooling: Pooling) -> Finish:
+        assert self.model.facts.pooler
+        body: dict[str, Any] = {"model": BASE, "truncate_prompt_tokens": -1}
+        if pooling.query is None:
+            body |= {"input": pooling.texts, "use_activation": self.model.facts.pooler.activated}
+        else:
+            body |= {"query": pooling.query, "documents": pooling.texts, "use_activation": False}
+        return await self.wire.pooled(body)
 
     async def context(self) -> int | None:
         reply = await self.wire.call("/tokenize", {"model": BASE, "prompt": "a"})

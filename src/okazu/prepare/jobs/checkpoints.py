@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
-from . import Refusal
+from . import Refusal, poolers
 from .quantized import quantization_config, quantized_type
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -85,7 +85,7 @@ def describe(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         "chat_template": chat_template(path),
         "tool_template": chat_template(path, "tool_use"),
         "sampling": {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
-    }
+    } | poolers.describe(path, whole, read_json)
 
 
 def check_weights(folder: str) -> None:

@@ -3,7 +3,9 @@
 import importlib
 import runpy
 import sys
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -13,8 +15,21 @@ def _use(llama: str) -> None:
     sys.path[:0] = [path for path in (llama, f"{llama}/gguf-py") if path not in sys.path]
 
 
+@cache
+def _keep_rerankers_heads() -> None:
+    """The converter drops BERT's pooler, which is the first layer of a cross-encoder's head."""
+    bert = importlib.import_module("conversion.bert").BertModel
+    usual = bert.filter_tensors.__func__
+
+    def kept(cls: Any, item: tuple[str, Any]) -> Any:
+        return usual(cls, (item[0].replace("bert.pooler.dense", "classifier.dense"), item[1]))
+
+    bert.filter_tensors = classmethod(kept)
+
+
 def convert(llama: str, script: str, arguments: list[str]) -> None:
     _use(llama)
+    _keep_rerankers_heads()
     # It expects Qwen's extra head for speculation, which transformers leaves out when it saves.
     importlib.import_module("conversion.qwen").Qwen3NextModel.no_mtp = True
     sys.argv = [str(Path(llama, script)), *arguments]

@@ -7,7 +7,7 @@ import gguf
 
 from okazu.errors import OkazuError
 from okazu.store.lock import CacheLayout
-from okazu.store.manifest import AdapterFacts, ModelFacts
+from okazu.store.manifest import AdapterFacts, ModelFacts, Pooler
 
 _SAMPLING = {
     "temp": "temperature",
@@ -16,6 +16,7 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+_POOLING: dict[int, Any] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _FLOATS = ("f32", "f16", "bf16")
 # Where the header gives no pattern, llama.cpp makes every so-manyth layer a full one.
 _SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4}
@@ -61,7 +62,16 @@ class GgufFile:
             chat_template=self._value("tokenizer.chat_template"),
             tool_template=self._value("tokenizer.chat_template.tool_use"),
             sampling={name: value for name, value in sampling.items() if value is not None},
+            pooler=self._pooler(),
         )
+
+    def _pooler(self) -> Pooler | None:
+        """A GGUF file does not say whether to normalise, and llama-server does by default."""
+        method = _POOLING.get(self._size("pooling_type"))
+        if method == "rank" or any(t.name.startswith("cls.") for t in self._reader.tensors):
+            has_softmax = self._value("general.architecture").startswith("qwen3")
+            return Pooler(task="rerank", method="rank", activated=not has_softmax)
+        return Pooler(task="embed", method=method, activated=True) if method else None
 
     def cache_layout(self) -> CacheLayout | None:
         """As llama.cpp reads these keys."""

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from okazu.catalog.sources import HubSource, is_gguf
 from okazu.errors import OkazuError
-from okazu.prepare.sources.listing import Chooser, gguf_parts, stored_name
+from okazu.prepare.sources.listing import Chooser, gguf_parts, stored_path
 from okazu.progress import Report, size_text, step
 from okazu.store.digests import digest_of
 from okazu.store.entries import Store
@@ -89,7 +89,7 @@ class HubListing:
                 )
                 done += self._size(file)
         for file in files:
-            shutil.move(downloads / file, folder / stored_name(file))
+            shutil.move(downloads / file, stored_path(file, folder))
 
     def _size(self, file: str) -> int:
         if self._sizes[file] is None:  # A mirror may list the files without their sizes.

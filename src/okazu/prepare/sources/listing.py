@@ -17,6 +17,7 @@ _BESIDE_ADAPTER = ("chat_template.jinja", *TOKENIZER_FILES)
 _AUTO_GPTQ = re.compile(r"(gptq|awq)_model[^/]*\.(safetensors|bin)")
 _BESIDE_WEIGHTS = re.compile(r".*\.(json|jinja|txt|model|tiktoken)|LICENSE.*|NOTICE.*")
 _NOT_THE_MODEL = re.compile(rf"adapter_.*|trainer_state\.json|{MANIFEST}|.*\.index\.json")
+_POOLING = re.compile(r"\d+_Pooling/config\.json")
 _SPLIT = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
@@ -69,7 +70,7 @@ def model_files(names: Collection[str], *, with_code: bool) -> list[str]:
             and not _NOT_THE_MODEL.fullmatch(name)
             and (_BESIDE_WEIGHTS.fullmatch(name) or (with_code and name.endswith(".py")))
         ]
-        return sorted(weights + beside)
+        return sorted([*weights, *beside, *filter(_POOLING.fullmatch, names)])
     if is_peft(names):
         raise OkazuError("the source is a LoRA adapter. Declare it in adapters/, with its base.")
     return _only_gguf(
@@ -100,9 +101,18 @@ def adapter_files(names: Collection[str]) -> list[str]:
 
 def stored_name(name: str) -> str:
     path = PurePosixPath(name)
+    if _POOLING.fullmatch(within := "/".join(path.parts[-2:])):
+        return within
     if _AUTO_GPTQ.fullmatch(name):
         return "pytorch_model.bin" if path.suffix == ".bin" else "model.safetensors"
     return path.stem + ".gguf" if is_gguf_name(name) else path.name
+
+
+def stored_path(name: str, folder: Path) -> Path:
+    """Where this file goes in an entry. Only sentence-transformers' pooling has a folder there."""
+    path = folder / stored_name(name)
+    path.parent.mkdir(exist_ok=True)
+    return path
 
 
 def _model_weights(names: Collection[str]) -> list[str]:

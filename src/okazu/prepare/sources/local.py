@@ -12,6 +12,7 @@ from okazu.prepare.sources.listing import (
     gguf_parts,
     is_gguf_name,
     stored_name,
+    stored_path,
 )
 from okazu.progress import size_text, step
 from okazu.store.digests import digest_of, remembered_digest
@@ -33,6 +34,7 @@ class LocalListing:
         self.origin = Origin(source=str(path))
         configs = [path.glob(f"{within}/{ADAPTER_CONFIG}") for within in ("*", "checkpoint-*/*")]
         folders = {self._folder, *path.glob("checkpoint-*"), *(c.parent for c in chain(*configs))}
+        folders |= {*path.glob("*_Pooling")}
         found = [each for folder in sorted(folders) for each in folder.glob("[!.]*")]
         self.names = [each.relative_to(self._folder).as_posix() for each in found if each.is_file()]
         if is_gguf_name(path.name) and path.is_file():
@@ -59,4 +61,4 @@ class LocalListing:
         with step(description, shown=sum(sizes) > _WORTH_A_BAR) as report:
             for index, name in enumerate(names):
                 report(sum(sizes[:index]), sum(sizes))
-                shutil.copyfile(self._folder / name, folder / stored_name(name))
+                shutil.copyfile(self._folder / name, stored_path(name, folder))

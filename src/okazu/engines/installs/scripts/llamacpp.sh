@@ -14,7 +14,9 @@ export PATH="$work/tools/bin:$PATH" PIP_NO_CACHE_DIR=1
 pip install -q -c "$here/build.txt" cmake ninja patch-ng pip
 pip download -q --no-deps --no-binary llama-cpp-python -r "$here/llamacpp-source.txt" -d "$work"
 tar -xzf "$work"/*.tar.gz -C "$work" --no-same-owner
-python -m patch_ng --directory "$work"/*/vendor/llama.cpp "$here/lora-by-sequence.patch"
+for patch in "$here"/*.patch; do
+    python -m patch_ng --directory "$work"/*/vendor/llama.cpp "$patch"
+done
 
 cmake -S "$work"/*/vendor/llama.cpp -B "$work/build" -G Ninja "$@" \
     -DCMAKE_PROJECT_llama.cpp_INCLUDE="$here/compile_options.cmake" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON

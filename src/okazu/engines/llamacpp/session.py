@@ -1,167 +1,36 @@
-"""llama.cpp's llama-server."""
+"""Requests to a running llama-server."""
 
-import csv
-import io
+import logging
 import math
-import os
-import re
-import tempfile
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 
-from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import (
-    NEUTRAL_SAMPLING,
     SCORED_TOKENS,
     Capacity,
-    Launch,
     Passage,
     Scores,
     ServedAdapter,
     ServedModel,
     Session,
-    declared_context,
-    extra_args,
-    neighbourly,
-    template_file,
 )
-from okazu.engines.engine import ANYWHERE, Engine
-from okazu.engines.installs.environments import is_own
-from okazu.engines.installs.folders import is_complete
-from okazu.engines.installs.llamacpp import IMAGE, VERSION, build_folder, llama_server
+from okazu.engines.llamacpp.pooling import pool
 from okazu.engines.reasoning import counted, parted, special_tokens
-from okazu.engines.sizing import cache_plan
+from okazu.engines.schemas.rewriting import held_soon
 from okazu.engines.slots import Slots
 from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
-from okazu.generation import Chat, Event, Finish, GenerationRequest, RequestError
-from okazu.host.child import output_of
-from okazu.host.gpus import Gpu
-from okazu.host.hardware import Hardware
-from okazu.host.toolchain import nvcc_gpus
-from okazu.settings import Settings
-
-_NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
-
-# Huge pages make the cache quicker to fill at start, and to read afterwards.
-_ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-# A sliding window or a recurrent state cannot be rolled back, so llama-server saves copies of it to
-# reuse a prompt from. Left alone, it keeps 32 for each slot, which can outgrow the cache itself.
-_CHECKPOINTS = 2
-# Every running answer waits while a step reads prompts, and by default one step reads 2,048 tokens.
-_PROMPT_TOKENS_PER_THREAD, _MOST_STEP = 32, 2048
+from okazu.generation import Chat, Event, Finish, GenerationRequest, Pooling, RequestError
 
 # It ends an answer at any of these that a model has, whatever the model's own end token is.
 _END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "</s>")
 
-_RESERVED = {
-    "Set context_length instead.": ("-c", "--ctx-size", "--kv-unified-per-slot"),
-    "Set slots instead.": ("-np", "--parallel"),
-    "Set gpu_layers instead.": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
-    "Set chat_template instead.": ("--chat-template", "--chat-template-file"),
-    "Declare the weights in models/ and adapters/.": ("-m", "--model", "--lora", "--lora-scaled"),
-    "The engine's socket is private.": ("--host", "--port", "--api-key", "--api-prefix"),
-    "That cache leaks one adapter's prompts to another.": ("-cram", "--cache-ram"),
-}
 
-_SAMPLING_FLAGS = {
-    "temperature": "--temp",
-    "top_p": "--top-p",
-    "top_k": "--top-k",
-    "min_p": "--min-p",
-    "repetition_penalty": "--repeat-penalty",
-}
-# Its own order applies the temperature last, so that top_p keeps other tokens than elsewhere.
-# Those that no request sets are off, unless engine_args turns them on.
-_SAMPLERS = "penalties;dry;top_n_sigma;top_k;temperature;typ_p;top_p;min_p;xtc"
-
-
-def install(settings: Settings, hardware: Hardware) -> Path:
-    return llama_server(settings, hardware)
-
-
-def installed(settings: Settings, hardware: Hardware) -> Path | None:
-    is_there = settings.llama_server or is_complete(build_folder(settings, hardware))
-    return install(settings, hardware) if is_there else None
-
-
-def version(settings: Settings, hardware: Hardware) -> str:
-    return str(settings.llama_server or f"llama.cpp of llama-cpp-python {VERSION}")
-
-
-def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
-    # It reports them on the way to loading a model, so give it one that fails to load.
-    with tempfile.TemporaryDirectory() as folder:
-        log = output_of([program, "-lv", 4, "--model", os.devnull, "--host", f"{folder}/a.sock"])
-    report = re.search(r"CPU : (.*)", log)
-    features = re.findall(r"(\w+) = 1", report[1]) if report else []
-    return [feature for feature in features if feature not in _NOT_INSTRUCTIONS]
-
-
-def warnings(program: Path, options: EngineOptions) -> list[str]:
-    if not options.gpu_layers or "MiB" in output_of([program, "--list-devices"]):
-        return []
-    return [
-        "gpu_layers has no effect, because llama-server finds no GPU. Its CUDA build needs an "
-        "nvcc that suits the GPU and the driver; or set OKAZU_LLAMA_SERVER to a build of your own."
-    ]
-
-
-def usable_gpus(settings: Settings, hardware: Hardware) -> tuple[Gpu, ...]:
-    if settings.llama_server:  # The image's build is for a CPU.
-        return hardware.gpus if is_own(settings.llama_server) else ()
-    return nvcc_gpus(hardware)
-
-
-def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
-    options = model.options
-    # With float32 weights the point is exactness, which a float16 cache would lose. So would
-    # flash attention, which rounds the cache to float16 whatever its type.
-    exact = model.facts.weight_type == "f32"
-    if "--swa-full" in options.engine_args and (layout := model.cache_layout):
-        whole = {"full_layers": layout.full_layers + layout.sliding_layers, "sliding_layers": 0}
-        model = replace(model, cache_layout=layout.model_copy(update=whole))
-    declared, value_bytes = declared_context(model), 4 if exact else 2
-    cache = cache_plan(model, hardware, declared, value_bytes, copies=1 + _CHECKPOINTS)
-    files, threads = template_file(model, socket), options.threads or len(hardware.cores)
-    step = min(cache.slots + _PROMPT_TOKENS_PER_THREAD * threads, _MOST_STEP)
-    flags: dict[str, object] = {
-        "--model": model.weights,
-        "--host": socket,
-        "--threads": threads,
-        "--parallel": cache.slots,
-        "--batch-size": None if hardware.gpus else step,
-        "--kv-unified-per-slot": cache.context,
-        "--ctx-size": cache.slots * cache.context,
-        "--cache-ram": 0,
-        "--ctx-checkpoints": _CHECKPOINTS if model.cache_layout else None,
-        "--gpu-layers": options.gpu_layers,
-        "--load-mode": "mmap+mlock" if options.mlock else None,
-        "--cache-type-k": "f32" if exact else None,
-        "--cache-type-v": "f32" if exact else None,
-        "--flash-attn": "off" if exact else None,
-        "--chat-template-file": next(iter(files), None),
-        "--lora": _csv([adapter.path for adapter in model.adapters]) or None,
-        "--samplers": _SAMPLERS,
-        "--reasoning-format": "deepseek",
-        "--log-verbosity": 2,
-    }
-    for name, value in (NEUTRAL_SAMPLING | model.facts.sampling).items():
-        flags[_SAMPLING_FLAGS[name]] = f"{value:g}"
-    args = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
-    args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
-    args += ["--props", *extra_args(options, _RESERVED)]  # Our patch loads adapters under --props.
-    return Launch(
-        args, Capacity(cache.slots, adapters=1), cache.context, _ENV | neighbourly(hardware), files
-    )
-
-
-class _Session(Session):
+class LlamaSession(Session):
     def __init__(self, wire: Wire, model: ServedModel, capacity: Capacity) -> None:
         super().__init__(wire, model, capacity)
         self._slots = Slots(capacity.slots)
@@ -173,6 +42,12 @@ class _Session(Session):
         """Only a server with our patch reports these."""
         if (await self.wire.call("/props")).get("endpoint_lora_load"):
             self.capacity = replace(self.capacity, loads=math.inf)
+        elif self.model.facts.task == "rerank" and self.model.facts.architecture.startswith("Bert"):
+            logging.getLogger("bentoml.okazu").warning(
+                "%s ranks otherwise than it was trained to, because this llama-server lacks "
+                "okazu's patch for token types. Unset OKAZU_LLAMA_SERVER.",
+                self.model.name,
+            )
         reports = zip(self.model.adapters, await self.wire.call("/lora-adapters"), strict=False)
         self._unmixed = {adapter for adapter, report in reports if not report.get("per_sequence")}
         self._count_places()
@@ -204,6 +79,7 @@ class _Session(Session):
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
+        request = _shown_as_given(await held_soon(request, native=False), request)
         ends, chat = await self._end_tokens(request), request.input
         thought = self.model.family(adapter).thought if isinstance(chat, Chat) else None
         # The chat route drops the logprobs of any token whose text it holds back, and has no text
@@ -227,6 +103,9 @@ class _Session(Session):
                     if request.token_ids:
                         event, seen = await self._with_ids(event, seen, body["prompt"])
                     yield event
+
+    async def pool(self, pooling: Pooling) -> Finish:
+        return await pool(self, pooling)
 
     async def _end_tokens(self, request: GenerationRequest) -> list[str]:
         texts = [await self.detokenize([token]) for token in request.sampling.stop_token_ids or ()]
@@ -304,6 +183,17 @@ class _Session(Session):
         return {"lora": [scale]}
 
 
+def _shown_as_given(held: GenerationRequest, given: GenerationRequest) -> GenerationRequest:
+    """The grammar is made from the rewritten tools, but the prompt must show the client's own."""
+    if not (isinstance(held.input, Chat) and isinstance(given.input, Chat)):
+        return held
+    if held.input.tools == given.input.tools:
+        return held
+    tools = [replace(tool, strict=False).as_json() for tool in given.input.tools]
+    variables = {**(given.input.template_variables or {}), "tools": tools}
+    return replace(held, input=replace(held.input, template_variables=variables))
+
+
 def _body(request: GenerationRequest) -> dict[str, Any]:
     body = request_body(request)
     body.pop("stop_token_ids", None)
@@ -324,34 +214,3 @@ def _body(request: GenerationRequest) -> dict[str, Any]:
     if request.running_usage or request.token_ids:
         body["timings_per_token"] = True
     return body
-
-
-def _csv(paths: list[Path]) -> str:
-    row = io.StringIO()
-    csv.writer(row, lineterminator="").writerow(paths)
-    return row.getvalue()
-
-
-ENGINE = Engine(
-    loads="gguf",
-    runs={
-        "unquantized weights": ANYWHERE,
-        "GGUF": ANYWHERE,
-        "adapters on an architecture that vLLM cannot adapt": ANYWHERE,
-        "adapters on a mixture of experts": ANYWHERE,
-        "a GGUF adapter": ANYWHERE,
-    },
-    install=install,
-    installed=installed,
-    version=version,
-    launch=launch,
-    connect=_Session,
-    refused_features=("logprobs together with tools", "beam search"),
-    unused_options=("tensor_parallel",),
-    warnings=warnings,
-    vector_instructions=vector_instructions,
-    usable_gpus=usable_gpus,
-    gpu_count=lambda options: 0 if options.gpu_layers == 0 else None,
-    image=IMAGE,
-    start_seconds=60,
-)

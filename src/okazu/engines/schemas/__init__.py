@@ -1,0 +1,1 @@
+"""A JSON schema in the terms that an engine's grammar holds."""
