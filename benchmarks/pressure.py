@@ -1,10 +1,11 @@
-"""Overload, and a thousand adapters: `.venv/bin/python benchmarks/pressure.py`.
+"""Overload, two keys, and a thousand adapters: `.venv/bin/python benchmarks/pressure.py`.
 
 It runs real llama.cpp, and exits with 1 if a goal is missed.
 """
 
 import argparse
 import asyncio
+import re
 import statistics
 import sys
 import tempfile
@@ -79,6 +80,45 @@ def overload(folder):
     return answered and speed > 0.9 * peak.tokens_per_second and slow < 0.1 and last < 1.02 * half
 
 
+def fairness(folder):
+    """One key floods the server, while another sends a tenth of what it can do."""
+    project = write_project(folder / "fairness")
+    settings = {
+        "OKAZU_QUEUE_TIMEOUT": "20",
+        "OKAZU_MAX_QUEUE": "128",
+        "OKAZU_API_KEY": "flood,light",
+    }
+    with okazu(project, **settings) as server:
+        flood, light = (replace(server.target, key=key) for key in ("flood", "light"))
+        slots = int(re.search(r"(\d+) slots", (project / "serve.log").read_text())[1])
+        peak = max(
+            (replace(server, target=flood).run(Load(["a0"], 2 * n, n)) for n in (slots, 2 * slots)),
+            key=lambda level: level.tokens_per_second,
+        )
+        capacity = len(peak.good) / peak.seconds
+        few = Load(["a1"], round(SECONDS * capacity / 10), rate=capacity / 10)
+
+        async def beside(load):
+            heavy = asyncio.create_task(send(flood, load))
+            await asyncio.sleep(slots / capacity / 4)
+            return Level(few, await send(light, few)), Level(load, await heavy)
+
+        # A quarter longer than the light key's load, so that it lasts to that one's end.
+        lasting = 1.25 * max(few.asks()[-1].at, SECONDS) + slots / capacity
+        full, _ = asyncio.run(beside(Load(["a0"], round(lasting * capacity), slots)))
+        rate = TIMES * capacity
+        pressed, heavy = asyncio.run(beside(Load(["a0"], round(lasting * rate), rate=rate)))
+    waits = [numpy.percentile([t.first for t in each.good], 95) for each in (full, pressed)]
+    good = [*heavy.good, *pressed.good]
+    seconds = max(t.began + t.ended for t in good) - min(t.began for t in good)
+    share = sum(t.output_tokens for t in good) / seconds / peak.tokens_per_second
+    print(f"The light key: {len(pressed.good)} answers and {dict(pressed.errors)}.")
+    print(f"Its first token at p95: {waits[1]:.1f} s, against {waits[0]:.1f} s on a full server.")
+    print(f"The flood: {len(heavy.good)} answers and {dict(heavy.errors)}.")
+    print(f"Together: {share:.2f} of the peak, which is {peak.tokens_per_second:.1f} tokens/s.")
+    return not pressed.errors and waits[1] <= 2 * waits[0] and share >= 0.9
+
+
 def many_adapters(folder, rounds=5):
     projects = {
         count: write_project(folder / str(count), adapters=[f"a{n:04}" for n in range(count)])
@@ -111,9 +151,9 @@ def many_adapters(folder, rounds=5):
 
 
 def main():
-    cases = {"overload": overload, "adapters": many_adapters}
+    cases = {"overload": overload, "fairness": fairness, "adapters": many_adapters}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", choices=cases, help="default: both")
+    parser.add_argument("--case", choices=cases, help="default: all")
     chosen = parser.parse_args().case
     with tempfile.TemporaryDirectory() as folder:
         met = [case(Path(folder)) for name, case in cases.items() if chosen in (None, name)]

@@ -34,6 +34,15 @@ def test_its_commands_flags_settings_routes_and_python_names_remain(release):
     assert not then - set(run("/", *command).stdout.splitlines())
 
 
+def holds(now, then):
+    """A later release may add keys."""
+    if isinstance(then, dict):
+        return all(holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return all(holds(*pair) for pair in zip(now, then, strict=True))
+    return now == then
+
+
 def metrics(server):
     return set(re.findall(r"^# TYPE (okazu_.*)", server.call("GET", "/metrics").text, re.MULTILINE))
 
@@ -57,9 +66,10 @@ def test_its_project_store_evidence_and_bento_are_used_as_they_are(release, tmp_
         return {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
     before = stored()
-    assert okazu(release, "list", "--json", **now).stdout == listed
+    assert holds(json.loads(okazu(release, "list", "--json", **now).stdout), json.loads(listed))
     with serving(release, program=BENTOML, HF_HUB_OFFLINE=1, **now) as server:
         assert server.answer("cron", CRON_PROMPT) == CRON
+        assert server.ask("cron@1", "Hi").system_fingerprint == "cron@1"
         assert its_metrics and its_metrics <= metrics(server)
     assert stored() == before
     with serving(tmp_path, tag, program=BENTOML, **now) as server:

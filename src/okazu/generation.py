@@ -119,6 +119,8 @@ class GenerationRequest:
     beams: Beams | None = None
     verbatim: bool = False
     """Whether a text goes to the engine without the declared prompt template."""
+    tenant: str = ""
+    """Only requests of one tenant share a cached prompt, since a quick answer would betray it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ class Rate(NamedTuple):
     seconds: int
 
 
-def _rate(value: object) -> object:
+def parse_rate(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     spelt = re.fullmatch(
@@ -46,6 +46,12 @@ def _rate(value: object) -> object:
 def _absolute(path: Path) -> Path:
     # Not resolve(): a virtual environment's python is a link, and must stay one.
     return path.expanduser().absolute()
+
+
+def storage_url(text: str) -> str:
+    """A folder as an absolute path, and any other URL as it is."""
+    text = text.removeprefix("file://")
+    return text.rstrip("/") if "://" in text else str(_absolute(Path(text)))
 
 
 def _default_home() -> Path:
@@ -71,8 +77,12 @@ class Settings(BaseSettings):
     engine: EngineName | None = None
     api_key: _List = Field((), repr=False)
     admin_key: _List = Field((), repr=False)
-    rate_limit: Annotated[Rate | None, NoDecode, BeforeValidator(_rate)] = None
+    rate_limit: Annotated[Rate | None, NoDecode, BeforeValidator(parse_rate)] = None
+    keys_file: _Path | None = None
     cors_origins: _List = ()
+    storage: Annotated[str, AfterValidator(storage_url)] | None = None
+    capture: _Path | None = None
+    capture_mb: int = Field(1000, ge=1)
     max_queue: int = Field(512, ge=1)
     queue_timeout: float = Field(120, gt=0, le=86400)
     hang_timeout: float = Field(30, gt=0, le=86400)
@@ -89,6 +99,10 @@ class Settings(BaseSettings):
     tools_python: _Path | None = None
     transformers_python: _Path | None = _in_image("transformers/bin/python")
     training_python: _Path | None = None
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key or self.keys_file)
 
 
 def load_settings(**given: Any) -> Settings:

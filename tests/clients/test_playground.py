@@ -1,46 +1,34 @@
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.harness.browser import phone_page, send
 from tests.harness.processes import until
 from tests.harness.projects import CRON, CRON_PROMPT
-from tests.harness.tools import program
-
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
 
 
 @pytest.fixture
-def page(browser, server):
-    """Unlocked, on a phone's screen, by the keyboard alone."""
-    page = browser.new_page(viewport={"width": 360, "height": 700})
-    faults, urls = [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on("request", lambda request: urls.append(request.url))
-    page.goto(f"{server.url}/playground")
-    expect(page.get_by_label("API key")).to_be_focused()
-    send(page, "wrong")
-    expect(page.get_by_text("not one of this server's")).to_be_visible()
-    page.keyboard.press("Control+A")
-    send(page, "key")
-    expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
-    yield page
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert not faults and all(url.startswith(server.url) for url in urls)
-    page.close()
+def page(server):
+    """Unlocked by the keyboard alone."""
+    with phone_page(server.url) as page:
+        page.goto(server.url)
+        expect(page.get_by_label("API key")).to_be_focused()
+        send(page, "wröng-狐")
+        expect(page.get_by_text("not one of this server's")).to_be_visible()
+        page.keyboard.press("Control+A")
+        send(page, "key")
+        expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
+        yield page
 
 
-def send(page, text):
-    page.keyboard.type(text)
-    page.keyboard.press("Enter")
+def test_an_adapter_gets_its_second_question_without_the_first(page):
+    page.get_by_label("Model", exact=True).select_option("cron")
+    expect(page.get_by_label("Send earlier messages along")).not_to_be_checked()
+    for count, prompt in enumerate(["every day at noon", CRON_PROMPT], 1):
+        send(page, prompt)
+        expect(page.get_by_role("button", name="Copy")).to_have_count(count)
+    expect(page.locator(".text").last).to_have_text(CRON)
 
 
 def test_a_chat_streams_and_html_in_it_stays_text(page):

@@ -3,16 +3,15 @@
 import json
 import random
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import openai
 import pytest
 
 from tests.harness.cluster import ray_cluster
+from tests.harness.loads import under_load
 from tests.harness.processes import okazu, refusal, until
 from tests.harness.projects import append, example_project
 
@@ -47,29 +46,6 @@ def cluster(project, fake):
 
 def weights(cluster, name):
     return cluster.answer(name, "Hi", max_tokens=1).strip()
-
-
-@contextmanager
-def under_load(users, work):
-    """What `work` returned or raised, with the time at which each call began."""
-    done, results = threading.Event(), []
-
-    def user():
-        while not done.is_set():
-            began = time.monotonic()
-            try:
-                results.append((began, work()))
-            except Exception as error:
-                results.append((began, error))
-            time.sleep(0.05)
-
-    with ThreadPoolExecutor(users) as pool:
-        for _ in range(users):
-            pool.submit(user)
-        try:
-            yield results
-        finally:
-            done.set()
 
 
 def test_each_node_has_the_served_entries_in_its_own_store(cluster):
@@ -233,3 +209,23 @@ def test_the_written_config_deploys_and_scales_on_load(cluster, project):
     with under_load(2 * SLOTS, lambda: cluster.answer("a2", "Hi", max_tokens=100)) as results:
         until(lambda: time.sleep(2) or cluster.metric("okazu_engine_up") == 2, 240)
     assert all(each.startswith("a2") for _, each in results)
+
+
+def test_every_replica_keeps_to_named_keys_and_follows_shared_storage(cluster, project, tmp_path):
+    shared = {"OKAZU_KEYS_FILE": tmp_path / "keys.json", "OKAZU_STORAGE": tmp_path / "storage"}
+    key = okazu(project, "keys", "add", "team", "--models", "a1", **shared).stdout.strip()
+    cluster.deploy(project, *TWO, **SETTINGS | shared)
+
+    def status(name):
+        return cluster.call(
+            "POST", "/v1/completions", {"model": name, "prompt": "Hi"}, key
+        ).status_code
+
+    assert {(status("a1"), status("a2")) for _ in range(10)} == {(200, 404)}
+    assert 'adapter="a2"' not in cluster.call("GET", "/metrics", key=key).text
+    (project / "adapters/a1.yaml").write_text("base: smollm2\nsource: ./support")
+    okazu(project, "promote", "a1", **shared)
+    until(lambda: cluster.log.count("a1 serves a1@2") == 2)
+    assert {cluster.ask("a1", "Hi").system_fingerprint for _ in range(10)} == {"a1@2"}
+    okazu(project, "keys", "revoke", "team", **shared)
+    until(lambda: status("a1") == 401)

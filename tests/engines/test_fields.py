@@ -35,11 +35,12 @@ VALUES = {
         "token_ids": True,
         "running_usage": True,
         "beams": Beams(2),
+        "tenant": "team",
     },
 }
 ELSEWHERE = ("input", "sampling", "usual_length", "verbatim")
-# Its own server reports the usage with every token, unasked.
-ALWAYS_ON = {("transformers", "running_usage")}
+# Its own server reports the usage with every token, unasked, and caches no prompt.
+ALWAYS_ON = {("transformers", "running_usage"), ("transformers", "tenant")}
 FIELDS = [(kind, f.name) for kind in VALUES for f in fields(kind) if f.name not in ELSEWHERE]
 
 

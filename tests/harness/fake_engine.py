@@ -1,13 +1,15 @@
 """Stands in for llama-server, to inject faults and to test scheduling.
 
 It answers with the name of the adapter's entry, then the prompt's last 20 characters, then dots up
-to max_tokens. Each word of a prompt is a token. The prompt "hang" is never answered, and "die" ends
-the process. A chat's "think" gets two tokens of reasoning first. With a schema, the answer is the
+to max_tokens. Each word of a prompt is a token. The prompt "hang" is never answered, "grow" also
+takes 100 MB, and "die" ends the process. "cached?" is answered with whether it may use its cache.
+A chat's "think" gets two tokens of reasoning first. With a schema, the answer is the
 prompt itself. With tools, it calls the first for Oslo; after a result it answers, or calls the last
 if it must call one. These variables change it:
 
 - FAKE_TOKEN_SECONDS is the time of a token.
 - Any use of an adapter whose path holds FAKE_BAD_ADAPTER ends the process.
+- It does not start with an adapter whose path holds FAKE_UNREADABLE.
 - An adapter whose path holds FAKE_IDLE_ADAPTER gives exactly the base's text and logprobs.
 - With FAKE_PATCHED, it has our patch: it loads and unloads adapters, and reports that it can mix
   all but those whose path holds "experts".
@@ -134,9 +136,13 @@ async def complete(body, writer):
     chat = "messages" in body
     given = body["messages"][-1]["content"] if chat else body["prompt"]
     prompt, length, name = str(given), len(tokenize(given)), weights_of(body)
+    if prompt == "cached?":
+        prompt = str(body.get("cache_prompt", True))
     if prompt == "die":
         die()
-    if prompt == "hang":
+    if prompt == "grow":
+        ADAPTERS.append("x" * 10**8)
+    if prompt in ("hang", "grow"):
         await asyncio.Event().wait()
     if length >= CONTEXT:
         raise Refused(
@@ -225,5 +231,8 @@ async def main():
 
 if FLAGS.get("--model") == os.devnull:
     sys.exit("error: failed to load the model")
+for each in ADAPTERS:
+    if os.environ.get("FAKE_UNREADABLE", "\0") in each:
+        sys.exit(f"error: failed to load lora adapter '{each}'")
 if "--list-devices" not in sys.argv:
     uvloop.run(main())

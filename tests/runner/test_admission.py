@@ -1,4 +1,6 @@
 import asyncio
+import random
+from collections import Counter
 
 import pytest
 
@@ -38,3 +40,42 @@ def test_a_shut_queue_refuses_what_waits_and_what_comes_until_it_opens():
         assert all(turn.done() for turn in admission.enter(None, 1).values())
 
     asyncio.run(scenario())
+
+
+def opened(slots, max_queue):
+    admission = Admission(Capacity(slots, adapters=1), patience=1, max_queue=max_queue)
+    admission.open(Capacity(slots, adapters=1), ())
+    return admission
+
+
+@pytest.mark.anyio
+async def test_one_key_may_take_every_place_until_another_needs_its_share():
+    admission = opened(slots=2, max_queue=8)
+    flood = admission.enter(None, 10, key="flood")
+    with pytest.raises(RequestError, match="The queue is full"):
+        admission.enter(None, 6, key="other")  # A request counts for all its sequences.
+    other = admission.enter(None, 5, key="other")
+    assert [turn.exception().status for turn in list(flood.values())[5:]] == [429] * 5
+    for key in ("flood", "other"):
+        with pytest.raises(RequestError, match="The queue is full"):
+            admission.enter(None, 1, key=key)
+    admission.leave(next(iter(flood)), 1000)
+    assert next(iter(other.values())).done()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("seed", range(10))
+async def test_busy_keys_get_the_same_tokens_however_long_their_answers(seed):
+    draw, admission = random.Random(seed), opened(slots=4, max_queue=1000)
+    lengths = {key: draw.randint(20, 400) for key in "abc"}
+    turns, served = admission.enter(None, 50, key="a"), Counter()
+    for ticket in list(turns):  # What it had while alone is not held against it.
+        admission.leave(ticket, 5000)
+    turns = {t: turn for key in lengths for t, turn in admission.enter(None, 5, key=key).items()}
+    for _ in range(900):
+        ticket = draw.choice([each for each, turn in turns.items() if turn.done()])
+        del turns[ticket]
+        turns |= admission.enter(None, 1, key=ticket.key)
+        admission.leave(ticket, lengths[ticket.key])
+        served[ticket.key] += lengths[ticket.key]
+    assert min(served[key] for key in lengths) > 0.65 * max(served.values())

@@ -60,7 +60,9 @@ async def test_a_live_change_to_such_weights_leaves_the_old_ones_serving(stub):
     idle = runner.locked["stub"].adapters["zzz"]
     async with runner.running():
         with pytest.raises(RequestError) as caught:
-            await put_adapter(runner, "cron", runner.store.get(idle.served), idle, ["stub"])
+            await put_adapter(
+                runner, "cron", {idle.served: runner.store.get(idle.served)}, idle, ["stub"]
+            )
         assert_refused(caught.value, "cron")
         assert await weights_for(runner, "cron") == "cron"
 

@@ -23,6 +23,7 @@ from tests.harness.projects import append
 from tests.harness.stubs import stub_project
 from tests.harness.tools import environment
 
+DOORS = {"/", "/playground/"}
 OPEN = {"/livez", "/readyz", "/healthz", "/health"}
 OPEN |= {"/playground", "/playground/page.css", "/playground/page.js"}
 KEYS = {"OKAZU_API_KEY": "first-key,second-key", "OKAZU_ADMIN_KEY": "admin-key"}
@@ -71,7 +72,10 @@ def test_every_route_of_the_real_app_is_closed_without_its_key(server):
             route = path.replace("{", "").replace("}", "")
             bare = httpx.request(method, server.url + route, verify=False).status_code
             statuses = bare, server.call(method, route, key=other).status_code
-            assert statuses == ((200, 200) if path in OPEN else (401, 401)), (method, path)
+            assert statuses == (307 if path in DOORS else 200 if path in OPEN else 401,) * 2, (
+                method,
+                path,
+            )
     for key, status in (("second-key", 200), ("first", 401), (KEYS["OKAZU_API_KEY"], 401)):
         assert server.call("POST", "/double", {"x": 4}, key=key).status_code == status
     assert not any("-key" in value for value in server.engine().environ().values())
@@ -202,13 +206,13 @@ def test_random_urls_do_not_grow_the_process(server, count):
 
 
 def test_a_key_gets_its_rate_and_no_more():
-    allowance = Allowance(Rate(requests=3, seconds=60))
+    allowance, rate = Allowance(), Rate(requests=3, seconds=60)
     for key in (1, 1, 1, 2):
-        allowance.spend(key, now=0)
+        allowance.spend(key, rate, now=0)
     with pytest.raises(RequestError) as caught:
-        allowance.spend(1, now=5)
+        allowance.spend(1, rate, now=5)
     assert (caught.value.status, caught.value.retry_after) == (429, 15)
-    allowance.spend(1, now=20)
+    allowance.spend(1, rate, now=20)
 
 
 @pytest.mark.full

@@ -196,7 +196,8 @@ def test_a_change_that_was_overtaken_does_not_take_effect(stub):
 def test_an_adapter_that_leaves_the_store_fails_alone_after_a_restart(stub):
     add_adapter(stub, "gone")
     with hosting(stub) as server:
-        okazu(stub, "remove", "gone", "--yes")
+        assert "A running server is using gone" in okazu(stub, "remove", "gone", status=1).stderr
+        server.runner.store.delete(server.runner.routes.find("gone").tag)
         with pytest.raises(openai.InternalServerError):
             server.answer("stub", "die")
         assert server.answer("cron", "Hi").startswith("cron:")

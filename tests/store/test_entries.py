@@ -1,6 +1,7 @@
 import json
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_the_store_holds_exactly_what_was_finished_and_not_deleted(steps):
                 store.delete(tag)
             assert bentoml_lists(store) == set(expected.values())
             assert all(store.get(t).weights.read_text() == key[1] for key, t in expected.items())
-        assert not (store.scratch / "staging").exists()
+        assert not list(store.scratch.glob("drafts/*"))
 
 
 def test_the_same_recipe_is_made_once_and_stored_once_under_any_name(store):
@@ -68,6 +69,24 @@ def test_the_same_recipe_is_made_once_and_stored_once_under_any_name(store):
     assert put(store, "a", "x", fail) == first
     assert put(store, "b", "x", fail).weights.samefile(first.weights)
     assert put(store, "a", "y").version != first.version
+
+
+def test_a_long_job_holds_up_no_other_entry(store):
+    with ThreadPoolExecutor() as pool:
+        slow = put(store, "a", "x", lambda: pool.submit(put, store, "b", "y").result(30))
+    assert slow.weights.read_text() == "x" and len(bentoml_lists(store)) == 2
+
+
+def test_a_hollow_entry_is_made_again_only_for_what_needs_its_weights(store):
+    store.hollow(put(store, "a", "x"))
+    assert (parent := put(store, "a", "x")).is_hollow and not parent.weights.exists()
+
+    def convert(draft):
+        (draft / "model.gguf").write_text(parent.weights.read_text() * 2)
+        return Description()
+
+    assert store.ensure("a.gguf", "form", {}, convert, parent).weights.read_text() == "xx"
+    assert store.is_sound(parent.tag)
 
 
 def test_any_user_can_read_an_entry(store):

@@ -66,6 +66,8 @@ def generation_fields(notes: dict[str, Any]) -> dict[str, object]:
     finished = sequences.finished.values()
     return {
         "model": sequences.route.full_name,
+        "version": sequences.route.version,
+        "answer": sequences.id,
         "prompt_tokens": sum(each.prompt_tokens for each in finished),
         "completion_tokens": sum(each.completion_tokens for each in finished),
         "error": sequences.error and error_code(sequences.error),

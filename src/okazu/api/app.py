@@ -9,6 +9,7 @@ from starlette.types import Lifespan
 from okazu.api import (
     admin,
     anthropic,
+    feedback,
     generate,
     llama_server,
     openllm,
@@ -29,7 +30,17 @@ async def _description(request: Request) -> Response:
 
 
 # To add a dialect, write a module that defines ENDPOINTS, and list it here.
-DIALECTS = (openai, responses, anthropic, pooling, openllm, generate, llama_server, tokens)
+DIALECTS = (
+    openai,
+    responses,
+    anthropic,
+    pooling,
+    openllm,
+    generate,
+    llama_server,
+    tokens,
+    feedback,
+)
 ENDPOINTS = [
     *(each for dialect in DIALECTS for each in dialect.ENDPOINTS),
     prompt.ENDPOINT,
@@ -37,7 +48,8 @@ ENDPOINTS = [
     Endpoint("GET", "/openapi.json", _description),
 ]
 HEALTH_PATHS = ("/livez", "/readyz", "/healthz", "/health")
-OPEN_PATHS = (*HEALTH_PATHS, *playground.FILES)
+OPEN_PATHS = (*HEALTH_PATHS, *playground.FILES, *playground.DOORS)
+UNRATED_PATHS = (playground.MARKDOWN,)
 
 
 def create_app(lifespan: Lifespan[Starlette] | None) -> Starlette:

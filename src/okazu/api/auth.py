@@ -1,34 +1,41 @@
 """Keys and rates. With a key set, every route is closed but those that are named as open."""
 
-import hmac
+import logging
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from okazu.api.app import OPEN_PATHS
+from okazu.api.app import OPEN_PATHS, UNRATED_PATHS
 from okazu.api.errors import error_response
+from okazu.errors import OkazuError
 from okazu.generation import RequestError
-from okazu.settings import Rate, Settings
+from okazu.runner.callers import CALLER, Caller
+from okazu.settings import Rate, Settings, parse_rate
+from okazu.store.keys import Keys, hash_of
+
+_log = logging.getLogger("bentoml.okazu")
+_REREAD_SECONDS = 0.5
 
 
 class Allowance:
     """A token bucket for each key. Without keys, all callers share one."""
 
-    def __init__(self, rate: Rate) -> None:
-        self._rate = rate
-        self._full_at: dict[int, float] = {}
+    def __init__(self) -> None:
+        self._full_at: dict[str, float] = {}
 
-    def spend(self, key: int, now: float) -> None:
-        requests, seconds = self._rate
+    def spend(self, key: str, rate: Rate, now: float) -> None:
+        requests, seconds = rate
         full_at = max(self._full_at.get(key, now), now) + seconds / requests
         if (early := full_at - now - seconds) > 1e-6:
             error = RequestError(
                 f"This key may send {requests} request(s) in {seconds} s. Slow down, or raise "
-                "OKAZU_RATE_LIMIT.",
+                "OKAZU_RATE_LIMIT or the key's own rate.",
                 status=429,
                 code="rate_limit_exceeded",
             )
@@ -37,44 +44,97 @@ class Allowance:
         self._full_at[key] = full_at
 
 
+@dataclass(frozen=True)
+class _Holder:
+    caller: Caller
+    rate: Rate | None = None
+
+
+class _NamedKeys:
+    """By their hashes. While the file cannot be read, there are none."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._due = file, 0.0
+        self._state: object = None
+        self._holders: dict[str, _Holder] = {}
+
+    def current(self) -> Mapping[str, _Holder]:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _REREAD_SECONDS
+            try:
+                status = self._file.stat()
+                if (state := (status.st_ino, status.st_size, status.st_ctime_ns)) != self._state:
+                    self._holders, self._state = self._read(), state
+            except (OSError, OkazuError) as error:
+                if self._state != "unread":
+                    _log.error("Every named key is refused: %s", error)
+                self._holders, self._state = {}, "unread"
+        return self._holders
+
+    def _read(self) -> dict[str, _Holder]:
+        return {
+            key.sha256: _Holder(
+                Caller(name, None if key.models is None else frozenset(key.models)),
+                parse_rate(key.rate),
+            )
+            for name, key in Keys.of(self._file).okazu_keys.items()
+        }
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, settings: Settings, prefix: str) -> None:
         self._app, self._settings, self._prefix = app, settings, prefix
-        self._open_paths = {prefix + path for path in OPEN_PATHS}
-        self._allowance = Allowance(settings.rate_limit) if settings.rate_limit else None
+        self._open_paths = {prefix + path for path in OPEN_PATHS} | {"/"}
+        self._unrated_paths = {prefix + path for path in UNRATED_PATHS}
+        self._allowance = Allowance()
+        self._named = _NamedKeys(settings.keys_file) if settings.keys_file else None
+        self._keys, self._admins = (
+            {hash_of(key.encode()): _Holder(Caller(str(n))) for n, key in enumerate(keys, 1)}
+            for keys in (settings.api_key, settings.admin_key)
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = scope["type"] == "lifespan" or (
+            scope["path"] in self._open_paths and scope.get("method") in ("GET", "HEAD")
+        )
         try:
-            if scope["type"] != "lifespan" and scope["path"] not in self._open_paths:
-                self._admit(scope)
+            token = CALLER.set(Caller() if is_open else self._admit(scope))
         except RequestError as error:
             refusal = error_response(error) if scope["type"] == "http" else WebSocketClose()
             await refusal(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
-    def _admit(self, scope: Scope) -> None:
-        settings = self._settings
-        if settings.admin_key and scope["path"].startswith(f"{self._prefix}/admin/"):
-            _key_number(scope, settings.admin_key, "OKAZU_ADMIN_KEY")
             return
-        number = _key_number(scope, settings.api_key, "OKAZU_API_KEY") if settings.api_key else 0
-        scope.get("okazu", {})["key"] = number or None
-        if self._allowance and scope.get("method") == "POST":
-            self._allowance.spend(number, time.monotonic())
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            CALLER.reset(token)
+
+    def _admit(self, scope: Scope) -> Caller:
+        if self._admins and scope["path"].startswith(f"{self._prefix}/admin/"):
+            _holder(scope, "OKAZU_ADMIN_KEY", self._admins)
+            return Caller()
+        holder = _Holder(Caller())
+        if self._settings.has_keys:
+            named = self._named.current() if self._named else {}
+            holder = _holder(
+                scope, "named keys" if self._named else "OKAZU_API_KEY", self._keys, named
+            )
+        key, rate = holder.caller.key, holder.rate or self._settings.rate_limit
+        scope.get("okazu", {})["key"] = int(key) if key.isdigit() else key or None
+        if rate and scope.get("method") == "POST" and scope["path"] not in self._unrated_paths:
+            self._allowance.spend(key, rate, time.monotonic())
+        return holder.caller
 
 
-def _key_number(scope: Scope, keys: Collection[str], variable: str) -> int:
-    """Counted from 1, so that a log can tell callers apart without their keys."""
+def _holder(scope: Scope, what: str, *known: Mapping[str, _Holder]) -> _Holder:
+    """Keys are compared by their hashes, so the time that it takes tells nothing of one."""
     headers = Headers(scope=scope)
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    sent = [key * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-    given = [each.strip().encode("latin-1") for each in sent]
-    for number, known in enumerate(keys, 1):
-        if any(hmac.compare_digest(each, known.encode()) for each in given):
-            return number
+    for sent in (key * (scheme.lower() == "bearer"), headers.get("x-api-key", "")):
+        digest = hash_of(sent.strip().encode("latin-1"))
+        if found := next((keys[digest] for keys in known if digest in keys), None):
+            return found
     raise RequestError(
-        f"The API key is missing or wrong. Send one of the server's {variable} as "
+        f"The API key is missing or wrong. Send one of the server's {what} as "
         "`Authorization: Bearer KEY`.",
         status=401,
         code="invalid_api_key",

@@ -15,5 +15,11 @@ def with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
         allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_origins],
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
-        expose_headers=["Retry-After", "X-Request-ID", "X-Should-Retry"],
+        expose_headers=[
+            "Retry-After",
+            "X-Request-ID",
+            "X-Should-Retry",
+            "X-Okazu-Version",
+            "X-Okazu-Answer",
+        ],
     )

@@ -62,26 +62,29 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.get("okazu", {})["sequences"] = self._sequences
+        sequences = self._sequences
+        names = {"x-okazu-version": sequences.route.version, "x-okazu-answer": sequences.id}
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
         try:
             first = await anext(self._parts)
             if self._kind in (EVENTS, LINES):
                 with suppress(TimeoutError):  # To return mid-body closes the connection.
-                    await self._send_stream(first, send)
+                    await self._send_stream(first, names, send)
             else:
-                await Response(first, media_type=self._kind)(scope, receive, send)
+                await Response(first, headers=names, media_type=self._kind)(scope, receive, send)
         except RequestError as error:
             await error_response(error)(scope, receive, send)
         finally:
             watcher.cancel()
             self._sequences.cancel()
 
-    async def _send_stream(self, first: bytes, send: Send) -> None:
+    async def _send_stream(self, first: bytes, names: dict[str, str], send: Send) -> None:
         async def put(part: bytes, more: bool = True) -> None:
             async with asyncio.timeout(SLOW_CLIENT_SECONDS):
                 await send({"type": "http.response.body", "body": part, "more_body": more})
 
         headers = [(b"content-type", f"{self._kind}; charset=utf-8".encode()), *_STREAM_HEADERS]
+        headers += [(name.encode(), value.encode()) for name, value in names.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await put(first)
         try:

@@ -3,24 +3,22 @@
 A folder, not an archive: a node that has the base already fetches only the new adapters.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import bentoml
-import fsspec
 
 from okazu.bundle.payload import source_folder
 from okazu.engines.installs.folders import filled
 from okazu.errors import OkazuError
 from okazu.progress import step
+from okazu.settings import storage_url
 from okazu.store.contents import CONTENTS_FILE, Contents
 from okazu.store.digests import digest_of, file_digest
 from okazu.store.entries import Store
 from okazu.store.lock import LOCK_FILE
+from okazu.store.shared import opened
 
 _DOCUMENTS = (LOCK_FILE, CONTENTS_FILE)
 _WHOLE = ".exported"
@@ -36,8 +34,7 @@ class Export:
 
 def export_of(bento: bentoml.Bento, storage: str) -> Export:
     digest = _digest(source_folder(bento))
-    storage = storage.removeprefix("file://")  # It too may be relative.
-    root = storage.rstrip("/") if "://" in storage else Path(storage).expanduser().absolute()
+    root = storage_url(storage)
     return Export(f"{root}/{bento.tag.name}-{bento.tag.version}-{digest[:8]}", digest)
 
 
@@ -52,7 +49,7 @@ def upload(bento: bentoml.Bento, export: Export) -> None:
         for file in folder.rglob("*")
         if file.is_file()
     ]
-    with _opened(export.url, "Give a --storage that you can write to.") as (storage, root):
+    with opened(export.url, "Give a --storage that you can write to.") as (storage, root):
         if storage.exists(f"{root}/{_WHOLE}"):
             return
         contents.check(store)
@@ -68,14 +65,14 @@ def download(export: Export, store: Store) -> Path:
     fix = "Give a --storage that every node can read."
 
     def get_documents(folder: Path) -> None:
-        with _opened(export.url, fix) as (storage, root):
+        with opened(export.url, fix) as (storage, root):
             for name in _DOCUMENTS:
                 storage.get_file(f"{root}/src/{name}", str(folder / name))
         if _digest(folder) != export.digest:
             raise OkazuError(f"{export.url} is not the Bento that was deployed. {_AGAIN}")
 
     def get_entry(tag: str, folder: Path) -> None:
-        with _opened(export.url, fix) as (storage, root):
+        with opened(export.url, fix) as (storage, root):
             place = f"/models/{tag.replace(':', '/')}/"
             for name in storage.find(root + place, maxdepth=2):
                 (file := folder / name.rpartition(place)[2]).parent.mkdir(exist_ok=True)
@@ -91,17 +88,3 @@ def download(export: Export, store: Store) -> Path:
 
 def _digest(folder: Path) -> str:
     return digest_of([file_digest(folder / name) for name in _DOCUMENTS])
-
-
-@contextmanager
-def _opened(url: str, fix: str) -> Iterator[tuple[Any, str]]:
-    is_local = "://" not in url or url.startswith("file://")
-    try:
-        if is_local:
-            yield fsspec.filesystem("file", auto_mkdir=True), url.removeprefix("file://")
-        else:
-            yield fsspec.url_to_fs(url)
-    except OkazuError:
-        raise
-    except Exception as error:  # Each kind of storage has errors of its own.
-        raise OkazuError(f"{url}: {str(error).rstrip('.')}. {fix}") from None

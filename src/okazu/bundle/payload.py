@@ -10,9 +10,11 @@ import bentoml
 from okazu.bundle.sizing import gpu_type, needs_of
 from okazu.errors import OkazuError
 from okazu.runner.plan import served_model
+from okazu.store.captures import is_captured
 from okazu.store.contents import CONTENTS_FILE, Contents, check_digests, fingerprint
 from okazu.store.digests import digest_of
 from okazu.store.entries import Store
+from okazu.store.keys import MARK
 from okazu.store.lock import LOCK_FILE, Lock, LockedModel
 
 _PACKAGE = Path(__file__).parents[1]
@@ -50,6 +52,7 @@ class Payload:
     def write(self, source: Path) -> None:
         """No index carries okazu, so it travels beside service.py, where Python looks first."""
         source.mkdir(exist_ok=True)
+        _drop_secrets(source)
         for name, text in (
             (LOCK_FILE, Lock(models=self.models).text()),
             (CONTENTS_FILE, self.contents.text()),
@@ -58,6 +61,15 @@ class Payload:
             (source / name).write_text(text, "utf-8")
         left_out = shutil.ignore_patterns("__pycache__", "_starter")
         shutil.copytree(_PACKAGE, source / "okazu", ignore=left_out, dirs_exist_ok=True)
+
+
+def _drop_secrets(source: Path) -> None:
+    """A wide `include` in bentofile.yaml would take the named keys and captured requests along."""
+    for file in filter(Path.is_file, list(source.rglob("*"))):
+        with file.open("rb") as opened:
+            start = opened.read(100)
+        if (start.startswith(b"{") and MARK in start) or is_captured(file):
+            file.unlink()
 
 
 def source_folder(bento: bentoml.Bento) -> Path:

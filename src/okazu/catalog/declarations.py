@@ -33,6 +33,15 @@ def checked_name(name: str) -> str:
     return name.lower()
 
 
+def split_version(name: str) -> tuple[str, int | None]:
+    """`router@2` as its name and its number."""
+    bare, at, number = name.lower().partition("@")
+    number = number.removeprefix("v")
+    if at and not (number.isascii() and number.isdigit() and len(number) < 10):
+        raise OkazuError(f"{name[:100]} has no number after its @. Write it as {bare[:60]}@2.")
+    return bare, int(number) if at else None
+
+
 def name_from(text: str) -> str:
     return re.sub(r"[^-._a-z0-9]+", "-", text.lower())[:56].strip("-._") or "model"
 

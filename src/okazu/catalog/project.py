@@ -1,7 +1,7 @@
 """A project's declarations, with the references between them resolved."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ from okazu.catalog.declarations import (
     EngineOptions,
     ModelDeclaration,
     checked_name,
+    split_version,
     template_text,
 )
 from okazu.catalog.sources import HubSource, Source, parse_source
@@ -36,6 +37,8 @@ class Adapter:
     chat_template: str | None
     behaviour: Behaviour
     """Its own, to be laid over its model's."""
+    version: int | None = None
+    """Where a command or a merge has named one, as in `router@2`."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +94,17 @@ class Catalog:
         return (self.folder / file.parent / spelt).resolve()
 
     def get(self, name: str) -> Model | Adapter:
-        if found := self.models.get(name.lower()) or self.adapters.get(name.lower()):
+        if found := self.models.get(name.lower()) or self.adapter(name):
             return found
+        if (name := name.partition("@")[0]).lower() in self.models:
+            raise OkazuError(f"{name} is a model, and only adapters have versions. Remove the @.")
         known = [*self.models, *self.adapters]
         raise OkazuError(f"Nothing named {name} is declared. {did_you_mean(name, known)}")
+
+    def adapter(self, name: str) -> Adapter | None:
+        """The one of this name, such as `router` or `router@2`."""
+        found = self.adapters.get(name.lower().partition("@")[0])
+        return replace(found, version=split_version(name)[1]) if found and "@" in name else found
 
     def adapters_of(self, model: Model) -> list[Adapter]:
         return [adapter for adapter in self.adapters.values() if adapter.root == model.root]
@@ -182,7 +192,7 @@ class Catalog:
                 del inherited["chat_template"]  # The merge writes the right one into its files.
             values = inherited | values
         behaviour = Behaviour.of(declared, (folder, self.folder))
-        if declared.merge and (adapter := self.adapters.get(declared.merge.lower())):
+        if declared.merge and (adapter := self.adapter(declared.merge)):
             behaviour = behaviour.over(adapter.behaviour)
         behaviour = behaviour.over(base.behaviour) if base else behaviour
         start = (name, file, declared, EngineOptions(**values), behaviour)
@@ -203,7 +213,7 @@ class Catalog:
                 f"an adapter cannot be merged into a variant. Instead, set base to {base.root}, "
                 "and set quantize to make the result smaller."
             )
-        adapter = self.adapters.get((declared.merge or "").lower())
+        adapter = self.adapter(declared.merge or "")
         if not adapter:
             own = AdapterDeclaration(
                 base=base.name, source=declared.merge, revision=declared.revision
@@ -242,7 +252,8 @@ def declaration_files(folder: Path) -> dict[str, Path]:
 def _bases_first(declared: Mapping[str, Declaration], files: Mapping[str, Path]) -> list[str]:
     """Each name after those that it is built on. One whose base is unknown comes last."""
     needs = {
-        name: declared.keys() & {each.base or "", str(getattr(each, "merge", "") or "").lower()}
+        name: declared.keys()
+        & {each.base or "", str(getattr(each, "merge", "") or "").lower().partition("@")[0]}
         for name, each in declared.items()
     }
     order = TopologicalSorter(needs)

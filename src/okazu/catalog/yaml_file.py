@@ -1,5 +1,6 @@
 """Read one YAML file into a declaration, or say what is wrong with it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,8 +32,38 @@ class _Loader(yaml.BaseLoader):
 def read_declaration(path: Path, kind: type[Declared]) -> Declared:
     if path.stat().st_size > MAX_BYTES:
         raise OkazuError("it is over 1 MB, too large for a declaration. Move it to another folder.")
+    return parse_declaration(path.read_bytes(), kind)
+
+
+def with_keys(content: bytes, changes: Mapping[str, object]) -> str:
+    """A declaration's text with these top-level keys set, or with None, removed."""
+    reader = yaml.reader.Reader(content)  # It knows the encodings that YAML allows.
+    text = content.decode(reader.encoding or "utf-8").lstrip("\ufeff").replace("\r\n", "\n")
+    root = next(each for each in yaml.compose_all(text, _Loader) if each.value)
+
+    def written(values: Mapping[str, object]) -> str:
+        given = {key: value for key, value in values.items() if value is not None}
+        return yaml.safe_dump(given, sort_keys=False, allow_unicode=True) if given else ""
+
+    if getattr(root, "flow_style", True) or root.start_mark.column:
+        old = next(filter(None, yaml.load_all(text, _Loader)))
+        return written({key_spelling(key): value for key, value in old.items()} | dict(changes))
+    lines, left = text.rstrip("\n").split("\n"), dict(changes)
+    end = min(root.end_mark.line + bool(root.end_mark.column), len(lines))
+    for key, _ in reversed(root.value):
+        start, name = key.start_mark.line, key_spelling(key.value)
+        while end - 1 > start and lines[end - 1][:1] in ("#", ""):  # They head the next key.
+            end -= 1
+        if name in left:
+            lines[start:end] = written({name: left.pop(name)}).splitlines()
+        end = start
+    lines[end:end] = written(left).splitlines()
+    return "\n".join(lines) + "\n"
+
+
+def parse_declaration(content: bytes, kind: type[Declared]) -> Declared:
     try:
-        documents = [each for each in yaml.load_all(path.read_bytes(), _Loader) if each]
+        documents = [each for each in yaml.load_all(content, _Loader) if each]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise OkazuError(

@@ -8,13 +8,16 @@ from okazu.cli import (
     batch,
     bench,
     doctor,
+    keys,
     live,
     project,
     query,
     reports,
     serve,
     shipping,
+    storage,
     verify,
+    versions,
     weights,
 )
 from okazu.errors import shown_plainly
@@ -34,6 +37,14 @@ class _Commands(click.Group):
     commands=[
         *(project.init, project.add, project.prepare, reports.list_, reports.show, project.remove),
         *(weights.train, weights.merge, verify.verify, weights.export),
+        *(
+            versions.history,
+            versions.compare,
+            versions.promote,
+            versions.rollback,
+            versions.dataset,
+        ),
+        *(storage.push, storage.pull, storage.prune, keys.keys, keys.usage),
         *(serve.serve, query.query, query.chat, batch.batch, live.live),
         *(shipping.build, shipping.containerize, shipping.deploy, bench.bench, doctor.doctor),
     ],

@@ -41,6 +41,10 @@ class Client:
         with self._request(method, route, content) as reply:
             return json.loads(reply.read())
 
+    def text(self, route: str) -> str:
+        with self._request("GET", route, None) as reply:
+            return reply.read().decode()
+
     def stream(self, body: dict[str, Any]) -> Iterator[str]:
         with self._request("POST", _route(body), json.dumps(body | {"stream": True})) as reply:
             parser, done = EventParser(), False

@@ -13,6 +13,7 @@ from okazu.catalog.project import Catalog, project_folder
 from okazu.errors import OkazuError
 from okazu.registry import ENGINE_MODULES
 
+LOCAL_URL = "http://127.0.0.1:3000"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -62,10 +63,21 @@ chart_option = click.option(
 )
 url_option = click.option(
     "--url",
-    default="http://127.0.0.1:3000",
+    default=LOCAL_URL,
     envvar="OKAZU_URL",
     show_default=True,
     show_envvar=True,
+)
+examples_option = click.option(
+    "--examples",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A file of prompts with their right answers, to check an adapter on.",
+)
+server_option = click.option(
+    "--url",
+    envvar="OKAZU_URL",
+    show_envvar=True,
+    help="A running server to change too. It needs that server's OKAZU_ADMIN_KEY.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -7,7 +7,14 @@ from typing import Any
 
 import click
 
-from okazu.cli.options import engine_option, existing_catalog, this_catalog
+from okazu.cli.options import (
+    engine_option,
+    examples_option,
+    existing_catalog,
+    this_catalog,
+    this_project,
+)
+from okazu.cli.versions import next_steps
 from okazu.errors import OkazuError
 from okazu.progress import size_text
 from okazu.registry import GGUF_TYPES, QUANTIZER_OF
@@ -49,6 +56,8 @@ def init(folder: Path, empty: bool) -> None:
     help="A file of sample text or records, for GPTQ and W8A8.",
 )
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
+@examples_option
+@click.option("--update", is_flag=True, help="Make SOURCE the next version of the adapter --name.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the model run its own code.")
 @engine_option
 def add(source: str, **declared: Any) -> None:
@@ -59,7 +68,10 @@ def add(source: str, **declared: Any) -> None:
     from okazu.project.add import add_source
 
     file = add_source(existing_catalog(), source, load_settings(), **declared)
-    click.echo(f"Wrote {file}. Serve it with: okazu serve {file.stem}")
+    if declared["update"]:
+        click.echo(f"Wrote {file}. {next_steps(this_project(), file.stem.lower())}")
+    else:
+        click.echo(f"Wrote {file}. Serve it with: okazu serve {file.stem}")
 
 
 @click.command()
@@ -68,12 +80,15 @@ def add(source: str, **declared: Any) -> None:
 def prepare(names: tuple[str, ...]) -> None:
     """Download, convert, quantize or train what the declarations need.
 
-    With no NAME, it prepares all of them. It skips what is in the store already.
+    With no NAME, it prepares all of them. It skips what is in the store already, and makes
+    again what was altered there.
     """
     from okazu.prepare import pipeline
 
     catalog = this_catalog()
-    lock = pipeline.prepare(catalog, catalog.select(names or list(catalog.models)), load_settings())
+    lock = pipeline.prepare(
+        catalog, catalog.select(names or list(catalog.models)), load_settings(), mending=True
+    )
     for name, model in lock.models.items():
         click.echo(f"{name} is prepared for {model.engine}, with {len(model.adapters)} adapter(s).")
 

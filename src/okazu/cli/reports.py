@@ -76,6 +76,8 @@ def _summary(item: "Item") -> dict[str, object]:
         "engine": item.engine,
         "size": item.entries[0].size if item.entries else None,
         "tag": item.entries[0].tag if item.entries else None,
+        "version": item.history and item.history.served,
+        "out_of_date": item.is_outdated,
         "evidence": [evidence_json(found) for found in item.evidence],
     }
 
@@ -86,6 +88,12 @@ def _row(item: "Item") -> tuple[str, ...]:
         return name, item.kind, "", "", "", "(not prepared)"
     size = size_text(item.entries[0].size)
     evidence = "; ".join(map(_brief, item.evidence)) or "(not verified)"
+    if item.history and len(item.history.versions) > 1:
+        name += f"@{item.history.served}"
+        if item.history.served != item.history.newest:
+            evidence += f"; the newest version is {item.history.newest}"
+    if item.is_outdated:
+        evidence += "; out of date: its data or declaration has changed"
     return name, item.kind, item.weights or "", size, item.engine or "", evidence
 
 

@@ -20,6 +20,7 @@ from okazu.settings import load_settings
 if TYPE_CHECKING:
     from okazu.store.evidence import Found
 
+_SHOWN_FAILURES = 10
 _VERDICTS = {True: "ok", False: "FAILED", None: "unknown"}
 
 
@@ -56,17 +57,20 @@ def verify(names: tuple[str, ...], chart: Path | None, as_json: bool) -> None:
 def evidence_json(found: "Found") -> dict[str, object]:
     evidence = found.evidence
     head = {"name": evidence.name, "passed": evidence.passed, "as_served": found.as_served}
+    head["out_of_date"] = found.is_outdated
     return head | {"tag": found.tag} | evidence.model_dump(exclude={"format_version"})
 
 
 def verdict(found: "Found") -> str:
     elsewhere = "" if found.as_served else f" on {found.evidence.engine}, not as now served"
-    return ("passed" if found.evidence.passed else "FAILED") + elsewhere
+    earlier = ", before its checks changed" * found.is_outdated
+    return ("passed" if found.evidence.passed else "FAILED") + elsewhere + earlier
 
 
 def print_evidence(found: "Found") -> None:
     evidence, figures = found.evidence, found.evidence.figures
-    click.echo(f"\n{evidence.name}: {verdict(found)} ({evidence.engine_version})")
+    version = f"@{evidence.version}" if (evidence.version or 1) > 1 else ""
+    click.echo(f"\n{evidence.name}{version}: {verdict(found)} ({evidence.engine_version})")
     rows = [(check.name, _VERDICTS[check.passed], check.finding) for check in evidence.checks]
     if "perplexity" in figures:
         finding = f"{figures['perplexity']:.2f} on {figures['tokens']:.0f} tokens"
@@ -76,11 +80,17 @@ def print_evidence(found: "Found") -> None:
         rows += [("perplexity", "", finding), ("size, speed", "", cost)]
     print_table(("", *row) for row in rows)
     for sample in evidence.samples:
-        click.echo(f"  > {_line(sample.prompt)}")
-        print_table(("  ", who, _line(text)) for who, text in sample.answers.items())
+        click.echo(f"  > {one_line(sample.prompt)}")
+        print_table(("  ", who, one_line(text)) for who, text in sample.answers.items())
+    if failures := evidence.failures:
+        more = " `--json` has them all." * (len(failures) > _SHOWN_FAILURES)
+        click.echo(f"  It got {len(failures)} example(s) wrong.{more}")
+        for sample in failures[:_SHOWN_FAILURES]:
+            click.echo(f"  x {one_line(sample.prompt)}")
+            print_table(("  ", who, one_line(text)) for who, text in sample.answers.items())
 
 
-def _line(text: str) -> str:
+def one_line(text: str) -> str:
     """A model's text stays on its line, and sends the terminal no commands."""
     printable = "".join(each if each.isprintable() else " " for each in text)
     return " ".join(textwrap.wrap(printable, 100, max_lines=1, placeholder=" ..."))

@@ -4,8 +4,16 @@ from pathlib import Path
 
 import click
 
-from okazu.cli.options import engine_option, existing_catalog, this_catalog
-from okazu.progress import size_text
+from okazu.cli.options import (
+    engine_option,
+    examples_option,
+    existing_catalog,
+    this_catalog,
+    this_project,
+)
+from okazu.cli.versions import next_steps
+from okazu.errors import OkazuError
+from okazu.progress import size_text, warn
 from okazu.settings import load_settings
 
 
@@ -28,18 +36,25 @@ from okazu.settings import load_settings
     default=None,
     help="Load the base in 4 bits while training, to save memory.",
 )
+@examples_option
 @engine_option
-def train(data: str, name: str | None, base: str | None, **options: object) -> None:
+def train(
+    data: str, name: str | None, base: str | None, examples: Path | None, **options: object
+) -> None:
     """Train a LoRA adapter, and declare it.
 
     DATA is a JSONL, JSON, CSV, Parquet or Excel file of records, the id of a data set on the Hub,
-    or the name of an adapter that declares `train`. After an interruption, run it again to resume.
+    or the name of an adapter that declares `train`. Under a name that exists, it makes the next
+    version. After an interruption, run it again to resume.
     """
     from okazu.project import derive
     from okazu.project.inventory import item_named
+    from okazu.store.history import History
+    from okazu.verify.comparison import held_out_rates
 
-    name = derive.train(existing_catalog(), data, load_settings(), name, base, options)
-    item = item_named(this_catalog(), name, load_settings())
+    name = derive.train(existing_catalog(), data, load_settings(), name, base, options, examples)
+    number = History.of(this_project(), name).newest
+    item = item_named(this_catalog(), f"{name}@{number}" if number else name, load_settings())
     for facts in (entry.adapter.training for entry in item.entries[:1]):
         assert facts
         click.echo(f"{name}: {facts.steps} steps on {facts.records - facts.held_out} records.")
@@ -48,7 +63,16 @@ def train(data: str, name: str | None, base: str | None, **options: object) -> N
                 f"Loss on {facts.held_out} held-out records: {facts.held_out_loss:.3f}, against "
                 f"{facts.base_held_out_loss:.3f} for the base."
             )
-    click.echo(f"It is declared in {item.declaration.file}. Next: okazu verify {name}")
+    try:
+        count, rates = held_out_rates(this_catalog(), name, load_settings())
+        if rates:
+            shown = ", ".join(f"{rate:.0%} for {who}" for who, rate in rates.items())
+            click.echo(f"Right answers on {count} held-out records: {shown}.")
+        if len(rates) > 2:
+            click.echo("The earlier version may have been trained on some of those records.")
+    except OkazuError as error:
+        warn(f"it is trained, but could not be tried on the held-out records: {error}")
+    click.echo(f"It is declared in {item.declaration.file}. {next_steps(this_project(), name)}")
 
 
 @click.command()

@@ -26,7 +26,8 @@ from okazu.store.archives import pack
 
 
 class Admin:
-    def __init__(self, replicas: Any, release: str) -> None:
+    def __init__(self, replicas: Any, release: str, *, has_storage: bool) -> None:
+        self._has_storage = has_storage
         self.journal = Journal(release, secrets.token_hex(8))
         self._replicas, self._changing = replicas, asyncio.Lock()
         self._changes: dict[tuple[str, str], Change] = {}
@@ -45,15 +46,15 @@ class Admin:
         return JSONResponse({"tag": entry.tag}, 201)
 
     async def change(self, request: Request) -> Response:
-        body, upload = bytes(await read_bytes(request)), None
+        body, tags = bytes(await read_bytes(request)), []
         if request.method == "PUT":
-            wanted = parsed(body, AdapterRequest)
-            if wanted.tag not in self._uploads:
+            tags = parsed(body, AdapterRequest).tags
+            if not self._uploads.keys() >= set(tags):
                 message = "Each node has a store of its own. Upload it to /admin/entries first."
                 raise RequestError(message, status=404, code="entry_not_found", param="tag")
-            upload = self._uploads[wanted.tag][0]
+        uploads = tuple(self._uploads[tag][0] for tag in tags)
         call = Call(request.method, request.scope["path"], request.scope["query_string"], body)
-        change = Change(0, request.path_params["name"][:100].lower(), call, upload)
+        change = Change(0, request.path_params["name"][:100].lower(), call, uploads)
         # The client may leave, but a change that one replica has made must reach them all.
         return await asyncio.shield(self._roll_out(change))
 
@@ -65,7 +66,7 @@ class Admin:
                 response: Response = await self._replicas.attempt.remote(change, self.journal)
             except (RayError, RayServeException):
                 raise replica_lost() from None
-            if response.status_code != 200:
+            if response.status_code != 200 or self._has_storage:  # The others follow that.
                 return response
             models = from_json(bytes(response.body))["models"]
             self._changes |= {(change.name, model): change for model in models}

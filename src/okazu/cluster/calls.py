@@ -8,6 +8,8 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message
 
+from okazu.runner.callers import CALLER, Caller
+
 _PROMPT_BATCHES = 4
 """These are never held back: the headers, a chat's role, and the first tokens."""
 
@@ -20,6 +22,7 @@ class Call:
     path: str
     query: bytes = b""
     body: bytes = b""
+    caller: Caller = field(default_factory=Caller)
 
     async def answered(
         self, app: ASGIApp, notes: dict[str, Any], pause: Callable[[], float] = lambda: 0
@@ -43,7 +46,11 @@ class Call:
             sent.append(message)
             changed.set()
 
-        task = asyncio.ensure_future(app(scope, inbox.get, send))
+        async def run() -> None:
+            CALLER.set(self.caller)
+            await app(scope, inbox.get, send)
+
+        task = asyncio.create_task(run())
         task.add_done_callback(lambda _: changed.set())
         batches = 0
         try:

@@ -11,8 +11,8 @@ class Change:
     number: int
     name: str
     call: Call
-    upload: Any = None
-    """The Ray object that holds the adapter's archive."""
+    uploads: tuple[Any, ...] = ()
+    """The Ray objects that hold the archives of its versions."""
 
 
 @dataclass(frozen=True)

@@ -31,14 +31,17 @@ def deploy(spec: DeploySpec) -> str:
                 "for more nodes. Add them, or lower --replicas."
             )
         http, settings, args = _listening(spec), load_settings(), target.arguments(spec)
-        if not settings.api_key and _has_key(spec.name):
+        if not settings.has_keys and _has_key(spec.name):
             raise OkazuError(
                 f"{spec.name} was deployed with an OKAZU_API_KEY, and this would open it to "
                 "everyone. Set the key again, or run `serve shutdown` first."
             )
         keys = {"api_key": settings.api_key, "admin_key": settings.admin_key}
         args["settings"] |= {name: value for name, value in keys.items() if value}
-        if not settings.api_key and not _is_loopback(http.host):
+        args["settings"] |= settings.model_dump(
+            mode="json", include={"keys_file", "storage", "capture"}, exclude_none=True
+        )
+        if not settings.has_keys and not _is_loopback(http.host):
             warn("unless the head node has an OKAZU_API_KEY, anyone can use the model. Set one.")
         surge = spec.spare_gpu or _can_surge(spec, wanted, room)
         application = assembled(args, target.deployments(spec, surge=surge))

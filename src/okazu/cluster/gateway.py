@@ -23,6 +23,7 @@ from okazu.cluster.calls import Call
 from okazu.cluster.metrics import cluster_metrics
 from okazu.cluster.relay import Relay
 from okazu.generation import RequestError
+from okazu.runner.callers import CALLER
 from okazu.service.logs import log_to_stderr
 from okazu.settings import load_settings
 
@@ -35,7 +36,7 @@ class Gateway:
         self._settings, self._replicas = load_settings(**given), replicas
         log_to_stderr(self._settings)
         self._relay = Relay(replicas, self._settings.queue_timeout)
-        self._admin = Admin(replicas, release)
+        self._admin = Admin(replicas, release, has_storage=bool(self._settings.storage))
         self._checking: asyncio.Future[bool] | None = None
         routes = [
             *(Route(path, self._live) for path in ("/livez", "/healthz")),
@@ -47,7 +48,7 @@ class Gateway:
                 Route("/admin/entries", self._admin.upload, methods=["POST"]),
                 Route("/admin/adapters/{name}", self._admin.change, methods=["PUT", "DELETE"]),
             ]
-        self._routes, self._was_given_key = routes, "api_key" in given
+        self._routes, self._was_given_key = routes, bool(given.keys() & {"api_key", "keys_file"})
 
     async def was_given_key(self) -> bool:
         return self._was_given_key
@@ -73,7 +74,7 @@ class Gateway:
                 await (await no_such_route(request, LookupError()))(scope, receive, send)
                 return
             body = bytes(await read_bytes(request))
-            call = Call(request.method, scope["path"], scope["query_string"], body)
+            call = Call(request.method, scope["path"], scope["query_string"], body, CALLER.get())
             await self._relay(call, self._admin.journal, scope, send)
         except RequestError as error:
             await error_response(error)(scope, receive, send)

@@ -101,7 +101,7 @@ class Replica:
             return refusal
         async with self._changing:
             response = await self._apply(change)
-            if response.status_code == 200:
+            if response.status_code == 200 and not self._runner.follower:
                 self._gateway, self._applied = journal.gateway, change.number
             return response
 
@@ -129,8 +129,10 @@ class Replica:
                     self._gateway, self._applied = journal.gateway, change.number
 
     async def _apply(self, change: Change) -> Response:
-        if change.upload:
-            await Call("POST", "/admin/entries", body=await change.upload).response(self._app)
+        for upload in change.uploads:
+            response = await Call("POST", "/admin/entries", body=await upload).response(self._app)
+            if response.status_code != 201:
+                return response
         return await change.call.response(self._app)
 
 

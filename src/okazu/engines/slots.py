@@ -17,6 +17,8 @@ class Slots:
         self._count = count
         self._free: dict[int, tuple[object, bytes]] = dict.fromkeys(range(count), (None, b""))
         """The adapter and prompt that each has cached, the least lately used first."""
+        self.tenants: dict[int, str] = {}
+        """Whose prompt each has cached."""
 
     @contextmanager
     def taken(self, adapter: object, prompt: bytes) -> Iterator[int]:

@@ -17,6 +17,7 @@ from okazu.records.files import existing_file
 from okazu.settings import Settings
 from okazu.store.digests import remembered_digest
 from okazu.store.entries import Entry, Store
+from okazu.store.history import History
 from okazu.store.lock import Lock
 
 # Sixteen-bit weights double in float32, and the work on them needs room too.
@@ -32,8 +33,14 @@ class Context:
     store: Store
     jobs: JobRunner
     commits: dict[str, str]
+    lock: Lock
+    """As it was when this run began."""
     elsewhere: bool = False
     """Whether another machine will serve, so that this one's driver and disk do not matter."""
+    is_settled: bool = True
+    """False after a failure that the next start may not have."""
+    histories: dict[str, History] = field(default_factory=dict)
+    """With the versions that this run has found, before they are written."""
     _listings: dict[Source, Listing] = field(default_factory=dict)
     _configs: set[Path] = field(default_factory=set)
     _warned: set[str] = field(default_factory=set)
@@ -85,5 +92,5 @@ def open_context(project: Path, settings: Settings, *, serving: bool = False) ->
     hardware = Hardware.detect()
     target = hardware if serving else hardware.idle()
     with JobRunner(settings, hardware) as jobs:
-        commits = dict(Lock.of(project).commits)
-        yield Context(settings, hardware, target, Store.open(), jobs, commits)
+        lock = Lock.of(project)
+        yield Context(settings, hardware, target, Store.open(), jobs, dict(lock.commits), lock)

@@ -27,8 +27,8 @@ def model_form(name: str, model: Entry, dtype: str, context: Context) -> Entry:
         return model
     weight_type = FLOATS.get(model.model.weight_type if dtype == "auto" else dtype, "f32")
 
-    # A failure is noted too, so that it costs its time once.
-    failure = context.store.scratch / "unconvertible" / f"{model.version}-{VERSION}"
+    # That llama.cpp does not know the model is noted. Any other failure gets another try.
+    failure = context.store.scratch / "unsupported" / f"{model.version}-{VERSION}"
 
     def make(draft: Path) -> Description:
         if failure.exists():
@@ -37,13 +37,17 @@ def model_form(name: str, model: Entry, dtype: str, context: Context) -> Entry:
         if cause := context.jobs.run(
             f"Converting {name} to GGUF",
             "converters.convert_model",
-            fix="Check the free memory, or use the engine transformers.",
+            fix="Check the free memory and disk space, or use the engine transformers.",
             llama=llama_source(context.settings),
             arguments=[model.path, "--outtype", weight_type, "--outfile", draft / "model.gguf"],
         ):
-            failure.parent.mkdir(exist_ok=True)
-            write_atomically(failure, f"llama.cpp cannot convert {name} ({cause})")
-            raise Unconvertible(failure.read_text("utf-8"))
+            message = f"llama.cpp cannot convert {name} ({cause['text']})"
+            if cause["lasting"]:
+                failure.parent.mkdir(exist_ok=True)
+                write_atomically(failure, message)
+            else:
+                context.is_settled = False
+            raise Unconvertible(message)
         changes = {"format": "gguf", "weight_type": weight_type}
         return Description(model=model.model.model_copy(update=changes))
 

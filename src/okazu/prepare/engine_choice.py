@@ -91,8 +91,8 @@ def engine_for(
                 context.warn(f"{said} So {model.name} runs on {engine}, which is slower. {fix}")
     served = []
     for name, each in adapters.items():
-        adapter, (need, cause) = catalog.adapters[name], _adapter_need(each)
-        if not each.merge_only and not (need and ENGINES[engine].lacks([need], hardware)):
+        adapter, (_, cause) = catalog.adapters[name], _adapter_need(each)
+        if can_serve(engine, each, context):
             served.append(name)
         else:
             merges = ", ".join(merge.name for merge in catalog.merges_of(name))
@@ -102,6 +102,11 @@ def engine_for(
                 + (f"It is merged into {merges}." if merges else fix)
             )
     return engine, served
+
+
+def can_serve(engine: EngineName, adapter: AdapterFacts, context: Context) -> bool:
+    need, _ = _adapter_need(adapter)
+    return not adapter.merge_only and not (need and ENGINES[engine].lacks([need], context.target))
 
 
 def _weights_need(model: Model, facts: ModelFacts | None) -> Need:

@@ -13,17 +13,23 @@ from okazu.errors import OkazuError, about
 from okazu.prepare import convert
 from okazu.prepare.cache_layout import cache_layout
 from okazu.prepare.context import Context, open_context
-from okazu.prepare.engine_choice import engine_for, likely_engine
+from okazu.prepare.engine_choice import can_serve, engine_for, likely_engine
 from okazu.prepare.resolve import adapter_of, variant_of, weights_of
+from okazu.prepare.stand_ins import stand_in
 from okazu.prepare.templates import own_template
+from okazu.prepare.versions import as_it_was, history_of, noted, save_histories, stored_version
 from okazu.progress import warn
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry
 from okazu.store.lock import Lock, LockedAdapter, LockedModel, update_lock
 
 
-def prepare(catalog: Catalog, models: Sequence[Model], settings: Settings) -> Lock:
+def prepare(
+    catalog: Catalog, models: Sequence[Model], settings: Settings, *, mending: bool = False
+) -> Lock:
+    """With `mending`, an entry whose files were altered is made again."""
     with open_context(catalog.folder, settings) as context:
+        context.store.mends = mending
         return prepare_with(catalog, models, context)
 
 
@@ -43,6 +49,7 @@ def prepare_with(catalog: Catalog, models: Sequence[Model], context: Context) ->
         for warning in ENGINES[engine].warnings(_install(engine, context), model.options):
             warn(f"{model.file}: {warning}")
     prepared = Lock(models=locked, commits=context.commits)
+    save_histories(catalog, context)
     update_lock(catalog.folder, context.store, prepared, catalog.lock_keys())
     return prepared
 
@@ -53,6 +60,12 @@ def _find_sources(catalog: Catalog, model: Model, context: Context) -> None:
     needed: list[Model | Adapter] = [*owners, *catalog.adapters_of(model)]
     for each in needed + [owner.merged for owner in owners if owner.merged]:
         with about(each.file):
+            if isinstance(each, Adapter) and each.name in catalog.adapters:
+                history = history_of(catalog, each.name, context)
+                for number in history.in_use - {history.newest}:
+                    stored_version(catalog, each.name, number, context)
+            if stand_in(catalog, each, context):
+                continue
             if isinstance(each, Adapter) and each.declared.train:
                 context.digest(Path(str(each.source)))
             else:
@@ -80,7 +93,9 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
                     "system prompt."
                 )
     adapters = {
-        name: _lock_adapter(catalog.adapters[name], entries[name], model, root, engine, context)
+        name: _lock_versions(
+            catalog, catalog.adapters[name], entries[name], model, root, engine, context
+        )
         for name in names
     }
     entry = served = variant_of(model, weights, context)
@@ -90,7 +105,7 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
             served = convert.model_form(model.origin, entry, dtype, context)
     return LockedModel(
         tag=entry.tag,
-        served=served.tag,
+        served=context.store.whole(served).tag,
         root=root.tag,
         engine=engine,
         default=model.declared.default,
@@ -99,6 +114,46 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
         adapters=adapters,
         cache_layout=cache_layout(weights, served, context.store),
     )
+
+
+def _lock_versions(
+    catalog: Catalog,
+    adapter: Adapter,
+    newest: Entry,
+    model: Model,
+    root: Entry,
+    engine: EngineName,
+    context: Context,
+) -> LockedAdapter:
+    """The version that is served, with each other one that the store has and the engine takes."""
+    history, versions = noted(catalog, adapter, newest, context), {}
+    for each in history.versions:
+        declared, entry = adapter, newest
+        if each.number != history.newest:
+            declared = as_it_was(adapter, each)
+            if each.number not in history.in_use and not context.store.is_sound(each.tag):
+                continue
+            with about(adapter.file):
+                entry = stored_version(catalog, adapter.name, each.number, context)
+            if entry.manifest.root != root.manifest.root or not can_serve(
+                engine, entry.adapter, context
+            ):
+                if each.number in history.in_use:
+                    raise OkazuError(
+                        f"{adapter.name}@{each.number} is promoted, but was made for other weights "
+                        f"of {model.root}, or for another engine. "
+                        f"Run `okazu promote {adapter.name}`."
+                    )
+                continue
+        locked = _lock_adapter(declared, entry, model, root, engine, context)
+        share = (
+            history.canary.share
+            if history.canary and history.canary.number == each.number
+            else None
+        )
+        versions[each.number] = locked.model_copy(update={"number": each.number, "share": share})
+    served = versions.pop(history.served)
+    return served.model_copy(update={"others": tuple(versions.values()) or None})
 
 
 def _lock_adapter(

@@ -7,8 +7,10 @@ from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
 from okazu.prepare.importing import import_adapter, import_model
 from okazu.prepare.merging import merge
+from okazu.prepare.stand_ins import stand_in
 from okazu.prepare.templates import own_template
 from okazu.prepare.training import train
+from okazu.prepare.versions import stored_version
 from okazu.registry import GGUF_TYPES, QUANTIZER_OF, Loaded
 from okazu.store.entries import Entry
 
@@ -27,7 +29,9 @@ def weights_of(catalog: Catalog, name: str, context: Context) -> Entry:
         with about(model.file):
             return merge(model, base, adapter, template, context)
     with about(model.file):
-        return import_model(model, context, base and weights_of(catalog, model.root, context))
+        return stand_in(catalog, model, context) or import_model(
+            model, context, base and weights_of(catalog, model.root, context)
+        )
 
 
 def variant_of(model: Model, weights: Entry, context: Context) -> Entry:
@@ -60,6 +64,11 @@ def adapter_of(catalog: Catalog, adapter: Adapter, context: Context) -> Entry:
                 f"its base, {base.name}, is a model to {root.model.task} with, and takes no "
                 "adapters. Merge it with sentence-transformers, and add the result as a model."
             )
+        if adapter.version is not None:
+            return stored_version(catalog, adapter.name, adapter.version, context)
+        entry = stand_in(catalog, adapter, context)
+        if entry and entry.manifest.root == root.manifest.root:
+            return entry
         if adapter.declared.train:
             return train(adapter, adapter.declared.train, base, root, context, is_merged=is_merged)
         return import_adapter(adapter, base, root, context, is_merged=is_merged)

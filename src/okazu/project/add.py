@@ -9,15 +9,16 @@ from pathlib import Path
 import yaml
 
 from okazu.catalog.declarations import AdapterDeclaration, ModelDeclaration, checked_name, name_from
-from okazu.catalog.project import Catalog, Declaration
+from okazu.catalog.project import Adapter, Catalog, Declaration
 from okazu.catalog.sources import HubSource, Source, is_gguf, parse_source
-from okazu.catalog.yaml_file import validated
-from okazu.errors import OkazuError, about
+from okazu.catalog.yaml_file import parse_declaration, validated, with_keys
+from okazu.errors import OkazuError, about, did_you_mean
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import prepare_with
 from okazu.prepare.sources.gguf_file import GgufFile
 from okazu.prepare.sources.listing import Listing, adapter_files, has_adapter, is_peft
 from okazu.progress import note
+from okazu.records.files import existing_file
 from okazu.settings import Settings
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Store
@@ -35,9 +36,17 @@ def add_source(
     revision: str | None = None,
     calibration: Path | None = None,
     trust_remote_code: bool = False,
+    examples: Path | None = None,
+    update: bool = False,
 ) -> Path:
     """Decide what the source is, have `prepare` make it, and return its new declaration."""
     values: dict[str, object] = {"revision": revision, "quantize": quantize}
+    old = None
+    if update:
+        if not name or not (old := catalog.adapters.get(name.lower())):
+            known = did_you_mean(name or "", catalog.adapters)
+            raise OkazuError(f"--update needs --name, with a declared adapter's name. {known}")
+        base = base or old.declared.base
     if calibration:
         values["calibration"] = spelling(calibration.resolve(), catalog.folder, "models")
     with open_context(catalog.folder, settings) as context:
@@ -61,6 +70,11 @@ def add_source(
             values["default"] = not catalog.models
         values["trust_remote_code"] = trust_remote_code
         name = name or name_from(f"{stem}-{quantize}" if quantize else stem)
+        if kind == "models" and (update or examples):
+            raise OkazuError(f"{text} is a model. --update and --examples are for adapters.")
+        values |= examples_section(catalog, examples, old)
+        if old:
+            return redeclare(catalog, old, values | {"train": None}, context)
         return declare(catalog, kind, name, values, context)
 
 
@@ -90,7 +104,8 @@ def declare(
     """Prepare, then write the file in the folder `kind`. A failure leaves the project as it was."""
     name, values = checked_name(name), {key: value for key, value in values.items() if value}
     if name in catalog.lock_keys():
-        raise OkazuError(f"{catalog.get(name).file} already exists. Choose another --name.")
+        more = ", or give --update for its next version" * (name in catalog.adapters)
+        raise OkazuError(f"{catalog.get(name).file} already exists. Choose another --name{more}.")
     file = Path(kind, f"{name}.yaml")
     declared: Declaration
     if kind == "models":
@@ -98,15 +113,47 @@ def declare(
     else:
         declared = validated(values, AdapterDeclaration)
     (catalog.folder / kind).mkdir(exist_ok=True)
-    catalog = catalog.with_declaration(name, file, declared)
-    names = [name]
-    if name in catalog.adapters:
-        locked, root = Lock.of(catalog.folder).models, catalog.adapters[name].root
-        names += [m.name for m in catalog.models.values() if m.root == root and m.name in locked]
-    prepare_with(catalog, catalog.select(names), context)
+    prepare_named(catalog.with_declaration(name, file, declared), name, context)
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
     write_atomically(catalog.folder / file, text)
     return file
+
+
+def redeclare(
+    catalog: Catalog, adapter: Adapter, values: Mapping[str, object], context: Context
+) -> Path:
+    """Prepare, then change these keys in its file. Its other lines and its comments stay."""
+    before = adapter.declared.model_dump(mode="json", exclude_unset=True)
+    changes = {k: v or None for k, v in values.items() if (v or None) != before.get(k)}
+    path = catalog.folder / adapter.file
+    text = with_keys(path.read_bytes(), changes)
+    declared = parse_declaration(text.encode(), AdapterDeclaration)
+    prepare_named(
+        catalog.with_declaration(adapter.name, adapter.file, declared), adapter.name, context
+    )
+    if changes:
+        write_atomically(path, text)
+    return adapter.file
+
+
+def prepare_named(catalog: Catalog, name: str, context: Context) -> Lock:
+    """For an adapter, that is its base and each of that base's prepared variants."""
+    models = catalog.select([name])
+    if adapter := catalog.adapters.get(name):
+        locked = Lock.of(catalog.folder).models
+        lineage = [
+            m for m in catalog.models.values() if m.root == adapter.root and m.name in locked
+        ]
+        models = lineage or models
+    return prepare_with(catalog, models, context)
+
+
+def examples_section(catalog: Catalog, file: Path | None, old: Adapter | None) -> dict[str, object]:
+    if not file:
+        return {}
+    kept = old.declared.verify.model_dump(exclude_unset=True) if old else {}
+    path = existing_file(file.expanduser().resolve())
+    return {"verify": kept | {"examples": spelling(path, catalog.folder, "adapters")}}
 
 
 def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:

@@ -9,12 +9,11 @@ from okazu.catalog.project import Catalog
 from okazu.catalog.sources import HubSource, parse_source
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import open_context
-from okazu.prepare.pipeline import prepare
 from okazu.prepare.sources import datasets
 from okazu.progress import note
-from okazu.project.add import declare, likely_base, spelling
+from okazu.project.add import declare, examples_section, likely_base, redeclare, spelling
 from okazu.records.columns import Columns
-from okazu.records.reading import read_training_records
+from okazu.records.reading import read_records, read_training_records
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES
 from okazu.settings import Settings
 
@@ -26,25 +25,39 @@ def train(
     name: str | None,
     base: str | None,
     options: Mapping[str, object],
+    examples: Path | None = None,
 ) -> str:
-    """`data` is a file of records, a Hub id, or a declared adapter. Return the adapter's name."""
-    options = {key: value for key, value in options.items() if value is not None}
-    if adapter := catalog.adapters.get(data.lower()):
-        if not adapter.declared.train:
-            raise OkazuError(f"{adapter.file} has a source, not train. Give a file of records.")
-        if name or base or options:
-            raise OkazuError(
-                f"{adapter.name} is declared already. Set its options in {adapter.file}."
-            )
-        prepare(catalog, catalog.select([adapter.name]), settings)
-        return adapter.name
-    file = _data_file(data, catalog.folder)
-    prompt, answer = (str(options.get(f"{key}_column", "")) or None for key in ("prompt", "answer"))
+    """`data` is a file of records, a Hub id, or a declared adapter. Return the adapter's name.
+
+    Under a name that exists, it makes the next version, with the options that are not given again.
+    """
+    how = {key: value for key, value in options.items() if value is not None}
+    if old := catalog.adapters.get(data.lower()):
+        if not old.declared.train:
+            raise OkazuError(f"{old.file} has a source, not train. Give a file of records.")
+        if name and name.lower() != old.name:
+            raise OkazuError(f"{old.name} is declared already. For a new name, give its data.")
+    else:
+        file = _data_file(data, catalog.folder)
+        how, name = (
+            {"data": spelling(file, catalog.folder, "adapters"), **how},
+            name or name_from(file.stem),
+        )
+        old = catalog.adapters.get(name.lower())
+    if old and old.declared.train:
+        how = old.declared.train.model_dump(mode="json", exclude_unset=True) | how
+    prompt, answer = (str(how.get(f"{key}_column", "")) or None for key in ("prompt", "answer"))
+    file = catalog.path(Path("adapters/any"), str(how["data"]))
     read_training_records(file, Columns(prompt, answer), quiet=True)
-    how = {"data": spelling(file, catalog.folder, "adapters"), **options}
-    values = {"base": base or likely_base(catalog, None), "train": how}
+    if examples:
+        read_records(examples.expanduser(), Columns(prompt, answer, required=False))
+    base = base or (old.declared.base if old else likely_base(catalog, None))
+    values = {"base": base, "train": how, **examples_section(catalog, examples, old)}
     with open_context(catalog.folder, settings) as context:
-        return declare(catalog, "adapters", name or name_from(file.stem), values, context).stem
+        if old:
+            redeclare(catalog, old, values | {"source": None, "revision": None}, context)
+            return old.name
+        return declare(catalog, "adapters", name or "", values, context).stem
 
 
 def _data_file(text: str, project: Path) -> Path:
@@ -76,8 +89,9 @@ def merge(
     source = parse_source(text, None, Path.cwd())
     same = (each for each in catalog.adapters.values() if each.source == source)
     values: dict[str, object]
-    if adapter := catalog.adapters.get(text.lower()) or next(same, None):
-        stem, values = adapter.name, {"base": base or adapter.root, "merge": adapter.name}
+    if adapter := catalog.adapter(text) or next(same, None):
+        stem = adapter.name if adapter.version is None else f"{adapter.name}@{adapter.version}"
+        values = {"base": base or adapter.root, "merge": stem}
     else:
         with open_context(catalog.folder, settings) as context, about(text):
             base = base or likely_base(catalog, context.listing(source))

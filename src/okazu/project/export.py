@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from okazu.catalog.project import Catalog
@@ -12,6 +13,7 @@ from okazu.prepare.resolve import adapter_of, variant_of, weights_of
 from okazu.progress import size_text, step
 from okazu.settings import Settings
 from okazu.store.entries import Entry
+from okazu.store.history import History
 from okazu.store.lock import Lock
 
 
@@ -40,16 +42,20 @@ def export_entry(catalog: Catalog, name: str, folder: Path, settings: Settings) 
 
 
 def _entry(catalog: Catalog, name: str, context: Context) -> Entry:
-    if name in catalog.adapters:
-        return adapter_of(catalog, catalog.adapters[name], context)
+    if adapter := catalog.adapter(name):
+        history = History.of(catalog.folder, adapter.name)
+        if adapter.version is None and history.served != history.newest:
+            adapter = replace(adapter, version=history.served)
+        return adapter_of(catalog, adapter, context)
     if name in catalog.models:
-        return variant_of(catalog.models[name], weights_of(catalog, name, context), context)
+        weights = weights_of(catalog, name, context)
+        return context.store.whole(variant_of(catalog.models[name], weights, context))
     stem, _, version = name.partition(":")
     entries = context.store.versions(stem) if re.fullmatch(r"\w[-.\w]*", stem) else []
     # The store is shared, and keeps old versions. A bare name means this project's own.
     locked = Lock.of(catalog.folder).tags()
     for entry in sorted(entries, key=lambda entry: entry.tag not in locked):
-        if version in ("", "latest", entry.version):
+        if version in ("", "latest", entry.version) and not entry.is_hollow:
             return context.store.get(entry.tag)
     known = did_you_mean(name, [each.name for each in catalog.everything()])
     raise OkazuError(f"Nothing named {name} is declared, or in the store. {known}")

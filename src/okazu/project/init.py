@@ -8,6 +8,18 @@ from okazu.catalog.project import declaration_files
 from okazu.errors import OkazuError
 
 _SERVICE_FILES = ("bentofile.yaml", "service.py")
+_IGNORED = """\
+# Commit the declarations, history/ and okazu.lock. `okazu push` and `pull` carry the weights.
+__pycache__/
+.venv/
+.env
+/bench/
+/deploy/
+keys.json
+.keys.json.lock
+requests-*.jsonl
+feedback-*.jsonl
+"""
 
 
 def write_project(folder: Path, *, examples: bool) -> list[Path]:
@@ -26,4 +38,7 @@ def write_project(folder: Path, *, examples: bool) -> list[Path]:
     for file in missing:
         (folder / file).parent.mkdir(exist_ok=True)
         shutil.copyfile(starter / file, folder / file)
+    if not (folder / ".gitignore").exists():
+        (folder / ".gitignore").write_text(_IGNORED)
+        missing.append(Path(".gitignore"))
     return missing

@@ -9,7 +9,9 @@ import bentoml
 from okazu.catalog.project import Catalog, Model
 from okazu.errors import OkazuError
 from okazu.store.entries import Entry, Store
+from okazu.store.history import History, history_file
 from okazu.store.lock import Lock, update_lock
+from okazu.store.users import served_now
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,17 @@ class Removal:
 
 def plan_removal(catalog: Catalog, name: str) -> Removal:
     target, store = catalog.get(name), Store.open()
+    if "@" in name:
+        raise OkazuError("remove takes a whole adapter. `okazu prune` frees its old versions.")
     if children := catalog.children_of(target.name):
         names = ", ".join(child.name for child in children)
         raise OkazuError(f"{target.name} is the base of {names}. Remove those first.")
-    if merges := [m.name for m in catalog.merges_of(target.name) if m.merged is target]:
+    if merges := [
+        m.name for m in catalog.merges_of(target.name) if m.merged and m.merged.name == target.name
+    ]:
         raise OkazuError(f"{target.name} is merged into {', '.join(merges)}. Remove those first.")
     lock = Lock.of(catalog.folder)
-    own = set()
+    own = {each.tag for each in History.of(catalog.folder, target.name).versions}
     kept = {str(model.tag) for bento in bentoml.list() for model in bento.info.all_models}
     for model_name, model in lock.models.items():
         if model_name == target.name:
@@ -46,6 +52,9 @@ def plan_removal(catalog: Catalog, name: str) -> Removal:
         origin = entry.manifest.origin
         if (origin and origin.source in sources) or entry.manifest.parent in own:
             own.add(entry.tag)
+    if (own - kept) & served_now(store):
+        live = f", or run `okazu live remove {target.name}`" * (not isinstance(target, Model))
+        raise OkazuError(f"A running server is using {target.name}. First stop it{live}.")
     return Removal(target.name, target.file, [e for e in named if e.tag in own - kept])
 
 
@@ -55,4 +64,5 @@ def apply_removal(catalog: Catalog, removal: Removal) -> None:
     for entry in removal.entries:
         with suppress(FileNotFoundError):
             store.delete(entry.tag)
+    history_file(catalog.folder, removal.name).unlink(missing_ok=True)
     (catalog.folder / removal.file).unlink()

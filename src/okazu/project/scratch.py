@@ -18,7 +18,7 @@ def names_sources(project: Path, words: Sequence[str]) -> bool:
     sources = [
         word
         for word in words
-        if word.lower().partition(":")[0] not in declared
+        if word.lower().partition(":")[0].partition("@")[0] not in declared
         and (not declared or "/" in word or Path(word).exists())
     ]
     if sources and len(sources) < len(words):

@@ -1,6 +1,6 @@
 """What goes to another machine: the weights in its engine's form, with their evidence."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +10,15 @@ from okazu.errors import OkazuError
 from okazu.host.gpus import ANY_GPU
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import locked_model
+from okazu.prepare.versions import save_histories
 from okazu.progress import warn
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry, Store, version_of
 from okazu.store.evidence import read_evidence
 from okazu.store.lock import LOCK_FILE, EvidenceLink, Lock, LockedAdapter, LockedModel, update_lock
 from okazu.store.manifest import Description, Kind, Recipe
+from okazu.store.shared import Offer
+from okazu.store.users import register_project
 from okazu.verify.subjects import with_evidence
 
 _STALE_FIX = (
@@ -24,7 +27,7 @@ _STALE_FIX = (
 )
 
 
-class _NoNewWeights(Store):
+class NoNewWeights(Store):
     """It converts for an engine, but stops before an import, a quantizer or training."""
 
     def ensure(
@@ -56,36 +59,51 @@ def shipment(project: Path, settings: Settings) -> dict[str, LockedModel]:
             if not locked:
                 locked = locked_model(catalog, model, aimed)
                 prepared = Lock(models={model.name: locked}, commits=context.commits)
+                save_histories(catalog, aimed)
                 update_lock(project, context.store, prepared, catalog.lock_keys())
-            locked = with_evidence(catalog, model, locked, aimed)
-            links = {f"{model.name}:{key}": each.evidence for key, each in locked.adapters.items()}
+            locked = with_evidence(catalog, model, locked, aimed).pinned(settings.models)
+            adapters = {key: each.with_traffic() for key, each in locked.adapters.items()}
+            links = {
+                k: v for key, each in adapters.items() for k, v in _links(model, key, each).items()
+            }
             _check_evidence({model.name: locked.evidence, **links}, locked.engine, aimed)
-            shipped[model.name] = locked.model_copy(update={"default": False})
+            shipped[model.name] = locked.model_copy(update={"default": False, "adapters": adapters})
     return shipped
 
 
-def for_server(
-    catalog: Catalog, name: str, engines: Mapping[str, EngineName], settings: Settings
-) -> dict[str, LockedAdapter]:
-    """An adapter as each of a running server's models takes it."""
-    adapter, found = catalog.get(name), {}
+def for_servers(
+    catalog: Catalog, name: str, engines: Iterable[tuple[str, EngineName]], settings: Settings
+) -> list[Offer]:
+    """An adapter's versions that get requests, as each model takes them on its engine."""
+    adapter, found, engines = catalog.get(name), [], list(engines)
     if not isinstance(adapter, Adapter):
         raise OkazuError(f"{name} is a model. To serve it, restart the server.")
-    alone = replace(catalog, adapters={name: adapter})
+    alone = replace(catalog, adapters={adapter.name: catalog.adapters[adapter.name]})
     with open_context(catalog.folder, settings) as context:
-        for model in catalog.models.values():
-            if model.root == adapter.root and model.name in engines:
-                aimed = _aimed(context, engines[model.name])
+        for key, engine in engines:
+            if (model := catalog.models.get(key)) and model.root == adapter.root:
+                aimed = _aimed(context, engine)
                 locked = with_evidence(alone, model, locked_model(alone, model, aimed), aimed)
-                if used := locked.adapters.get(name):
-                    _check_evidence({f"{model.name}:{name}": used.evidence}, locked.engine, aimed)
-                    found[model.name] = used
+                if used := locked.pinned([name]).adapters.get(adapter.name):
+                    _check_evidence(_links(model, adapter.name, used.with_traffic()), engine, aimed)
+                    found.append(Offer(model=key, engine=engine, adapter=used.with_traffic()))
+        save_histories(catalog, context)
+        register_project(
+            context.store, catalog.folder, [v.served for o in found for v in o.adapter.versions]
+        )
     if not found:
         raise OkazuError(
-            f"The server has {', '.join(engines)}, and {name} runs on none of them. Its base is "
-            f"{adapter.root}; run this in the server's own project."
+            f"The server has {', '.join(dict(engines))}, and {name} runs on none of them. Its base "
+            f"is {adapter.root}; run this in the server's own project."
         )
     return found
+
+
+def _links(model: Model, name: str, adapter: LockedAdapter) -> dict[str, EvidenceLink | None]:
+    return {
+        f"{model.name}:{name}" + f"@{each.number}" * bool(adapter.others): each.evidence
+        for each in adapter.versions
+    }
 
 
 def _aimed(context: Context, engine: EngineName | None) -> Context:
@@ -102,7 +120,7 @@ def _unchanged(
 ) -> LockedModel:
     if context.settings.allow_stale and context.settings.engine == before.engine:
         return before
-    now = locked_model(catalog, model, replace(context, store=_NoNewWeights(context.store.folder)))
+    now = locked_model(catalog, model, replace(context, store=NoNewWeights(context.store.folder)))
     old, new = _declared(model.name, before), _declared(model.name, now)
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
         fix = "Run `okazu prepare`." if context.settings.allow_stale else _STALE_FIX
@@ -113,7 +131,10 @@ def _unchanged(
 def _declared(name: str, locked: LockedModel) -> dict[str, object]:
     """By name, all that does not depend on the engine."""
     own = locked.model_dump(exclude={"served", "engine", "default", "adapters", "cache_layout"})
-    adapters = {key: each.model_dump(exclude={"served"}) for key, each in locked.adapters.items()}
+    adapters = {
+        key: [v.model_dump(exclude={"served", "others"}) for v in each.with_traffic().versions]
+        for key, each in locked.adapters.items()
+    }
     return {name: own, **adapters}
 
 

@@ -21,6 +21,8 @@ from okazu.settings import Settings
 from okazu.store.digests import digest_of
 from okazu.store.documents import Document, write_atomically
 from okazu.store.entries import Store
+from okazu.store.evidence import read_evidence
+from okazu.store.history import FOLDER
 from okazu.store.lock import LOCK_FILE, LockedModel
 from okazu.verify.subjects import checked_file, with_evidence
 
@@ -43,7 +45,7 @@ def ready_to_serve(project: Path, settings: Settings) -> dict[str, LockedModel]:
     file = store.scratch / "starts" / digest_of([str(project), asked, _machine(settings)])
     with suppress(OkazuError, FileNotFoundError):
         memo = _Memo.read(file, fix="")
-        if memo.state == _state(memo.watched) + _state(_outputs(project, store)):
+        if memo.state == _state(memo.watched) + _state(_outputs(project, store, memo.models)):
             for warning in memo.warnings:
                 warn(warning)
             return memo.models
@@ -55,11 +57,14 @@ def ready_to_serve(project: Path, settings: Settings) -> dict[str, LockedModel]:
     with warnings_kept() as warnings, open_context(project, settings, serving=True) as context:
         served = prepare_with(catalog, catalog.select(settings.models), context).models
         served = {
-            name: with_evidence(catalog, catalog.models[name], model, context)
+            name: with_evidence(catalog, catalog.models[name], model, context).pinned(
+                settings.models
+            )
             for name, model in served.items()
         }
-    if is_current:
-        state += _state(_outputs(project, store))
+        warn_of_failures(served, store)
+    if is_current and context.is_settled:
+        state += _state(_outputs(project, store, served))
         file.parent.mkdir(exist_ok=True)
         write_atomically(
             file, _Memo(watched=watched, state=state, models=served, warnings=warnings).text()
@@ -75,8 +80,21 @@ def _machine(settings: Settings) -> object:
     return gpus, obstacles, hardware.driver_fault
 
 
-def _outputs(project: Path, store: Store) -> dict[str, int]:
-    return {str(project / LOCK_FILE): 0, str(store.folder): 1}
+def _outputs(project: Path, store: Store, served: dict[str, LockedModel]) -> dict[str, int]:
+    tags = (tag for model in served.values() for tag in model.served_tags())
+    entries = {f"{store.folder}/{tag.replace(':', '/')}": 2 for tag in tags}
+    return {str(project / LOCK_FILE): 0, str(project / FOLDER): 1, str(store.folder): 1, **entries}
+
+
+def warn_of_failures(served: dict[str, LockedModel], store: Store) -> None:
+    for model_name, model in served.items():
+        for name, adapter in model.adapters.items():
+            for each in adapter.with_traffic().versions:
+                if each.evidence and not read_evidence(store.get(each.evidence.tag)).passed:
+                    warn(
+                        f"{name}@{each.number} failed `okazu verify` on {model_name}, and is "
+                        f"served anyway. `okazu show {name}@{each.number}` gives the cause."
+                    )
 
 
 def _inputs(catalog: Catalog) -> Iterator[tuple[str, int]]:

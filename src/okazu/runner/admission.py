@@ -2,19 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Container
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
 from copy import copy
 
 from okazu.engines.contract import Capacity, ServedAdapter
 from okazu.generation import RequestError, queue_full
-from okazu.runner.scheduler import Ticket, release
+from okazu.runner.scheduler import Ticket, fair_order, release
+
+_FIRST_GUESS, _LEARNING = 200.0, 0.2
 
 
 class Admission:
     def __init__(self, capacity: Capacity, patience: float, max_queue: int) -> None:
         self._capacity, self._patience, self._max_queue = capacity, patience, max_queue
-        self._waiting: dict[Ticket, asyncio.Future[None]] = {}
-        self._running: list[Ticket] = []
+        self._queues: dict[str, dict[Ticket, asyncio.Future[None]]] = {}
+        """For each key that has any, what waits."""
+        self._running: dict[Ticket, float] = {}
+        """With the tokens that each was charged in advance."""
+        self._served: dict[str, float] = {}
+        self._usual: dict[str, float] = defaultdict(lambda: _FIRST_GUESS)
+        self._level = 0.0
+        """The tokens of the key that last got a turn. An idle key saves up no more than that."""
         self._resident: Container[ServedAdapter] = ()
         self._refusal: RequestError | None = None
         self._is_open = False
@@ -30,10 +39,11 @@ class Admission:
 
     def needed(self) -> list[ServedAdapter]:
         """The adapters of what runs, then of what waits, in order."""
-        return list(dict.fromkeys(t.adapter for t in (*self._running, *self._waiting) if t.adapter))
+        tickets = (*self._running, *self._waiting())
+        return list(dict.fromkeys(each.adapter for each in tickets if each.adapter))
 
     def enter(
-        self, adapter: ServedAdapter | None, count: int, *, owed: bool = False
+        self, adapter: ServedAdapter | None, count: int, *, owed: bool = False, key: str = ""
     ) -> dict[Ticket, asyncio.Future[None]]:
         """Queue all of a request's sequences or none. Each future tells when its turn has come."""
         if self._refusal:
@@ -44,11 +54,14 @@ class Admission:
                 f"The request has {count} sequences, but this server holds {limit}. "
                 "Split it, or raise OKAZU_MAX_QUEUE."
             )
-        if len(self._waiting) + len(self._running) + count > limit and not owed:
-            raise queue_full()
+        lacking = sum(map(len, self._queues.values())) + len(self._running) + count - limit
+        if lacking > 0 and not owed:
+            self._take_places(key, count, lacking)
         loop, now = asyncio.get_running_loop(), time.monotonic()
-        turns = {Ticket(adapter, now): loop.create_future() for _ in range(count)}
-        self._waiting |= turns
+        turns = {Ticket(adapter, now, key): loop.create_future() for _ in range(count)}
+        if key not in self._queues:
+            self._served[key] = max(self._served.get(key, 0), self._level)
+        self._queues.setdefault(key, {}).update(turns)
         if not self.is_loaded(adapter):
             self.attention.set()
         self._release()
@@ -56,15 +69,18 @@ class Admission:
 
     def reenter(self, ticket: Ticket) -> asyncio.Future[None]:
         """Back to the head of the queue, for one that never reached the engine."""
-        self._running.remove(ticket)
+        self._served[ticket.key] -= self._running.pop(ticket)
         turn = asyncio.get_running_loop().create_future()
-        self._waiting = {ticket: turn} | self._waiting
+        self._queues[ticket.key] = {ticket: turn} | self._queues.get(ticket.key, {})
         self._release()
         return turn
 
-    def leave(self, ticket: Ticket) -> None:
-        if self._waiting.pop(ticket, None) is None and ticket in self._running:
-            self._running.remove(ticket)
+    def leave(self, ticket: Ticket, tokens: int = 0) -> None:
+        """`tokens` is what it read and wrote."""
+        if not self._dequeue(ticket) and ticket in self._running:
+            self._served[ticket.key] += tokens - self._running.pop(ticket)
+            if tokens:
+                self._usual[ticket.key] += (tokens - self._usual[ticket.key]) * _LEARNING
         self._release()
 
     def open(self, capacity: Capacity, resident: Container[ServedAdapter]) -> None:
@@ -78,19 +94,52 @@ class Admission:
 
     def reject(self, error: RequestError, adapter: ServedAdapter | None = None) -> None:
         """Fail what waits for this adapter, or with none, all that waits."""
-        for ticket in [each for each in self._waiting if adapter in (None, each.adapter)]:
-            if not (turn := self._waiting.pop(ticket)).done():
-                turn.set_exception(copy(error))
+        for ticket in [each for each in self._waiting() if adapter in (None, each.adapter)]:
+            self._fail(ticket, copy(error))
+
+    def _take_places(self, key: str, count: int, lacking: int) -> None:
+        """In a full queue, from the end of whichever key holds more of them than this one would."""
+        held = Counter(ticket.key for ticket in self._running)
+        held.update({each: len(queue) for each, queue in self._queues.items()})
+        # The operator's own requests have no key, and keep their places.
+        queues = {
+            each: list(queue) for each, queue in self._queues.items() if each not in (key, "")
+        }
+        taken = []
+        for _ in range(lacking):
+            most = max((each for each in queues if queues[each]), key=held.__getitem__, default=key)
+            if held[most] <= held[key] + count:
+                raise queue_full()
+            held[most] -= 1
+            taken.append(queues[most].pop())
+        for ticket in taken:
+            self._fail(ticket, queue_full())
+
+    def _waiting(self) -> Iterator[Ticket]:
+        if len(self._queues) > 1:
+            return fair_order(self._queues, self._served, self._usual)
+        return iter(next(iter(self._queues.values()), ()))
+
+    def _dequeue(self, ticket: Ticket) -> asyncio.Future[None] | None:
+        turn = self._queues.get(ticket.key, {}).pop(ticket, None)
+        if turn and not self._queues[ticket.key]:
+            del self._queues[ticket.key]
+        return turn
+
+    def _fail(self, ticket: Ticket, error: RequestError) -> None:
+        if (turn := self._dequeue(ticket)) and not turn.done():
+            turn.set_exception(error)
 
     def _release(self) -> None:
         if not self._is_open:
             return
-        state = self._waiting, self._running, self._capacity
+        state = self._waiting(), list(self._running), self._capacity
         for ticket in release(*state, self._patience, time.monotonic(), self._resident):
-            self._running.append(ticket)
-            turn = self._waiting.pop(ticket)
-            if not turn.done():  # A cancelled one is about to leave.
+            self._level = max(self._level, self._served[ticket.key])
+            self._running[ticket] = self._usual[ticket.key]
+            self._served[ticket.key] += self._running[ticket]
+            if (turn := self._dequeue(ticket)) and not turn.done():  # A cancelled one will leave.
                 turn.set_result(None)
-        first = next(iter(self._waiting), None)
+        first = next(self._waiting(), None)
         if first and not self.is_loaded(first.adapter):
             self.attention.set()

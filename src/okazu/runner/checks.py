@@ -52,6 +52,14 @@ def check_task(request: GenerationRequest, model: ServedModel) -> None:
         )
 
 
+def rough_tokens(request: GenerationRequest) -> int:
+    """Of its prompt, for a sequence that ends before the engine has counted them."""
+    given = request.input
+    if isinstance(given, Chat | Pooling):
+        return (_characters(given) if isinstance(given, Chat) else sum(map(len, given.texts))) // 4
+    return len(given) // (4 if isinstance(given, str) else 1)
+
+
 def _characters(chat: Chat) -> int:
     calls = [call.arguments for message in chat.messages for call in message.tool_calls]
     tools = [f"{tool.description}{tool.parameters}" for tool in chat.tools]

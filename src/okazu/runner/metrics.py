@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import cast
@@ -16,6 +16,8 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
+
+from okazu.runner.callers import CALLER, Caller
 
 _BOUNDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _LABELS = ("model", "adapter")
@@ -47,8 +49,19 @@ class Tally:
 
 
 @dataclass
+class Usage:
+    """Of one adapter, or of the base, by one key."""
+
+    requests: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass
 class ModelTally:
     adapters: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally, {"": Tally()}))
+    usage: dict[tuple[str, str], Usage] = field(default_factory=lambda: defaultdict(Usage))
     restarts: Counter[str] = field(default_factory=Counter)
     up: bool = False
     resident: int = 0
@@ -60,7 +73,19 @@ def metrics_text(models: Mapping[str, ModelTally]) -> str:
 
 
 def exposition(families: Iterable[Metric]) -> str:
+    """A limited key sees its own usage, and the series of what it may use."""
+    if (caller := CALLER.get()).names is not None:
+        families = list(families)
+        for family in families:
+            family.samples = [each for each in family.samples if _is_for(caller, each.labels)]
     return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: families))).decode()
+
+
+def _is_for(caller: Caller, labels: Mapping[str, str]) -> bool:
+    if "adapter" not in labels:  # The engine's own series would count the others' adapters.
+        return False
+    is_own = labels.get("key", caller.key) == caller.key
+    return is_own and caller.may_use(labels["model"], labels["adapter"])
 
 
 class _Tallies:
@@ -100,6 +125,13 @@ class _Tallies:
             for code, count in tally.errors.items():
                 errors.add_metric([*labels, code], count)
         yield errors
+        for each in fields(Usage):
+            text = "Since the server's start, by the caller's key."
+            usage = CounterMetricFamily(f"okazu_key_{each.name}", text, labels=["key", *_LABELS])
+            for name, model in self._models.items():
+                for (key, adapter), used in model.usage.items():
+                    usage.add_metric([key, name, adapter], getattr(used, each.name))
+            yield usage
         yield from self._engines()
 
     def _engines(self) -> Iterator[Metric]:

@@ -3,7 +3,7 @@
 It starts nothing, and refuses what could not start.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -36,7 +36,7 @@ def plan_models(
     locked: Mapping[str, LockedModel], store: Store, settings: Settings, hardware: Hardware
 ) -> dict[str, ModelPlan]:
     models = {
-        name: _with_room(served_model(name, m, store), settings) for name, m in locked.items()
+        name: _with_room(served_model(name, m, store), m, settings) for name, m in locked.items()
     }
     demands = {}
     for name, model in models.items():
@@ -73,12 +73,25 @@ def loaded_with(
 
 
 def plan_routes(
-    locked: Mapping[str, LockedModel], plans: Mapping[str, ModelPlan], settings: Settings
+    locked: Mapping[str, LockedModel],
+    plans: Mapping[str, ModelPlan],
+    store: Store,
+    settings: Settings,
 ) -> Routes:
     routes = Routes()
     for name, plan in plans.items():
-        for route in _routes_of(plan.model, locked[name], settings):
-            routes.put(route)
+        model = locked[name]
+        behaviour = _behaviour(name, Behaviour(), model, settings)
+        base = Route(name, model.served, behaviour, None, model.evidence, plan.model.facts.task)
+        routes.put(base)
+        for adapter in plan.model.adapters:
+            own = model.adapters[adapter.name]
+            pairs = [(adapter, own)] + [
+                (served_adapter(adapter.name, store.get(each.served), each.chat_template), each)
+                for each in own.others or ()
+                if each.share or store.has(each.served)
+            ]
+            routes.put(*(adapter_route(base, model, *pair, settings) for pair in pairs))
     return routes
 
 
@@ -88,7 +101,9 @@ def adapter_route(
     behaviour = base.behaviour
     if own.behaviour:
         behaviour = _behaviour(adapter.name, own.behaviour, model, settings)
-    return Route(base.model, own.served, behaviour, adapter, own.evidence)
+    return Route(
+        base.model, own.served, behaviour, adapter, own.evidence, number=own.number, share=own.share
+    )
 
 
 def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
@@ -109,18 +124,14 @@ def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
     return ServedModel(name, *weights, locked.options, adapters, cache_layout=locked.cache_layout)
 
 
-def _with_room(model: ServedModel, settings: Settings) -> ServedModel:
-    changing = settings.admin_key or len(model.adapters) > settings.max_resident
-    return replace(model, room=settings.max_resident if changing else 0)
-
-
-def _routes_of(model: ServedModel, locked: LockedModel, settings: Settings) -> Iterator[Route]:
-    behaviour = _behaviour(model.name, Behaviour(), locked, settings)
-    yield (
-        base := Route(model.name, locked.served, behaviour, None, locked.evidence, model.facts.task)
+def _with_room(model: ServedModel, locked: LockedModel, settings: Settings) -> ServedModel:
+    count = len(locked.versions())
+    changing = (
+        settings.admin_key
+        or settings.storage
+        or count > min(len(model.adapters), settings.max_resident)
     )
-    for adapter in model.adapters:
-        yield adapter_route(base, locked, adapter, locked.adapters[adapter.name], settings)
+    return replace(model, room=settings.max_resident if changing else 0)
 
 
 def _behaviour(name: str, own: Behaviour, model: LockedModel, settings: Settings) -> Behaviour:

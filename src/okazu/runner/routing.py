@@ -1,11 +1,18 @@
-"""From the `model` of a request to a served model and one of its adapters."""
+"""From the `model` of a request to a served model and one version of one of its adapters.
 
+To a limited key, whatever it may not use does not exist.
+"""
+
+import hashlib
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import ServedAdapter
 from okazu.errors import did_you_mean
 from okazu.generation import RequestError, Task
+from okazu.runner.callers import CALLER
 from okazu.store.lock import EvidenceLink
 
 
@@ -19,26 +26,52 @@ class Route:
     adapter: ServedAdapter | None = None
     evidence: EvidenceLink | None = None
     task: Task = "generate"
+    number: int = 0
+    """The adapter's version, or 0 for weights that came with none."""
+    share: float | None = None
+    """Of the requests for the adapter's bare name, if it is a canary."""
 
     @property
     def full_name(self) -> str:
         return f"{self.model}:{self.adapter.name}" if self.adapter else self.model
 
+    @property
+    def version(self) -> str:
+        """What replies and logs call its weights."""
+        if not self.adapter:
+            return self.model
+        return f"{self.adapter.name}@{self.number or self.adapter.version}"
+
 
 class Routes:
     def __init__(self) -> None:
-        self._models: dict[str, dict[str | None, Route]] = {}
+        self._models: dict[str, dict[str | None, Sequence[Route]]] = {}
+        """Each name's versions, with the served one first."""
 
-    def put(self, route: Route) -> None:
+    def put(self, route: Route, *others: Route) -> None:
         key = route.adapter.name if route.adapter else None
-        self._models.setdefault(route.model, {})[key] = route
+        self._models.setdefault(route.model, {})[key] = (route, *others)
 
     def remove(self, model: str, adapter: str) -> None:
         del self._models[model][adapter]
 
     @property
     def listed(self) -> list[Route]:
-        return [route for routes in self._models.values() for route in routes.values()]
+        may_use = CALLER.get().may_use
+        return [
+            versions[0]
+            for model, routes in self._models.items()
+            for adapter, versions in routes.items()
+            if may_use(model, adapter)
+        ]
+
+    def every_version(self) -> list[Route]:
+        """Whoever the caller is."""
+        return [r for routes in self._models.values() for each in routes.values() for r in each]
+
+    def versions(self, model: str, adapter: str | None) -> Sequence[Route]:
+        may_use = CALLER.get().may_use(model, adapter)
+        return self._models.get(model, {}).get(adapter, ()) if may_use else ()
 
     def name_of(self, route: Route) -> str:
         """The shortest. An adapter's bare name means the first model that serves it."""
@@ -47,24 +80,45 @@ class Routes:
         return route.adapter.name if route.adapter and is_first else route.full_name
 
     def get(self, name: str) -> Route | None:
-        model, colon, adapter = name.lower().partition(":")
-        if model in self._models:
-            return self._models[model].get(adapter if colon else None)
-        found = (routes[model] for routes in self._models.values() if model in routes)
-        return None if colon else next(found, None)
+        bare, at, number = name.lower().partition("@")
+        versions = self._named(bare)
+        if at:
+            versions = [r for r in versions if r.version.partition("@")[2] == number != ""]
+        return next(iter(versions), None)
 
-    def find(self, name: str | None, task: Task = "generate") -> Route:
-        """With no name, it is the first model for this task."""
+    def find(self, name: str | None, task: Task = "generate", user: object = None) -> Route:
+        """With no name, it is the first model for this task. One `user` keeps to one version."""
         if name is None:
-            bases = [routes[None] for routes in self._models.values()]
-            return min(bases, key=lambda base: base.task != task)
-        if route := self.get(name):
-            return route
+            usable = (
+                self.listed if CALLER.get().names else [r[None][0] for r in self._models.values()]
+            )
+            first = min(
+                usable, key=lambda each: (each.task != task, bool(each.adapter)), default=None
+            )
+            name = first.full_name if first else ""
+        if not (route := self.get(name)):
+            raise self._unknown(name)
+        canary = next((each for each in self._named(name.lower()) if each.share), None)
+        return canary if canary and _draw(canary, user) < (canary.share or 0) else route
+
+    def _named(self, name: str) -> Sequence[Route]:
+        model, colon, adapter = name.partition(":")
+        if colon or model in self._models:
+            return self.versions(model, adapter if colon else None)
+        return next(filter(None, (self.versions(each, name) for each in self._models)), ())
+
+    def _unknown(self, name: str) -> RequestError:
         names = [each.full_name if ":" in name else self.name_of(each) for each in self.listed]
-        raise RequestError(
-            f"The model {name[:100]!r} is not served here. {did_you_mean(name, names)} "
-            "GET /v1/models lists them all.",
-            status=404,
-            code="model_not_found",
-            param="model",
-        )
+        hint = f"{did_you_mean(name, names)} GET /v1/models lists them all."
+        if versions := self._named(name.lower().partition("@")[0]):
+            hint = f"Choose from: {', '.join(sorted(each.version for each in versions))}."
+        message = f"The model {name[:100]!r} is not served here. {hint}"
+        return RequestError(message, status=404, code="model_not_found", param="model")
+
+
+def _draw(canary: Route, user: object) -> float:
+    """The same on every replica. As the share grows, a user who has the canary keeps it."""
+    if user is None or user == "":
+        return random.random()
+    digest = hashlib.sha256(f"{canary.version} {user}".encode()).digest()
+    return int.from_bytes(digest[:8]) / 2**64

@@ -11,7 +11,10 @@ from okazu.engines.table import ENGINES, check_fields
 from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
 from okazu.host.hardware import Hardware
+from okazu.runner.callers import CALLER
+from okazu.runner.capture import Capture, capturing
 from okazu.runner.checks import check_request, check_task
+from okazu.runner.following import Follower
 from okazu.runner.metrics import metrics_text
 from okazu.runner.plan import adapter_route, plan_models, plan_routes
 from okazu.runner.routing import Route
@@ -21,6 +24,8 @@ from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
 from okazu.store.entries import Store
 from okazu.store.lock import LockedAdapter, LockedModel
+from okazu.store.shared import Storage
+from okazu.store.users import Lease
 
 _COUNTED_CONTEXTS = 4
 
@@ -37,26 +42,47 @@ class Runner:
         self.locked, self.store, self.settings = locked, store, settings
         hardware = hardware or Hardware.detect()
         plans = plan_models(locked, store, settings, hardware)
-        self.routes, self.supervisors = plan_routes(locked, plans, settings), {}
+        self.routes, self.supervisors = plan_routes(locked, plans, store, settings), {}
         for name, plan in plans.items():
             with about(name):
                 program = ENGINES[plan.engine].install(settings, hardware)
             self.supervisors[name] = Supervisor(plan, program, settings)
+        self.capture: Capture | None = None
+        self._lease = Lease(store)
+        self.follower = Follower(self, Storage(settings.storage)) if settings.storage else None
 
     @property
     def ready(self) -> bool:
-        return all(each.tally.up for each in self.supervisors.values())
+        is_current = not self.follower or self.follower.has_tried.is_set()
+        return is_current and all(each.tally.up for each in self.supervisors.values())
 
     def metrics(self) -> str:
         return metrics_text({name: each.tally for name, each in self.supervisors.items()})
 
     async def run(self, started: asyncio.Event | None = None) -> None:
         """Keep the engines up until cancelled. An engine that fails its first start ends this."""
+        with self._lease.held(self._tags()), capturing(self.settings) as self.capture:
+            await self._run(started)
+
+    def claim_entries(self) -> None:
+        """After a change of the routes, so that `prune` and `remove` leave their entries alone."""
+        self._lease.claim(self._tags())
+
+    def _tags(self) -> set[str]:
+        routes = self.routes.every_version()
+        return {each.tag for each in routes} | {
+            each.evidence.tag for each in routes if each.evidence
+        }
+
+    async def _run(self, started: asyncio.Event | None) -> None:
         supervisors, watching = self.supervisors.values(), []
         try:
             for each in supervisors:  # In turn, because vLLM sizes its cache by the free memory.
                 await each.start()
                 watching.append(asyncio.create_task(each.keep_running()))
+            if self.follower:
+                watching.append(asyncio.create_task(self.follower.run()))
+                await self.follower.has_tried.wait()
             if started:
                 started.set()
             await asyncio.gather(*watching)
@@ -88,20 +114,29 @@ class Runner:
 
     def submit(self, route: Route, requests: Sequence[GenerationRequest]) -> Sequences:
         supervisor = self.supervisors[route.model]
-        tally = supervisor.tally.adapters[route.adapter.name if route.adapter else ""]
+        name = route.adapter.name if route.adapter else ""
+        tally, usage = (
+            supervisor.tally.adapters[name],
+            supervisor.tally.usage[CALLER.get().key, name],
+        )
         tally.requests += 1
+        usage.requests += 1
         tally.cold_requests += not supervisor.admission.is_loaded(route.adapter)
         try:
-            supervisor.probes.check(route.adapter)
-            requests = [shaped(each, route.behaviour, index) for index, each in enumerate(requests)]
-            for request in requests:
+            supervisor.check(route.adapter)
+            sent = [shaped(each, route.behaviour, index) for index, each in enumerate(requests)]
+            for request in sent:
                 check_task(request, supervisor.model)
                 check_fields(supervisor.engine_name, request)
                 check_request(request, supervisor.model, route.adapter, supervisor.context)
-            return Sequences(supervisor, route, requests)
+            sequences = Sequences(supervisor, route, sent)
         except RequestError as error:
             tally.errors[error_code(error)] += 1
+            usage.errors += 1
             raise
+        if self.capture and route.task == "generate":
+            self.capture.watch(sequences, requests)
+        return sequences
 
     async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
         chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
@@ -135,7 +170,10 @@ class Runner:
         request, room = GenerationRequest(given), _COUNTED_CONTEXTS * supervisor.context
         check_fields(supervisor.engine_name, request)
         check_request(request, supervisor.model, route.adapter, room)
-        [(ticket, turn)] = supervisor.admission.enter(route.adapter, 1).items()
+        supervisor.check(route.adapter)
+        [(ticket, turn)] = supervisor.admission.enter(
+            route.adapter, 1, key=CALLER.get().key
+        ).items()
         try:
             async with asyncio.timeout(self.settings.queue_timeout):
                 await turn

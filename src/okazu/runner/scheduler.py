@@ -13,8 +13,10 @@ A request whose adapter is not loaded fits nowhere. Once it is overdue it holds 
 in the same way, so the engine runs dry and can be restarted with that adapter.
 """
 
-from collections.abc import Container, Iterable, Sequence
+import heapq
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from okazu.engines.contract import Capacity, ServedAdapter
 
@@ -24,6 +26,21 @@ class Ticket:
     adapter: ServedAdapter | None
     """None for the base model."""
     arrived: float
+    key: str = ""
+
+
+def fair_order(
+    queues: Mapping[str, Iterable[Ticket]], served: Mapping[str, float], usual: Mapping[str, float]
+) -> Iterator[Ticket]:
+    """Each key's own in their order, and next always that of the key with the fewest tokens.
+
+    A sequence's length is not known beforehand, so each counts for its key's `usual` tokens.
+    """
+
+    def priced(key: str) -> Iterator[tuple[float, Ticket]]:
+        return zip(count(served[key], usual[key]), queues[key], strict=False)
+
+    return (ticket for _, ticket in heapq.merge(*map(priced, queues), key=lambda pair: pair[0]))
 
 
 def release(
@@ -34,7 +51,7 @@ def release(
     now: float,
     resident: Container[ServedAdapter] | None = None,
 ) -> list[Ticket]:
-    """`waiting` is in order of arrival."""
+    """`waiting` is in order of arrival, or with several keys, in their fair order."""
     free = capacity.slots - len(running)
     exempt: set[ServedAdapter | None] = {None} if capacity.base_is_free else set()
     active = {ticket.adapter for ticket in running} - exempt

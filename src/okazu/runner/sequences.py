@@ -2,9 +2,12 @@
 
 import asyncio
 import time
+import uuid
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 
 from okazu.engines.wire import EngineLost, NeverSent
 from okazu.generation import (
@@ -17,6 +20,9 @@ from okazu.generation import (
     joined,
     queue_timeout,
 )
+from okazu.runner.callers import CALLER
+from okazu.runner.checks import rough_tokens
+from okazu.runner.metrics import Usage
 from okazu.runner.routing import Route
 from okazu.runner.scheduler import Ticket
 from okazu.runner.shaping import filtered, inlined
@@ -45,19 +51,29 @@ class Sequences:
         """An `owed` request is the operator's own, and so outlasts a full queue."""
         self._supervisor, self.route = supervisor, route
         self._tally = supervisor.tally.adapters[route.adapter.name if route.adapter else ""]
+        self.id, self.key = uuid.uuid4().hex, "" if owed else CALLER.get().key
+        self._usage = (
+            supervisor.tally.usage[self.key, route.adapter.name if route.adapter else ""]
+            if not owed
+            else Usage()
+        )
+        self._tokens = [0] * len(requests)
+        """What each has read and written, as far as is known."""
+        self.on_answer: Callable[[int, Delta, Finish], None] | None = None
+        """Called for each sequence that ends well, with what its client gets."""
         self._buffer: deque[tuple[int, Event]] = deque()
         self.error: Exception | None = None
         self.finished: dict[int, Finish] = {}
         self._changed = asyncio.Event()
         self._tasks = []
-        turns = supervisor.admission.enter(route.adapter, len(requests), owed=owed)
+        turns = supervisor.admission.enter(route.adapter, len(requests), owed=owed, key=self.key)
         # It ends with the first turn, because the rest wait for the request's own sequences.
         self._timeout = max(supervisor.settings.queue_timeout, _OWED_SECONDS * owed)
         self._deadline = asyncio.get_running_loop().call_later(self._timeout, self._expire)
         for index, (ticket, turn) in enumerate(turns.items()):
             task = asyncio.create_task(self._run(index, ticket, turn, requests[index]))
             # Not a `finally`: a task that is cancelled before its first step runs none of its body.
-            task.add_done_callback(lambda _, t=ticket: supervisor.admission.leave(t))  # type: ignore[misc]
+            task.add_done_callback(partial(self._leave, index, ticket))
             self._tasks.append(task)
 
     def __aiter__(self) -> "Sequences":
@@ -90,6 +106,9 @@ class Sequences:
         if len(self.finished) < len(self._tasks):
             self._fail(client_left())
 
+    def _leave(self, index: int, ticket: Ticket, _: object) -> None:
+        self._supervisor.admission.leave(ticket, self._tokens[index])
+
     def _expire(self, extensions: int = 0) -> None:
         if self._supervisor.changes and extensions < _MOST_EXTENSIONS:
             later = asyncio.get_running_loop().call_later
@@ -101,6 +120,7 @@ class Sequences:
         if not self.error:
             self.error = error
             self._tally.errors[error_code(error)] += 1
+            self._usage.errors += 1
         self._deadline.cancel()
         for task in self._tasks:
             task.cancel()
@@ -132,6 +152,9 @@ class Sequences:
             tally.queue_depth -= 1
         self._deadline.cancel()
         tally.queue_wait_seconds.observe(time.monotonic() - ticket.arrived)
+        request = replace(request, tenant=self.key) if self.key else request
+        self._tokens[index] = rough_tokens(request)
+        kept: list[Delta] = []
         if has_both(request):
             events = answer_as_text(supervisor.stream(ticket.adapter, as_one_more_tool(request)))
         else:
@@ -150,15 +173,25 @@ class Sequences:
                         begun = True
                         tally.time_to_first_token_seconds.observe(time.monotonic() - ticket.arrived)
                     if isinstance(event, Finish):
-                        self.finished[index] = event
-                        tally.prompt_tokens += event.prompt_tokens
-                        tally.completion_tokens += event.completion_tokens
+                        self._finish(index, event, kept)
+                    else:
+                        self._tokens[index] += 1
+                        if self.on_answer:
+                            kept.append(event)
                     self._buffer.append((index, event))
                     self._changed.set()
         except NeverSent as error:
             raise EngineLost if begun else error from None
         finally:
             tally.running -= 1
+
+    def _finish(self, index: int, end: Finish, deltas: list[Delta]) -> None:
+        self.finished[index], self._tokens[index] = end, end.prompt_tokens + end.completion_tokens
+        for counts in (self._tally, self._usage):
+            counts.prompt_tokens += end.prompt_tokens
+            counts.completion_tokens += end.completion_tokens
+        if self.on_answer:
+            self.on_answer(index, joined(deltas), end)
 
 
 def error_code(error: Exception) -> str:

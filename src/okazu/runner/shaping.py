@@ -1,13 +1,13 @@
 """A route's declared behaviour, applied to a request and to the events of its answer."""
 
-import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
-from okazu.catalog.behaviour import CHAT, Behaviour
+from okazu.catalog.behaviour import CHAT, Behaviour, Filter
 from okazu.generation import (
     Chat,
     Delta,
@@ -19,10 +19,12 @@ from okazu.generation import (
     with_system,
 )
 from okazu.runner.filters import Filters
+from okazu.threads import in_own_thread
 
 _log = logging.getLogger("bentoml.okazu")
-# Not the loop's own threads, which a stuck function would keep from restarting an engine.
-_THREADS, _MOST_SECONDS = ThreadPoolExecutor(16), 10
+_MOST_SECONDS, _MOST_CALLS = 10, 256
+_calls: dict[tuple[Filter, ...], set[object]] = defaultdict(set)
+"""For each list of filters, its calls that have not returned. Python cannot end a stuck one."""
 
 
 def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> GenerationRequest:
@@ -73,6 +75,19 @@ async def inlined(events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
             yield event
 
 
+async def _apart(feed: Callable[[], str], calls: set[object]) -> str:
+    def counted() -> str:
+        calls.add(feed)
+        try:
+            return feed()
+        finally:
+            calls.discard(feed)
+
+    if len(calls) >= _MOST_CALLS:
+        raise TimeoutError
+    return await in_own_thread(counted, _MOST_SECONDS)
+
+
 async def filtered(
     events: AsyncGenerator[Event],
     behaviour: Behaviour,
@@ -84,8 +99,7 @@ async def filtered(
     async def passed(stages: Filters, text: str, *, last: bool) -> str:
         try:
             if behaviour.code:  # The user's own function may be slow.
-                work = _THREADS.submit(stages.feed, text, last=last)
-                return await asyncio.wait_for(asyncio.wrap_future(work), _MOST_SECONDS)
+                return await _apart(partial(stages.feed, text, last=last), _calls[behaviour.output])
             return stages.feed(text, last=last)
         except Exception as error:
             # Not its message, which may quote the answer.

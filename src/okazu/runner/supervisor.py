@@ -23,6 +23,7 @@ from okazu.settings import Settings
 
 _log = logging.getLogger("bentoml.okazu")
 _MOST_BACKOFF_SECONDS, _STABLE_SECONDS = 30, 60
+_BROKEN_SECONDS = 600
 _PROBED_AT_START, _PROBING_SECONDS = 8, 2
 
 
@@ -45,6 +46,8 @@ class Supervisor:
         """For each adapter's name, when the latest change that took effect was asked for."""
         self._process: Process | None = None
         self._backoff = 0.0
+        self.broken: dict[ServedAdapter, float] = {}
+        """Those that did not load, with the time until which they get no other try."""
 
     @property
     def session(self) -> Session:
@@ -56,15 +59,42 @@ class Supervisor:
     def resident(self) -> list[ServedAdapter]:
         return list(self._process.resident) if self._process else []
 
+    def check(self, adapter: ServedAdapter | None) -> None:
+        self.probes.check(adapter)
+        if adapter and self.broken.get(adapter, 0) > time.monotonic():
+            raise _not_loaded(adapter)
+
     async def start(self) -> None:
         began = time.monotonic()
-        await self._launch([], first=True)
+        try:
+            await self._launch([], first=True)
+        except OkazuError as error:
+            if not await self._start_without_the_bad(error):
+                raise
         gpus = ",".join(gpu.device for gpu in self._plan.hardware.gpus)
         _log.info(
             "%s is ready on %s after %.1f s: %d adapter(s), %d slots, context up to %d tokens%s",
             *(self.model.name, self.engine_name, time.monotonic() - began),
             *(len(self.adapters), self.capacity.slots, self.context, gpus and f", on GPU {gpus}"),
         )
+
+    async def _start_without_the_bad(self, error: OkazuError) -> bool:
+        """If the engine names the adapter that it failed on, and others remain, they are served."""
+        while bad := [
+            each
+            for each in self.adapters.values()
+            if each not in self.broken and each.version in str(error)
+        ]:
+            if not self._probing or len(bad) + len(self.broken) == len(self.adapters):
+                break
+            for each in bad:
+                self._give_up(each, error)
+            try:
+                await self._launch([], first=True)
+                return True
+            except OkazuError as later:
+                error = later
+        return False
 
     async def keep_running(self) -> None:
         while process := self._process:
@@ -161,6 +191,7 @@ class Supervisor:
         cold = set(self._cold())
         needed = (each for each in self.admission.needed() if each not in cold)
         chosen: Iterable[ServedAdapter] = chain(wanted, needed, kept, self.adapters.values())
+        chosen = (each for each in chosen if each in wanted or each not in self.broken)
         if self._process:  # One that has left the store since must not keep the rest down.
             chosen = (each for each in chosen if each.path.exists())
         model = loaded_with(self.model, chosen, self.settings)
@@ -183,6 +214,8 @@ class Supervisor:
 
     def _open(self, process: Process) -> None:
         self.tally.resident = len(process.resident)
+        for each in process.resident.keys() & self.broken.keys():
+            del self.broken[each]
         self.admission.open(process.session.capacity, process.resident)
         self.admission.attention.set()
 
@@ -246,8 +279,8 @@ class Supervisor:
 
     def _give_up(self, adapter: ServedAdapter, cause: Exception | str) -> None:
         _log.error("The adapter %s did not load: %s", adapter.name, cause)
-        message = f"The engine could not load the adapter {adapter.name}. See the server's log."
-        self.admission.reject(RequestError(message, status=500, code="engine_error"), adapter)
+        self.broken[adapter] = time.monotonic() + _BROKEN_SECONDS
+        self.admission.reject(_not_loaded(adapter), adapter)
 
     async def _recover(self) -> None:
         """What waits keeps its place until its own deadline."""
@@ -261,3 +294,8 @@ class Supervisor:
             self.tally.up = False
             message = f"The engine of {self.model.name} is down. See the server's log."
             self.admission.close(RequestError(message, status=503, code="engine_stopped"))
+
+
+def _not_loaded(adapter: ServedAdapter) -> RequestError:
+    message = f"The engine could not load the adapter {adapter.name}. See the server's log."
+    return RequestError(message, status=500, code="engine_error")

@@ -11,7 +11,10 @@ from typing import Any
 import bentoml
 from bentoml.images import Image
 from starlette.applications import Starlette
+from starlette.responses import RedirectResponse
+from starlette.routing import Route
 
+from okazu.api import playground
 from okazu.api.app import add_admin_routes, create_app, no_such_route
 from okazu.bentoml_internals import Service as BentoService
 from okazu.bentoml_internals import (
@@ -60,6 +63,14 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         assert isinstance(app, Starlette)
         if self._adds_prompt and is_main:
             app.router.routes[:] = [r for r in app.routes if getattr(r, "name", "") != "prompt"]
+        # BentoML's own page would load a tracker and images from other hosts.
+        doors = [
+            each.route(prefix) for each in playground.ENDPOINTS if each.path in playground.DOORS
+        ]
+        app.router.routes[:0] = [
+            *doors,
+            Route("/", lambda _: RedirectResponse(f".{prefix}/playground")),
+        ]
         mounted = [each for each, _, _ in self.mount_apps if each is not self._api]
         own = [
             route

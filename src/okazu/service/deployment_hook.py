@@ -13,15 +13,18 @@ from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError, about, shown_plainly
 from okazu.host.hardware import Hardware
 from okazu.progress import warn
-from okazu.project.start import ready_to_serve
+from okazu.project.start import ready_to_serve, warn_of_failures
 from okazu.runner.plan import plan_models, plan_routes
 from okazu.service.logs import format_logs
 from okazu.service.parent_watch import accept_failure_reports
 from okazu.service.startup_state import hand_over
 from okazu.settings import IMAGE_HOME, Settings, load_settings, unknown_variables
+from okazu.store.captures import check_folder
 from okazu.store.contents import Contents
 from okazu.store.entries import Store
+from okazu.store.keys import Keys
 from okazu.store.lock import Lock, LockedModel
+from okazu.store.shared import Storage
 
 
 def deploy(project: Path, *, frozen: bool, workers: object) -> None:
@@ -37,10 +40,17 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
         for warning in unknown_variables():
             warn(warning)
         _check_address(settings)
+        if settings.keys_file:
+            Keys.of(settings.keys_file)
+        if settings.capture:
+            check_folder(settings.capture)
+        if settings.storage:
+            Storage(settings.storage).check_kind()
         served = served_by_bento(project, settings) if frozen else ready_to_serve(project, settings)
         hardware = Hardware.detect()
         # Here, a refusal ends the command with its message alone.
-        plan_routes(served, plan_models(served, Store.open(), settings, hardware), settings)
+        store = Store.open()
+        plan_routes(served, plan_models(served, store, settings, hardware), store, settings)
         for name, model in served.items():  # A Bento has had no `prepare` on this machine.
             with about(name):
                 ENGINES[model.engine].install(settings, hardware)
@@ -64,6 +74,7 @@ def served_by_bento(project: Path, settings: Settings) -> dict[str, LockedModel]
             "build the Bento again with --engine llamacpp."
         )
     contents.check(Store.open())
+    warn_of_failures(served, Store.open())
     return served
 
 
@@ -87,7 +98,7 @@ def _check_address(settings: Settings) -> None:
         raise OkazuError(
             f"Cannot listen on {host}, port {port}: {error}. Give another --host or --port."
         ) from None
-    if not address.is_loopback and not settings.api_key:
+    if not address.is_loopback and not settings.has_keys:
         warn(
             f"anyone who can reach {host}, port {port}, can use the model. Set OKAZU_API_KEY, "
             "or give --host 127.0.0.1."

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from okazu.progress import step
-from okazu.store.documents import write_atomically
+
+_DIGEST_LENGTH = 64
 
 
 def digest_of(value: object) -> str:
@@ -19,12 +21,27 @@ def file_digest(path: Path) -> str:
 
 
 def remembered_digest(path: Path, memory: Path) -> str:
-    """The digest of a user's file, which is read again only after it has changed."""
+    """The digest of a file, which is read again only after it has changed."""
+    with suppress(FileNotFoundError):
+        if len(known := _note(path, memory).read_text()) == _DIGEST_LENGTH:
+            return known
+    note = _note(path, memory)  # before the reading, during which the file may change
+    _keep(note, digest := file_digest(path))
+    return digest
+
+
+def remember(path: Path, digest: str, memory: Path) -> None:
+    _keep(_note(path, memory), digest)
+
+
+def _keep(note: Path, digest: str) -> None:
+    with suppress(OSError):  # Without the note, the file is only read again.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
+
+
+def _note(path: Path, memory: Path) -> Path:
     status = path.stat()
     # Unlike the modification time, the change time cannot be set back by a copy.
     identity = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = memory / digest_of(identity)
-    if not note.exists():
-        memory.mkdir(parents=True, exist_ok=True)
-        write_atomically(note, file_digest(path))
-    return note.read_text()
+    return memory / digest_of(identity)

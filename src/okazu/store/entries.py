@@ -7,20 +7,20 @@ BentoML's own `models.create` writes in place, and one half-written entry breaks
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from bentoml import Tag
 from bentoml.models import ModelContext
+from filelock import FileLock, Timeout
 
 from okazu.bentoml_internals import MODEL_YAML_FILENAME, ModelInfo, model_store_folder
 from okazu.errors import DISK_FIX, OkazuError
-from okazu.progress import size_text
-from okazu.store.digests import digest_of, file_digest
+from okazu.progress import size_text, warn
+from okazu.store.digests import digest_of, file_digest, remember, remembered_digest
 from okazu.store.documents import write_atomically
 from okazu.store.locking import exclusive
 from okazu.store.manifest import (
@@ -34,6 +34,7 @@ from okazu.store.manifest import (
 )
 
 MANIFEST = "okazu.json"
+HOLLOW = "weights-pruned"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 
@@ -65,6 +66,11 @@ class Entry:
         return self.manifest.adapter
 
     @property
+    def is_hollow(self) -> bool:
+        """Whether `prune` took its weights. They are made again when something needs them."""
+        return (self.path / HOLLOW).exists()
+
+    @property
     def weights(self) -> Path:
         """What an engine is given: the GGUF file (the first, if split), or else the folder."""
         parts = sorted(name for name in self.manifest.files if name.endswith(".gguf"))
@@ -76,6 +82,9 @@ class Store:
         self.folder = folder.resolve()
         self.scratch = self.folder.parent / "okazu"
         """For unfinished work. BentoML reads every folder inside the store as a model."""
+        self.mends = False
+        """Whether `ensure` makes an altered entry again, which it otherwise refuses."""
+        self._makers: dict[str, Callable[[], Entry]] = {}
 
     @classmethod
     def open(cls) -> Self:
@@ -91,11 +100,37 @@ class Store:
         if not (listing := path / MANIFEST).exists():
             raise OkazuError(f"{listing} is missing. {fix or 'Run `okazu prepare`.'}")
         fix = fix or f"Run `bentoml models delete {tag}`, then `okazu prepare`."
-        manifest = Manifest.read(listing, fix=fix)
+        manifest, is_hollow = Manifest.read(listing, fix=fix), (path / HOLLOW).exists()
         for name, file in manifest.files.items():
+            if is_hollow and name.endswith(WEIGHT_SUFFIXES):
+                continue
             if not (found := path / name).is_file() or found.stat().st_size != file.size:
                 raise OkazuError(f"{path / name} is missing or was altered. {fix}")
         return Entry(path, manifest)
+
+    def checked(self, tag: str) -> Entry:
+        """Its files are checked by their digests, but read only if they were touched since."""
+        fix = "Run `okazu prepare` to make it again, or `okazu pull` to fetch it again."
+        entry = self.get(tag, fix=fix)
+        for name, file in entry.manifest.files.items():
+            if (path := entry.path / name).exists() and (
+                remembered_digest(path, self.scratch / "digests") != file.sha256
+            ):
+                raise OkazuError(f"{path} was altered. {fix}")
+        return entry
+
+    def is_sound(self, tag: str) -> bool:
+        try:
+            return not self.checked(tag).is_hollow
+        except OkazuError:
+            return False
+
+    def whole(self, entry: Entry) -> Entry:
+        """With its weights, for one that `ensure` has returned."""
+        return self._makers[entry.tag]() if entry.is_hollow else entry
+
+    def everything(self) -> list[Entry]:
+        return [each for name in self.folder.glob("*") for each in self.versions(name.name)]
 
     def versions(self, name: str) -> list[Entry]:
         """Every entry with this name, newest first. Their files are not checked."""
@@ -118,37 +153,63 @@ class Store:
         """
         version = version_of(kind, recipe, parent)
         tag = f"{name}:{version}"
-        if self.has(tag):
-            return self.get(tag)
-        if ahead and not any(self.folder.glob(f"*/{version}/{MANIFEST}")):
-            ahead(version)
-        with self._staging() as draft:
-            if not self.has(tag):
-                # The same content under another name, as after a rename, costs no second copy.
-                if twin := next(self.folder.glob(f"*/{version}/{MANIFEST}"), None):
-                    manifest = _link(self.get(f"{twin.parts[-3]}:{version}"), draft)
-                else:
-                    manifest = _manifest(draft, kind, recipe, make(draft), parent)
-                manifest = manifest.model_copy(update={"parent": parent and parent.tag})
-                self._publish(draft, tag, manifest)
-        return self.get(tag)
 
-    def adopt(self, tag: str, copy: Callable[[Path], None]) -> None:
-        """If the entry is missing, `copy` fills an empty folder with another store's."""
+        def made() -> Entry:
+            twins = (
+                f"{path.parts[-3]}:{version}"
+                for path in self.folder.glob(f"*/{version}/{MANIFEST}")
+            )
+            # The same content under another name, as after a rename, costs no second copy.
+            twin = next(filter(self.is_sound, twins), None)
+            # An adapter's import reads only its base's config.
+            if parent and not twin and kind != "evidence" and (kind != "adapter" or ahead):
+                self.whole(parent)
+            if ahead and not twin:
+                ahead(version)
+            with self._staging(version) as draft:
+                if not self.has(tag) or self.get(tag).is_hollow:
+                    if twin:
+                        manifest = _link(self.get(twin), draft)
+                    else:
+                        manifest = _manifest(draft, kind, recipe, make(draft), parent)
+                    manifest = manifest.model_copy(update={"parent": parent and parent.tag})
+                    self._publish(draft, tag, manifest)
+            return self.get(tag)
+
+        self._makers[tag] = made
         if self.has(tag):
+            try:
+                return self.checked(tag)
+            except OkazuError as error:
+                if not self.mends or "newer okazu" in str(error):
+                    raise
+                warn(f"{str(error).partition('. Run ')[0]}, so {tag} is made again.")
+                self.delete(tag)
+        return made()
+
+    def adopt(self, tag: str, copy: Callable[[Path], None], *, again: bool = False) -> None:
+        """If the entry is missing, `copy` fills an empty folder with another store's."""
+        if self.has(tag) and not again:
             return
-        with self._staging() as draft:
-            if not self.has(tag):
+        with self._staging(tag.partition(":")[2]) as draft:
+            if again or not self.has(tag):
                 copy(draft)
                 self._publish(draft, tag, Manifest.read(draft / MANIFEST, fix="Copy it again."))
 
     def delete(self, tag: str) -> None:
         path = self._path(tag)
-        with self._staging() as trash:
+        with self._staging(path.name) as trash, self._naming():
             path.rename(trash / "entry")
             # BentoML mends a `latest` file that points at nothing.
             if not any(each.is_dir() for each in path.parent.iterdir()):
                 path.parent.rename(trash / "name")
+
+    def hollow(self, entry: Entry) -> None:
+        with self._staging(entry.version):
+            (entry.path / HOLLOW).touch()
+            for name in entry.manifest.files:
+                if name.endswith(WEIGHT_SUFFIXES):
+                    (entry.path / name).unlink(missing_ok=True)
 
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self.folder).free
@@ -162,15 +223,26 @@ class Store:
         return self.folder.joinpath(*tag.split(":"))
 
     @contextmanager
-    def _staging(self) -> Iterator[Path]:
-        area = self.scratch / "staging"
-        with exclusive(self.scratch / "store.lock", "writing to the model store"):
-            shutil.rmtree(area, ignore_errors=True)  # what a killed writer left
-            area.mkdir(exist_ok=True)
+    def _staging(self, version: str) -> Iterator[Path]:
+        """Each entry has a lock of its own, so that a long download holds up no other."""
+        areas, locks = self.scratch / "drafts", self.scratch / "locks"
+        with exclusive(locks / version, "making the same entry"):
+            for left in areas.glob("*"):  # what killed writers left
+                with (
+                    suppress(Timeout),
+                    FileLock(locks / left.name, timeout=0)
+                    if left.name != version
+                    else nullcontext(),
+                ):
+                    shutil.rmtree(left, ignore_errors=True)
+            (draft := areas / version / "draft").mkdir(parents=True)
             try:
-                yield Path(tempfile.mkdtemp(dir=area))
+                yield draft
             finally:
-                shutil.rmtree(area, ignore_errors=True)
+                shutil.rmtree(draft.parent, ignore_errors=True)
+
+    def _naming(self) -> AbstractContextManager[None]:
+        return exclusive(self.scratch / "store.lock", "writing to the model store")
 
     def _publish(self, draft: Path, tag: str, manifest: Manifest) -> None:
         info = ModelInfo(
@@ -186,9 +258,16 @@ class Store:
         write_atomically(draft / MODEL_YAML_FILENAME, str(info.dump()))
         write_atomically(draft / MANIFEST, manifest.text())
         draft.chmod(0o755)
-        path = self._path(tag)
+        with self._naming():
+            self._move_in(draft, self._path(tag))
+        for name, file in manifest.files.items():
+            remember(self._path(tag) / name, file.sha256, self.scratch / "digests")
+
+    def _move_in(self, draft: Path, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            if path.exists():  # It is hollow or altered.
+                path.rename(draft.with_name("replaced"))
             draft.rename(path)
         except OSError as error:
             if error.errno != errno.EXDEV:

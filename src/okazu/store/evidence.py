@@ -32,6 +32,9 @@ class Evidence(Document):
     figures: dict[str, float]
     checks: list[Check]
     samples: list[Sample]
+    version: int | None = None
+    failures: list[Sample] | None = None
+    """Every example that the adapter got wrong."""
 
     @property
     def name(self) -> str:
@@ -60,6 +63,8 @@ class Found:
     evidence: Evidence
     as_served: bool
     """False for evidence from another engine, version or set of options than now serves."""
+    is_outdated: bool = False
+    """Whether the examples, the limits or the prompts have changed since."""
 
 
 def save_evidence(store: Store, subject: Subject, evidence: Evidence, parent: Entry) -> Found:
@@ -72,19 +77,27 @@ def save_evidence(store: Store, subject: Subject, evidence: Evidence, parent: En
     return Found(store.ensure(name, "evidence", recipe, make, parent).tag, evidence, True)
 
 
-def find_evidence(store: Store, name: str, subject: Subject) -> Found | None:
-    """The newest on these weights and checks, from the engine as it serves if there is any."""
+def find_evidence(
+    store: Store, name: str, subject: Subject, *, outdated: bool = False
+) -> Found | None:
+    """The newest on these weights and checks, from the engine as it serves if there is any.
+
+    With `outdated`, evidence from other checks will do where there is no other.
+    """
     wanted = asdict(subject)
-    serving = wanted.pop("serving")
+    serving, checks = wanted.pop("serving"), wanted.pop("checks")
     entries = [
         entry
         for entry in store.versions(f"{name}.proof")
         if wanted.items() <= entry.manifest.recipe.items()
     ]
-    if not entries:
+    current = [entry for entry in entries if entry.manifest.recipe["checks"] == checks]
+    if not (entries := current or entries * outdated):
         return None
     entry = max(entries, key=lambda entry: entry.manifest.recipe["serving"] == serving)
-    return Found(entry.tag, read_evidence(entry), entry.manifest.recipe["serving"] == serving)
+    return Found(
+        entry.tag, read_evidence(entry), entry.manifest.recipe["serving"] == serving, not current
+    )
 
 
 def read_evidence(entry: Entry) -> Evidence:

@@ -1,34 +1,33 @@
 """Verify models and adapters: each engine in turn, then the reference once for them all."""
 
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 
 from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.declarations import split_version
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import prepare
 from okazu.prepare.provenance import recorded_base
-from okazu.records.reading import as_served, read_texts
-from okazu.runner.plan import plan_models
+from okazu.prepare.resolve import weights_of
+from okazu.records.reading import read_texts
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
 from okazu.store.entries import Entry
 from okazu.store.evidence import Evidence, Found, save_evidence
-from okazu.store.lock import Lock, LockedModel
+from okazu.store.history import History, record_scores
+from okazu.store.lock import Lock, LockedAdapter, LockedModel
+from okazu.verify.asking import ANSWER_TOKENS, Asking, asking_of, lone_supervisor
 from okazu.verify.limits import default_limits
 from okazu.verify.measures import SCALES
-from okazu.verify.observations import ANSWER_TOKENS, Asking, Observation, Observer
+from okazu.verify.observations import Observation, Observer
 from okazu.verify.pooling import judge_pooler
-from okazu.verify.questions import SHOWN, adapter_questions, general_questions
+from okazu.verify.questions import SHOWN, general_questions
 from okazu.verify.reference import Measured, Reference
 from okazu.verify.subjects import DEFAULT_TEXT, checked_file, engine_version, subject_of
 from okazu.verify.verdicts import Findings, judge_adapter, judge_model
-
-_LONG_ANSWER = 512
 
 
 @dataclass
@@ -37,6 +36,7 @@ class _Target:
     text: str | None = None
     """What to measure the model itself on, if that is asked for."""
     adapters: dict[str, Asking] = field(default_factory=dict)
+    """By name, and once the model is prepared, by version, as in `router@2`."""
     seen: dict[str | None, Observation] = field(default_factory=dict)
 
 
@@ -45,11 +45,15 @@ def verify(catalog: Catalog, names: Sequence[str], settings: Settings) -> list[F
     targets = _targets(catalog, names or list(catalog.models))
     locked = prepare(catalog, [target.model for target in targets], settings).models
     found: list[Found] = []
+    for target in targets:
+        model = locked[target.model.name]
+        target.adapters = dict(_by_version(catalog, target, model))
+        locked[target.model.name] = model.with_only(target.adapters)
     with open_context(catalog.folder, settings) as context:
         for _, lineage in groupby(targets, lambda target: target.model.root):
             found += _Lineage(catalog, list(lineage), locked, context).proofs()
     proven = {part for each in found for part in (each.evidence.name, each.evidence.adapter)}
-    for name in (name for name in names if name.lower() not in proven):
+    for name in (name for name in names if name.lower().partition("@")[0] not in proven):
         raise OkazuError(f"{name} is not served, so it cannot be verified. See the warning above.")
     return sorted(found, key=lambda each: list(catalog.models).index(each.evidence.model))
 
@@ -75,22 +79,31 @@ def _targets(catalog: Catalog, names: Sequence[str]) -> list[_Target]:
             if model is last:
                 target.text = _text(catalog, model)
             for adapter in adapters:
-                target.adapters[adapter.name] = _asking(
+                key = (
+                    adapter.name if adapter.version is None else f"{adapter.name}@{adapter.version}"
+                )
+                target.adapters[key] = asking_of(
                     catalog, adapter, adapter.behaviour.over(model.behaviour)
                 )
     return sorted(targets.values(), key=lambda target: target.model.root)
 
 
-def _asking(catalog: Catalog, adapter: Adapter, behaviour: Behaviour) -> Asking:
-    checks, train = adapter.declared.verify, adapter.declared.train
-    as_chat = (not train or train.chat) if checks.chat is None else checks.chat
-    length = checks.max_tokens or (_LONG_ANSWER if checks.match == "contains" else None)
-    as_chat = as_chat and not behaviour.template
-    questions = [
-        replace(each, messages=as_served(each.messages, behaviour))
-        for each in adapter_questions(catalog, adapter)
-    ]
-    return Asking(questions, as_chat, length)
+def _by_version(
+    catalog: Catalog, target: _Target, locked: LockedModel
+) -> Iterator[tuple[str, Asking]]:
+    """A bare name stands for its newest version, and for those that get requests."""
+    for key, asking in target.adapters.items():
+        name, number = split_version(key)
+        if adapter := locked.adapters.get(name):
+            history = History.of(catalog.folder, name)
+            for each in sorted(history.in_use) if number is None else [number]:
+                with about(name):
+                    own = (adapter.serving(each).behaviour or Behaviour()).over(locked.behaviour)
+                is_newest = each == history.newest
+                yield (
+                    f"{name}@{each}",
+                    asking if is_newest else asking_of(catalog, catalog.adapters[name], own),
+                )
 
 
 def _text(catalog: Catalog, model: Model) -> str:
@@ -117,7 +130,7 @@ class _Lineage:
             context,
         )
         self._base = catalog.models[targets[0].model.root]
-        self._root = context.store.get(locked[targets[0].model.name].root)
+        self._root = context.store.whole(weights_of(catalog, self._base.name, context))
         self._reference = Reference(self._root, self._base.options.trust_remote_code, context)
 
     def proofs(self) -> Iterator[Found]:
@@ -129,7 +142,7 @@ class _Lineage:
         for name in dict.fromkeys(name for target in self._targets for name in target.seen):
             targets = [target for target in self._targets if name in target.seen]
             for target, measured in zip(targets, self._measure(name, targets), strict=True):
-                yield self._judge(target, self._catalog.adapters[name] if name else None, measured)
+                yield self._judge(target, name, measured)
         self._context.jobs.close()
 
     def _observe(self, target: _Target) -> None:
@@ -150,15 +163,7 @@ class _Lineage:
         )
 
     def _supervisor(self, target: _Target) -> Supervisor:
-        locked, context = self._locked[target.model.name], self._context
-        settings = context.settings.model_copy(
-            update={"max_resident": sys.maxsize, "admin_key": ()}
-        )
-        alone = {target.model.name: locked}
-        [plan] = plan_models(alone, context.store, settings, context.hardware).values()
-        program = ENGINES[plan.engine].install(settings, context.hardware)
-        # An adapter with no effect is measured like any other, and fails a check.
-        return Supervisor(plan, program, settings, probing=False)
+        return lone_supervisor(target.model.name, self._locked[target.model.name], self._context)
 
     def _measure(self, name: str | None, targets: list[_Target]) -> Sequence[Measured | None]:
         locked = self._locked[targets[0].model.name]
@@ -181,33 +186,44 @@ class _Lineage:
             for each in seen
         ]
 
-    def _judge(self, target: _Target, adapter: Adapter | None, measured: Measured | None) -> Found:
+    def _judge(self, target: _Target, key: str | None, measured: Measured | None) -> Found:
         model, context = target.model, self._context
         locked = self._locked[model.name]
         entry = context.store.get(locked.served)
         usual = default_limits(entry.model.weight_type)
         findings: Findings
-        if adapter:
-            entry = context.store.get(locked.adapters[adapter.name].served)
+        used = None
+        if key:
+            used = self._catalog.adapters[split_version(key)[0]], locked.adapters[key]
+            entry = context.store.get(used[1].served)
             recorded = recorded_base(entry.adapter.trained_on, self._base, self._root, context)
-            seen, declared = target.seen[adapter.name], adapter.declared.verify
+            seen, declared = target.seen[key], used[0].declared.verify
             findings = judge_adapter(seen, measured, declared, usual, recorded)
         else:
             findings = judge_model(target.seen[None], measured, model.declared.verify, usual)
-        return self._saved(model, adapter, findings, entry)
+        return self._saved(model, used, findings, entry)
 
     def _saved(
-        self, model: Model, adapter: Adapter | None, findings: Findings, entry: Entry
+        self,
+        model: Model,
+        used: tuple[Adapter, LockedAdapter] | None,
+        findings: Findings,
+        entry: Entry,
     ) -> Found:
         locked, context = self._locked[model.name], self._context
         evidence = Evidence(
             model=model.name,
-            adapter=adapter.name if adapter else None,
+            adapter=used[0].name if used else None,
+            version=used[1].number if used else None,
+            failures=findings.failures,
             engine=locked.engine,
             engine_version=engine_version(locked, context),
             figures={"size": entry.size, **findings.figures},
             checks=findings.checks,
             samples=findings.samples,
         )
-        subject = subject_of(self._catalog, model, locked, adapter, context)
+        if used and "pass_rate" in findings.figures:
+            score = {f"examples on {model.name}": findings.figures["pass_rate"]}
+            record_scores(self._catalog.folder, used[0].name, used[1].number, score, context.store)
+        subject = subject_of(self._catalog, model, locked, used, context)
         return save_evidence(context.store, subject, evidence, entry)

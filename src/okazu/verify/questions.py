@@ -3,14 +3,15 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog
 from okazu.errors import about
 from okazu.generation import Message, Tool
 from okazu.records.columns import USUAL, Columns
-from okazu.records.reading import Record, read_records, read_training_records
+from okazu.records.reading import Record, as_served, read_records, read_training_records
 from okazu.verify.subjects import checked_file
 
 MOST_EXAMPLES, COMPARED, SHOWN = 200, 6, 3
@@ -40,18 +41,29 @@ def general_questions() -> list[Question]:
 
 def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
     """Its declared examples; else prompts that it was trained on, which prove only its effect."""
-    train = adapter.declared.train
-    columns = Columns(train.prompt_column, train.answer_column, required=False) if train else USUAL
+    train, columns = adapter.declared.train, columns_of(adapter)
     with about(adapter.file):
         if file := checked_file(catalog, adapter):
             records = read_records(file, columns)
-            spread = records[:: -(-len(records) // MOST_EXAMPLES)]
-            return [Question(r.messages[:-1], _expected(r), r.place, r.tools) for r in spread]
-        if train:
+            return as_questions(records[:: -(-len(records) // MOST_EXAMPLES)])
+        if train and Path(str(adapter.source)).exists():
             records = read_training_records(Path(str(adapter.source)), columns, quiet=True)
             # With no answer to check, the tools add nothing, and not every engine takes them.
             return [Question(r.messages[:-1], None, r.place) for r in records[:COMPARED]]
     return general_questions()
+
+
+def columns_of(adapter: Adapter | None) -> Columns:
+    train = adapter and adapter.declared.train
+    return Columns(train.prompt_column, train.answer_column, required=False) if train else USUAL
+
+
+def as_questions(records: Iterable[Record]) -> list[Question]:
+    return [Question(r.messages[:-1], _expected(r), r.place, r.tools) for r in records]
+
+
+def as_asked(questions: Iterable[Question], behaviour: Behaviour) -> list[Question]:
+    return [replace(each, messages=as_served(each.messages, behaviour)) for each in questions]
 
 
 def _expected(record: Record) -> str:

@@ -21,6 +21,7 @@ class Findings:
     figures: dict[str, float] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    failures: list[Sample] | None = None
 
     def check(self, name: str, passed: bool | None, finding: str, fix: str = "") -> None:
         finding += f". {fix}" if passed is False and fix else ""
@@ -114,11 +115,17 @@ def _check_examples(found: Findings, seen: Observation, declared: AdapterChecks)
         found.check("examples", None, "none is declared in verify.examples")
         return
     pairs = zip(seen.questions, seen.answers, strict=True)
-    wrong = [q for q, a in pairs if not matches(a.text, q.expected or "", declared.match)]
+    wrong = [(q, a) for q, a in pairs if not matches(a.text, q.expected or "", declared.match)]
+    found.failures = [
+        Sample(
+            prompt=q.messages[-1].content, answers={"expected": q.expected or "", "served": a.text}
+        )
+        for q, a in wrong
+    ]
     count = found.figures["examples"] = len(seen.questions)
     rate = found.figures["pass_rate"] = (count - len(wrong)) / count
     finding = f"{count - len(wrong)} of {count} pass (at least {declared.min_pass_rate:.0%})"
-    fix = f"The first that fails is {wrong[0].place}." if wrong else ""
+    fix = f"The first that fails is {wrong[0][0].place}." if wrong else ""
     found.check("examples", rate >= declared.min_pass_rate, finding, fix)
 
 

@@ -12,7 +12,7 @@ from okazu.api.replies import EVENTS, JSON, Reply
 
 async def _messages(request: Request) -> Response:
     runner, body = runner_of(request), await read_body(request, AnthropicRequest)
-    route = runner.routes.find(body.model)
+    route = runner.routes.find(body.model, user=body.metadata.get("user_id"))
     sequences = runner.submit(route, [body.generation()])
     encoder = Encoder(sequences, runner.routes.name_of(route))
     if body.stream:

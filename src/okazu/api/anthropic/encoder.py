@@ -1,6 +1,5 @@
 """An answer as one of Anthropic's messages, or as the events that build one."""
 
-import uuid
 from collections.abc import AsyncIterator
 
 from pydantic_core import from_json, to_json
@@ -22,7 +21,7 @@ _DELTAS = {
 class Encoder:
     def __init__(self, sequences: Sequences, model: str) -> None:
         self._blocks = Blocks(sequences)
-        self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
+        self._head = {"id": f"msg_{sequences.id}", "type": "message", "role": "assistant"}
         self._head["model"] = model
 
     async def whole(self) -> AsyncIterator[bytes]:

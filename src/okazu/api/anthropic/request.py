@@ -118,8 +118,9 @@ class _Output(Fields):
 
 class AnthropicRequest(SamplingFields):
     synonyms: ClassVar = {"stop_sequences": "stop"}
-    neutral: ClassVar = dict.fromkeys(("metadata", "service_tier", "cache_control"), ANY)
+    neutral: ClassVar = dict.fromkeys(("service_tier", "cache_control"), ANY)
 
+    metadata: dict[str, object] = Field({})
     messages: list[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     model: str | None = None
     system: Text = ""

@@ -1,7 +1,6 @@
 """Events as OpenAI's completions and chunks."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -23,9 +22,10 @@ class Encoder(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, n: int) -> None:
-        identity = f"{self.prefix}-{uuid.uuid4().hex}"
+    def __init__(self, sequences: Sequences, model: str, n: int) -> None:
+        identity = f"{self.prefix}-{sequences.id}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
+        self._head["system_fingerprint"] = sequences.route.version
         self._n = n
         self._finished: dict[int, Finish] = {}
 
@@ -78,8 +78,8 @@ class Encoder(ABC):
 class ChatEncoder(Encoder):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, n: int) -> None:
-        super().__init__(model, n)
+    def __init__(self, sequences: Sequences, model: str, n: int) -> None:
+        super().__init__(sequences, model, n)
         self._begun: set[int] = set()
 
     def _choice(
@@ -103,8 +103,8 @@ class ChatEncoder(Encoder):
 class TextEncoder(Encoder):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, n: int, echoed: Sequence[str]) -> None:
-        super().__init__(model, n)
+    def __init__(self, sequences: Sequences, model: str, n: int, echoed: Sequence[str]) -> None:
+        super().__init__(sequences, model, n)
         self._echoed = dict(enumerate(prompt for prompt in echoed for _ in range(n)))
         self._offsets: Counter[int] = Counter()
 

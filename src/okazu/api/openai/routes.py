@@ -26,7 +26,8 @@ async def _models(request: Request) -> Response:
 
 async def _model(request: Request) -> Response:
     runner = runner_of(request)
-    return JSONResponse(_card(runner, runner.routes.find(request.path_params["name"])))
+    route = runner.routes.find(name := request.path_params["name"])
+    return JSONResponse({**_card(runner, route), **({"id": name.lower()} if "@" in name else {})})
 
 
 async def _chat(request: Request) -> Response:
@@ -38,12 +39,14 @@ async def _completions(request: Request) -> Response:
 
 
 def submit(runner: Runner, body: ChatRequest | CompletionRequest) -> tuple[Sequences, Encoder]:
-    route = runner.routes.find(body.model)
+    route = runner.routes.find(body.model, user=body.user or body.safety_identifier)
     name = runner.routes.name_of(route)
     sequences = runner.submit(route, body.generations())
     if isinstance(body, ChatRequest):
-        return sequences, ChatEncoder(name, body.n)
-    return sequences, TextEncoder(name, body.n, list(map(str, body.prompt)) if body.echo else [])
+        return sequences, ChatEncoder(sequences, name, body.n)
+    return sequences, TextEncoder(
+        sequences, name, body.n, list(map(str, body.prompt)) if body.echo else []
+    )
 
 
 def _reply(runner: Runner, body: ChatRequest | CompletionRequest) -> Response:
@@ -57,12 +60,14 @@ def _reply(runner: Runner, body: ChatRequest | CompletionRequest) -> Response:
 
 
 def _card(runner: Runner, route: Route) -> JsonObject:
+    versions = runner.routes.versions(route.model, route.adapter.name if route.adapter else None)
     return {
         "id": runner.routes.name_of(route),
         "object": "model",
         "created": _STARTED,
         "owned_by": "okazu",
         "parent": route.model if route.adapter else None,
+        "versions": [each.version for each in versions] if route.adapter else [],
     }
 
 

@@ -12,7 +12,7 @@ from okazu.api.responses.request import ResponsesRequest
 
 async def _responses(request: Request) -> Response:
     runner, body = runner_of(request), await read_body(request, ResponsesRequest)
-    route = runner.routes.find(body.model)
+    route = runner.routes.find(body.model, user=body.user or body.safety_identifier)
     sequences = runner.submit(route, [body.generation()])
     encoder = Encoder(sequences, body, runner.routes.name_of(route))
     if body.stream:

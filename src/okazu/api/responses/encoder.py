@@ -1,7 +1,6 @@
 """An answer as a response, or as the events that build one."""
 
 import time
-import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import count
 
@@ -24,13 +23,14 @@ _STREAMED = {
 
 class Encoder:
     def __init__(self, sequences: Sequences, body: ResponsesRequest, model: str) -> None:
-        self._blocks, self._id, self._numbers = Blocks(sequences), uuid.uuid4().hex, count()
+        self._blocks, self._id, self._numbers = Blocks(sequences), sequences.id, count()
         echoed = {"instructions", "metadata", "temperature", "top_p", "tool_choice", "tools"}
         self._head = body.model_dump(include=echoed) | {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
+            "system_fingerprint": sequences.route.version,
             "max_output_tokens": body.max_tokens,
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,

@@ -122,7 +122,7 @@ def _reference(item: object) -> str | None:
 class ResponsesRequest(SamplingFields):
     synonyms: ClassVar = {"max_output_tokens": "max_tokens"}
     neutral: ClassVar = {
-        **dict.fromkeys(("store", "user", "service_tier", "safety_identifier"), ANY),
+        **dict.fromkeys(("store", "service_tier"), ANY),
         **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention", "stream_options"), ANY),
         **{"background": False, "truncation": "disabled", "top_logprobs": 0},
     }
@@ -137,6 +137,8 @@ class ResponsesRequest(SamplingFields):
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
     include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)
+    user: str | None = None
+    safety_identifier: str | None = None
     metadata: dict[str, str] = Field({}, max_length=16)
     chat_template_kwargs: Bounded | None = None
 

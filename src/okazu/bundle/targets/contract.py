@@ -15,7 +15,7 @@ KEY = "OKAZU_API_KEY"
 USER = 1034  # BentoML's
 # The settings that go along. Not the keys, which no file holds, nor the paths, which are local.
 FORWARDED_SETTINGS = (
-    "models", "engine", "cors_origins",
+    "models", "engine", "cors_origins", "storage",
     "rate_limit", "max_queue", "queue_timeout", "hang_timeout", "max_resident",
     "max_new_tokens", "temperature", "log_format", "patience",
 )  # fmt: skip

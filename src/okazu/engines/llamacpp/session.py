@@ -97,9 +97,14 @@ class LlamaSession(Session):
             events = parted(events, thought, body["prompt"])
         events = counted(events) if thought else events
         prompt, seen = to_json(body.get("messages") or body["prompt"]), 0
-        with self._slots.taken(adapter, prompt) as body["id_slot"]:
+        with self._slots.taken((adapter, request.tenant), prompt) as slot:
+            body["id_slot"], tenants = slot, self._slots.tenants
+            if tenants.get(slot, "") != request.tenant:
+                # Until the engine has begun, the slot may hold either prompt.
+                body["cache_prompt"], tenants[slot] = False, "\0"
             async with aclosing(events):
                 async for event in events:
+                    tenants[slot] = request.tenant
                     if request.token_ids:
                         event, seen = await self._with_ids(event, seen, body["prompt"])
                     yield event

@@ -37,6 +37,8 @@ class VllmSession(Session):
         request = await held_soon(request, native=True)
         body = request_body(request)
         body["model"] = served_name(adapter)
+        if request.tenant:
+            body["cache_salt"] = request.tenant
         if isinstance(request.input, Chat):
             body |= self._chat_options(adapter, request.input)
         if request.beams:

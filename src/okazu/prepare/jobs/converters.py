@@ -1,6 +1,7 @@
 """llama.cpp's own converters, run in this process so that their imports are paid for once."""
 
 import importlib
+import re
 import runpy
 import sys
 from functools import cache
@@ -36,16 +37,17 @@ def convert(llama: str, script: str, arguments: list[str]) -> None:
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def convert_model(llama: str, arguments: list[str]) -> str | None:
-    """Return why the converter cannot read this model, if it cannot."""
+def convert_model(llama: str, arguments: list[str]) -> dict[str, object] | None:
+    """Return why the converter cannot read this model, if it cannot, and whether that will last."""
     try:
         convert(llama, "convert_hf_to_gguf.py", arguments)
     except SystemExit:
-        return "its architecture is not supported"
+        return {"text": "its architecture is not supported", "lasting": True}
     except (ValueError, LookupError, AssertionError, RuntimeError) as error:
-        if "allocate" in str(error):
+        if re.search(r"allocate|[Nn]o space|quota|written", str(error)):
             raise
-        return f"{type(error).__name__}: {str(error)[:200]}"
+        text = f"{type(error).__name__}: {str(error)[:200]}"
+        return {"text": text, "lasting": isinstance(error, NotImplementedError)}
     return None
 
 

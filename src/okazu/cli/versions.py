@@ -1,0 +1,245 @@
+"""Commands for an adapter's versions: history, compare, promote, rollback, dataset."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from okazu.cli.live import tell_servers
+from okazu.cli.options import (
+    engine_option,
+    examples_option,
+    json_option,
+    print_json,
+    print_table,
+    server_option,
+    setting_flag,
+    this_catalog,
+)
+from okazu.cli.verify import one_line
+from okazu.errors import OkazuError
+from okazu.settings import load_settings
+
+if TYPE_CHECKING:
+    from okazu.store.history import History
+    from okazu.verify.comparison import Comparison
+
+_SHOWN_CASES = 20
+
+
+def next_steps(project: Path, name: str) -> str:
+    from okazu.store.history import History
+
+    found = History.of(project, name)
+    newest = f"{name}@{found.newest}"
+    if len(found.versions) < 2:
+        return f"Next: okazu verify {name}"
+    if found.served == found.newest:
+        return f"The next start serves {newest}, unless you roll back. Next: okazu verify {name}"
+    return f"{name} still serves version {found.served}. Next: okazu compare {name} {newest}"
+
+
+@click.command()
+@click.argument("name")
+@json_option
+def history(name: str, as_json: bool) -> None:
+    """Show an adapter's versions, their scores, and which are served."""
+    from okazu.prepare.context import open_context
+    from okazu.prepare.versions import history_of
+    from okazu.project.promoting import adapter_named
+
+    catalog = this_catalog()
+    name = adapter_named(catalog, name).name
+    with open_context(catalog.folder, load_settings()) as context:
+        found = history_of(catalog, name, context)
+    shares = _shares(found)
+    versions: list[dict[str, Any]] = [
+        each.model_dump(exclude_none=True)
+        | {"served": shares.get(each.number, 0), "stored": context.store.has(each.tag)}
+        for each in found.versions
+    ]
+    if as_json:
+        print_json(versions)
+        return
+    if not versions:
+        click.echo(f"{name} has no version yet. Run `okazu prepare {name}`.")
+        return
+    rows = [
+        (
+            f"{name}@{each['number']}",
+            f"{each['served']:.0%}" if each["served"] else "" if each["stored"] else "(not stored)",
+            each["made"],
+            each.get("source", ""),
+            (
+                each["recipe"].get("data")
+                or each["recipe"].get("content")
+                or each["recipe"].get("commit", "")
+            )[:8],
+            ", ".join(_score(*pair) for pair in each["scores"].items()),
+        )
+        for each in versions
+    ]
+    print_table([("VERSION", "SERVED", "MADE", "FROM", "DIGEST", "SCORES"), *rows])
+
+
+def _score(name: str, value: float) -> str:
+    return f"{name.replace('held_out', 'held-out').replace('_', ' ')} " + (
+        f"{value:.3f}" if name.endswith("loss") else f"{value:.0%}"
+    )
+
+
+def _shares(found: "History") -> dict[int, float]:
+    canary = {found.canary.number: found.canary.share or 0} if found.canary else {}
+    return {found.served: 1 - sum(canary.values())} | canary
+
+
+@click.command()
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@examples_option
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="An HTML file to write, with every case that changed.",
+)
+@engine_option
+@json_option
+def compare(
+    first: str, second: str, examples: Path | None, report: Path | None, as_json: bool
+) -> None:
+    """Score two versions, adapters or variants on the same examples.
+
+    It exits with 1 if B is worse than A by more than chance would explain.
+    """
+    from okazu.verify import comparison
+    from okazu.verify.report import write_report
+
+    found = comparison.compare(this_catalog(), (first, second), examples, load_settings())
+    if report:
+        write_report(found, report)
+    if as_json:
+        print_json(_as_json(found))
+    else:
+        _print_comparison(found)
+    if found.is_regression:
+        raise click.exceptions.Exit(1)
+
+
+def _as_json(found: "Comparison") -> dict[str, object]:
+    scores = [
+        {"name": each.name, "count": each.count, "pass_rates": each.rates}
+        | {"difference": each.difference, "interval": [each.low, each.high]}
+        for each in (found.total, *found.parts)
+    ]
+    changed = [
+        {"place": c.question.place, "prompt": c.question.messages[-1].content}
+        | {"expected": c.question.expected, "answers": c.answers, "passed": c.passed}
+        for c in found.changed
+    ]
+    return {
+        "names": found.names,
+        "regression": found.is_regression,
+        "scores": scores,
+        "changed": changed,
+    }
+
+
+def _print_comparison(found: "Comparison") -> None:
+    for case in found.changed[:_SHOWN_CASES]:
+        click.echo(f"> {one_line(case.question.messages[-1].content)}")
+        sides = zip(found.names, case.passed, case.answers, strict=True)
+        rows = [(name, "right" if passed else "wrong", text) for name, passed, text in sides]
+        rows.insert(0, ("expected", "", case.question.expected or ""))
+        print_table(("", name, mark, one_line(text)) for name, mark, text in rows)
+    if (more := len(found.changed) - _SHOWN_CASES) > 0:
+        click.echo(f"{more} more case(s) changed. --report and --json have them all.")
+    scores = [
+        (
+            *(one_line(each.name), each.count, *(f"{rate:.1%}" for rate in each.rates)),
+            *(f"{100 * each.difference:+.1f}", f"{100 * each.low:+.1f} to {100 * each.high:+.1f}"),
+        )
+        for each in (found.total, *found.parts)
+    ]
+    click.echo()
+    print_table([("EXAMPLES", "COUNT", *found.names, "POINTS", "95% INTERVAL"), *scores])
+    click.echo(f"\n{found.verdict}")
+
+
+def _share(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        share = float(text.rstrip("% ")) / (100 if "%" in text else 1)
+    except ValueError:
+        share = 0
+    if not 0 < share <= 1 or text.strip() == "1":
+        raise click.BadParameter("give a part of the requests above 0, such as 10%.")
+    return None if share == 1 else share
+
+
+@click.command()
+@click.argument("name", metavar="NAME[@VERSION]")
+@click.option(
+    "--share", callback=_share, help="Give it only this part of the requests, such as 10%."
+)
+@setting_flag("--allow-failed", "Promote it even if it failed `okazu verify`.")
+@server_option
+@engine_option
+def promote(name: str, share: float | None, url: str | None) -> None:
+    """Choose the version that an adapter's name serves. By default, it is the newest.
+
+    With --url or OKAZU_STORAGE, running servers follow.
+    """
+    from okazu.project import promoting
+
+    _announce(name, promoting.promote(this_catalog(), name, share, load_settings()), url)
+
+
+@click.command()
+@click.argument("name")
+@server_option
+@engine_option
+def rollback(name: str, url: str | None) -> None:
+    """Undo an adapter's last promotion, or end its canary.
+
+    With --url or OKAZU_STORAGE, running servers follow.
+    """
+    from okazu.project import promoting
+
+    _announce(name, promoting.roll_back(this_catalog(), name, load_settings()), url)
+
+
+def _announce(name: str, found: "History", url: str | None) -> None:
+    name = name.lower().partition("@")[0]
+    parts = [
+        f"{name}@{number} for {share:.4g}%"
+        for number, share in ((n, 100 * s) for n, s in _shares(found).items())
+    ]
+    click.echo(f"{name} now serves {' and '.join(parts)} of its requests.")
+    if not url and not load_settings().storage:
+        click.echo("A running server follows at its next start, or with --url or OKAZU_STORAGE.")
+    os.environ["OKAZU_ALLOW_FAILED"] = "1"  # That was settled when each version was promoted.
+    try:
+        tell_servers(name, url)
+    except OkazuError as error:
+        raise OkazuError(
+            f"The project has the change, but the servers do not: {error} Then run "
+            f"`okazu live add {name}`."
+        ) from None
+
+
+@click.command()
+@click.argument("name")
+@click.argument("file", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--reviewed", is_flag=True, help="Take only what was corrected or marked good.")
+def dataset(name: str, file: Path, reviewed: bool) -> None:
+    """Write an adapter's captured and corrected requests as training records.
+
+    It reads OKAZU_CAPTURE. OUT is a new .jsonl file.
+    """
+    from okazu.project.datasets import write_dataset
+
+    counts = write_dataset(name, file, load_settings(), reviewed=reviewed)
+    kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
+    click.echo(f"Wrote {counts.total()} record(s) to {file}: {kinds}.")

@@ -1,0 +1,20 @@
+"""Whose request is being served. Routing asks, so that no route and no user's method can forget."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Caller:
+    key: str = ""
+    """A named key's name, or the position of one in OKAZU_API_KEY."""
+    names: frozenset[str] | None = None
+    """What a limited key may use."""
+
+    def may_use(self, model: str, adapter: str | None) -> bool:
+        """A model's name does not bring its adapters along."""
+        own = {adapter, f"{model}:{adapter}"} if adapter else {model}
+        return self.names is None or not self.names.isdisjoint(own)
+
+
+CALLER = ContextVar("okazu_caller", default=Caller())  # noqa: B039

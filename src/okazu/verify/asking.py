@@ -1,0 +1,116 @@
+"""Ask an engine that serves nobody else a list of questions, greedily."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.project import Adapter, Catalog
+from okazu.engines.contract import ServedAdapter
+from okazu.engines.families import family_of
+from okazu.engines.table import ENGINES, check_fields
+from okazu.errors import about
+from okazu.generation import Chat, GenerationRequest, Sampling
+from okazu.prepare.context import Context
+from okazu.progress import step
+from okazu.runner.plan import plan_models
+from okazu.runner.routing import Route
+from okazu.runner.sequences import Sequences
+from okazu.runner.supervisor import Supervisor
+from okazu.store.lock import LockedModel
+from okazu.verify.questions import (
+    COMPARED,
+    Question,
+    adapter_questions,
+    as_asked,
+    calls_text,
+)
+
+ANSWER_TOKENS, _LONG_ANSWER = 32, 512
+_REASONING_TOKENS, _CALL_TOKENS = 1024, 64
+GREEDY = Sampling(temperature=0, repetition_penalty=1)
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    prompt_tokens: int
+    tokens: int
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What to ask one adapter, or the model alone."""
+
+    questions: Sequence[Question]
+    as_chat: bool = True
+    max_tokens: int | None = None
+    """By default, room for the expected answer."""
+
+
+def asking_of(
+    catalog: Catalog, adapter: Adapter, behaviour: Behaviour, questions: Sequence[Question] = ()
+) -> Asking:
+    checks, train = adapter.declared.verify, adapter.declared.train
+    as_chat = (not train or train.chat) if checks.chat is None else checks.chat
+    length = checks.max_tokens or (_LONG_ANSWER if checks.match == "contains" else None)
+    as_chat = as_chat and not behaviour.template
+    return Asking(
+        as_asked(questions or adapter_questions(catalog, adapter), behaviour), as_chat, length
+    )
+
+
+def lone_supervisor(name: str, locked: LockedModel, context: Context) -> Supervisor:
+    changes = {"max_resident": sys.maxsize, "admin_key": (), "storage": None}
+    settings = context.settings.model_copy(update=changes)
+    [plan] = plan_models({name: locked}, context.store, settings, context.hardware).values()
+    program = ENGINES[plan.engine].install(settings, context.hardware)
+    # An adapter with no effect is measured like any other, and fails a check.
+    return Supervisor(plan, program, settings, probing=False)
+
+
+class Asker:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._model = supervisor, supervisor.model
+
+    async def answers(self, adapter: ServedAdapter | None, asking: Asking) -> list[Output]:
+        answers: list[Output] = []
+        slots, as_chat = self._supervisor.capacity.slots, self._template(adapter, asking)
+
+        async def ask(question: Question) -> Output:
+            # No token is shorter than a byte, so this leaves room for any right answer.
+            length = max(ANSWER_TOKENS, len((question.expected or "").encode()) + 16)
+            if question.expected and family_of(as_chat).thought:
+                length += _REASONING_TOKENS
+            length += _CALL_TOKENS * bool(question.tools)
+            length = min(asking.max_tokens or length, self._supervisor.context // 2)
+            sampling = replace(GREEDY, max_tokens=length)
+            text = "\n\n".join(message.content for message in question.messages)
+            chat = Chat(question.messages, question.tools)
+            request = GenerationRequest(chat if as_chat else text, sampling)
+            with about(question.place):
+                check_fields(self._supervisor.engine_name, request)
+                return await self._answer(adapter, request)
+
+        with step(
+            f"Asking {self._name(adapter)}", shown=len(asking.questions) > COMPARED
+        ) as report:
+            for start in range(0, len(asking.questions), slots):
+                report(start, len(asking.questions))
+                answers += await asyncio.gather(*map(ask, asking.questions[start : start + slots]))
+        return answers
+
+    async def _answer(self, adapter: ServedAdapter | None, request: GenerationRequest) -> Output:
+        route = Route(self._model.name, "", Behaviour(), adapter)
+        [(answer, end)] = await Sequences(self._supervisor, route, [request], owed=True).whole()
+        text = calls_text((call.name, call.arguments) for call in answer.tool_calls) or answer.text
+        return Output(text, end.prompt_tokens, end.completion_tokens, answer.reasoning)
+
+    def _template(self, adapter: ServedAdapter | None, asking: Asking) -> str | None:
+        return self._model.chat_template(adapter) if asking.as_chat else None
+
+    def _name(self, adapter: ServedAdapter | None) -> str:
+        suffix = "" if adapter is None else f":{adapter.name}"
+        return self._model.name + suffix

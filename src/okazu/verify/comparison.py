@@ -1,0 +1,204 @@
+"""Ask versions, adapters or variants the same questions, each as it would be served."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.errors import OkazuError, about
+from okazu.prepare.context import Context, open_context
+from okazu.prepare.pipeline import prepare_with
+from okazu.progress import step, warn
+from okazu.records.reading import read_records, read_training_records
+from okazu.runner.supervisor import Supervisor
+from okazu.settings import Settings
+from okazu.store.history import History, record_scores
+from okazu.store.lock import Lock
+from okazu.verify.asking import Asker, Asking, asking_of, lone_supervisor
+from okazu.verify.questions import (
+    MOST_EXAMPLES,
+    Question,
+    as_asked,
+    as_questions,
+    columns_of,
+    matches,
+)
+from okazu.verify.scores import Case, Score, breakdown, score
+from okazu.verify.subjects import checked_file
+
+
+@dataclass(frozen=True)
+class Side:
+    model: Model
+    adapter: Adapter | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    names: tuple[str, str]
+    examples: Path
+    cases: Sequence[Case]
+    total: Score
+    parts: Sequence[Score]
+
+    @property
+    def changed(self) -> list[Case]:
+        """What broke, then what was mended, then what is wrong in another way."""
+        cases = (c for c in self.cases if c.answers[0] != c.answers[1] and not all(c.passed))
+        return sorted(cases, key=lambda case: case.passed, reverse=True)
+
+    @property
+    def is_regression(self) -> bool:
+        return self.total.high < 0
+
+    @property
+    def verdict(self) -> str:
+        first, second = self.names
+        if self.is_regression or self.total.low > 0:
+            return f"{second} is {'worse' if self.is_regression else 'better'} than {first}."
+        return f"These examples show no real difference between {first} and {second}."
+
+
+def compare(
+    catalog: Catalog, names: tuple[str, str], file: Path | None, settings: Settings
+) -> Comparison:
+    sides = [side_of(catalog, name) for name in names]
+    adapters = [side.adapter for side in sides[::-1] if side.adapter]
+    file = file or next(filter(None, (checked_file(catalog, each) for each in adapters)), None)
+    if not file:
+        raise OkazuError("Neither declares verify.examples. Give --examples FILE.")
+    judge = next(iter(adapters), None)
+    questions = as_questions(read_records(file, columns_of(judge)))
+    for adapter in {each.name: each for each in adapters}.values():
+        warn_of_overlap(adapter, questions)
+    with open_context(catalog.folder, settings) as context:
+        (first, a), (second, b) = answers_of(catalog, sides, questions, context)
+    how = judge.declared.verify.match if judge else "exact"
+    cases = [
+        Case(
+            q,
+            pair,
+            (matches(pair[0], q.expected or "", how), matches(pair[1], q.expected or "", how)),
+        )
+        for q, pair in zip(questions, zip(a, b, strict=True), strict=True)
+    ]
+    total = score("all", [case.passed for case in cases])
+    return Comparison((first, second), file, cases, total, breakdown(cases))
+
+
+def side_of(catalog: Catalog, name: str) -> Side:
+    """An adapter alone runs on the model that would serve it: a prepared one, by preference."""
+    *named, last = (catalog.get(part) for part in name.split(":", 1))
+    if isinstance(last, Model) and not named:
+        return Side(last, None)
+    if not isinstance(last, Adapter) or any(
+        not isinstance(m, Model) or m.root != last.root for m in named
+    ):
+        raise OkazuError(f"{name} is not a model with one of its adapters. See `okazu list`.")
+    locked = Lock.of(catalog.folder).models
+    models = [
+        m
+        for m in (named or catalog.models.values())
+        if isinstance(m, Model) and m.root == last.root
+    ]
+    ranked = max(
+        models, key=lambda m: (m.name in locked, m.declared.default, m.name == last.declared.base)
+    )
+    return Side(ranked, last)
+
+
+def answers_of(
+    catalog: Catalog, sides: Sequence[Side], questions: Sequence[Question], context: Context
+) -> list[tuple[str, list[str]]]:
+    """Each side's full name and its answers. Each engine starts once, and runs alone."""
+    models = {side.model.name: side.model for side in sides}
+    locked, found = prepare_with(catalog, list(models.values()), context).models, {}
+    context.jobs.close()
+    for name, model in locked.items():
+        askings: dict[int, tuple[str | None, Asking]] = {}
+        for index, adapter in ((i, s.adapter) for i, s in enumerate(sides) if s.model.name == name):
+            if not adapter:
+                asked = as_asked(questions, model.behaviour)
+                askings[index] = None, Asking(asked, not model.behaviour.template)
+                continue
+            if not (used := model.adapters.get(adapter.name)):
+                raise OkazuError(f"{adapter.name} is not served on {name}. See the warning above.")
+            with about(adapter.name):
+                used = used if adapter.version is None else used.serving(adapter.version)
+            own = (used.behaviour or Behaviour()).over(model.behaviour)
+            askings[index] = (
+                f"{adapter.name}@{used.number}",
+                asking_of(catalog, adapter, own, questions),
+            )
+        keys = [key for key, _ in askings.values() if key]
+        supervisor = lone_supervisor(name, model.with_only(keys), context)
+        if supervisor.model.facts.pooler:
+            raise OkazuError(f"{name} generates no answers. Check it with `okazu verify`.")
+        answers = asyncio.run(_asked(supervisor, list(askings.values())))
+        for (index, (key, _)), texts in zip(askings.items(), answers, strict=True):
+            found[index] = (f"{name}:" * (len(models) > 1) + key if key else name), texts
+    return [found[index] for index in range(len(sides))]
+
+
+async def _asked(
+    supervisor: Supervisor, askings: list[tuple[str | None, Asking]]
+) -> list[list[str]]:
+    try:
+        with step(f"Starting {supervisor.model.name} on {supervisor.engine_name}"):
+            await supervisor.start()
+        asker = Asker(supervisor)
+        return [
+            [each.text for each in await asker.answers(supervisor.adapters.get(key or ""), asking)]
+            for key, asking in askings
+        ]
+    finally:
+        await supervisor.stop()
+
+
+def held_out_rates(catalog: Catalog, name: str, settings: Settings) -> tuple[int, dict[str, float]]:
+    """The newest version, the one before it and the base, on the records that it never saw."""
+    adapter, history = catalog.adapters[name], History.of(catalog.folder, name)
+    train = adapter.declared.train
+    assert train
+    records = read_training_records(Path(str(adapter.source)), columns_of(adapter), quiet=True)
+    if (file := checked_file(catalog, adapter)) and file.is_file():
+        warn_of_overlap(adapter, as_questions(read_records(file, columns_of(adapter))))
+    random.Random(train.seed).shuffle(records)  # as jobs/training.py does
+    questions = as_questions(records[: min(int(len(records) * train.held_out), MOST_EXAMPLES)])
+    side, lock = side_of(catalog, name), Lock.of(catalog.folder)
+    used = lock.models[side.model.name].adapters.get(name)
+    if not questions or not used:
+        return 0, {}
+    earlier = sorted(each.number for each in used.versions if each.number != history.newest)[-1:]
+    sides = [Side(side.model, catalog.adapter(f"{name}@{n}")) for n in (history.newest, *earlier)]
+    with open_context(catalog.folder, settings) as context:
+        found = answers_of(catalog, [*sides, Side(side.model, None)], questions, context)
+        how = adapter.declared.verify.match
+        rates = {
+            who: sum(
+                matches(a, q.expected or "", how) for q, a in zip(questions, texts, strict=True)
+            )
+            / len(texts)
+            for who, texts in found
+        }
+        own = {"held_out": rates[f"{name}@{history.newest}"]}
+        record_scores(catalog.folder, name, history.newest, own, context.store)
+    return len(questions), rates
+
+
+def warn_of_overlap(adapter: Adapter, questions: Sequence[Question]) -> None:
+    def key(question: Question) -> str:
+        return " ".join(" ".join(m.content for m in question.messages).casefold().split())
+
+    if adapter.declared.train and (data := Path(str(adapter.source))).is_file():
+        records = read_training_records(data, columns_of(adapter), quiet=True)
+        trained = set(map(key, as_questions(records)))
+        if seen := [each for each in questions if key(each) in trained]:
+            warn(
+                f"{len(seen)} of {len(questions)} examples are also in the training data of "
+                f"{adapter.name}, so its pass rate on them is too kind. "
+                f"The first is at {seen[0].place}."
+            )

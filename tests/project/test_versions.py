@@ -1,0 +1,255 @@
+"""An adapter's versions, from a new one to promotion, shared storage and pruning."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import fsspec.implementations.local
+import pytest
+
+from okazu.catalog.yaml_file import with_keys
+from okazu.errors import OkazuError
+from okazu.project.start import ready_to_serve
+from okazu.runner import following
+from okazu.settings import load_settings
+from okazu.store import entries
+from okazu.store.entries import Store
+from okazu.store.evidence import Check, Evidence, Subject, save_evidence
+from okazu.store.lock import Lock
+from okazu.store.manifest import Description
+from okazu.store.shared import Storage
+from tests.harness import commands
+from tests.harness.inprocess import hosting
+from tests.harness.loads import under_load
+from tests.harness.processes import until
+from tests.harness.stubs import write_adapter
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Call it to move to another machine's empty store."""
+
+    def move(name):
+        (folder := tmp_path / name / "models").mkdir(parents=True, exist_ok=True)
+        monkeypatch.setattr(entries, "model_store_folder", lambda: folder)
+
+    monkeypatch.setattr(following, "POLL_SECONDS", 0.05)
+    move("home")
+    return move
+
+
+@pytest.fixture
+def okazu(stub, fake):
+    """In a project whose `cron` has two versions."""
+    okazu = partial(commands.okazu, stub, **fake)
+    okazu("prepare", "stub")
+    next_version(okazu, stub, 2)
+    return okazu
+
+
+def next_version(okazu, project, number):
+    write_adapter(file := project.parent / f"run-{number}.gguf", seed=number)
+    return okazu("add", file, "--name", "cron", "--update")
+
+
+def version(server, name="cron", **fields):
+    return server.ask(name, "Hi", max_tokens=1, **fields).system_fingerprint
+
+
+def served(okazu):
+    return [each["served"] for each in json.loads(okazu("history", "cron", "--json").stdout)]
+
+
+def test_the_newest_is_served_until_one_is_promoted(okazu, stub):
+    assert served(okazu) == [0, 1]
+    okazu("rollback", "cron")
+    assert "cron still serves version 1" in next_version(okazu, stub, 3).stdout
+    okazu("promote", "cron@3", "--share", "25%")
+    assert served(okazu) == [0.75, 0, 0.25]
+    with hosting(stub) as server:
+        tags = {
+            f"cron@{v.number}": v.served
+            for v in Lock.of(stub).models["stub"].adapters["cron"].versions
+        }
+        for name in ("cron@2", "STUB:cron@3"):
+            reply = server.ask(name, "Hi", max_tokens=1)
+            assert name.endswith(reply.system_fingerprint)
+            assert reply.choices[0].message.content.strip() == tags[reply.system_fingerprint]
+        seen = [{version(server, user=f"u{user}") for _ in range(2)} for user in range(60)]
+        assert 5 < seen.count({"cron@3"}) == 60 - seen.count({"cron@1"}) < 27
+        assert "Choose from: cron@1, cron@2, cron@3" in server.call("GET", "/v1/models/cron@4").text
+    okazu("promote", "cron")
+    okazu("rollback", "cron")
+    assert served(okazu) == [1, 0, 0]
+    assert "no earlier version" in okazu("rollback", "cron", status=1).stderr
+    assert "no version 9. Choose from: 1, 2, 3" in okazu("promote", "cron@9", status=1).stderr
+
+
+def test_a_lock_from_before_there_were_versions_gives_version_1(stub, fake):
+    okazu = partial(commands.okazu, stub, **fake)
+    okazu("prepare", "stub")
+    shutil.rmtree(stub / "history")
+    write_adapter(stub / "adapters/cron.gguf", seed=7)
+    assert "out of date" in okazu("list").stdout
+    okazu("prepare", "stub")
+    assert served(okazu) == [0, 1] and "out of date" not in okazu("list").stdout
+
+
+def test_a_failure_outlasts_an_edit_of_its_checks_and_needs_a_flag(okazu, stub):
+    store, locked = Store.open(), Lock.of(stub).models["stub"]
+    entry, check = store.get(locked.adapters["cron"].tag), Check(name="a", passed=False, finding="")
+    facts = {"engine": "llamacpp", "engine_version": "1", "figures": {}, "samples": []}
+    subject = Subject(locked.tag.partition(":")[2], entry.version, "other checks", "")
+    save_evidence(
+        store, subject, Evidence(model="stub", adapter="cron", checks=[check], **facts), entry
+    )
+    assert (
+        "FAILED on llamacpp, not as now served, before its checks changed" in okazu("list").stdout
+    )
+    assert "--allow-failed" in okazu("promote", "cron@2", status=1).stderr
+    okazu("promote", "cron@2", "--allow-failed")
+
+
+@pytest.mark.parametrize(
+    "save", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-16")]
+)
+def test_an_update_keeps_the_rest_of_a_declaration(save):
+    text = "# Ours\nbase: a\nTrain:\n  data: x\n\n# Checks\nverify: {match: exact}  # why"
+    kept = "# Ours\nsource: ./b\nbase: a\n\n# Checks\nverify: {match: exact}  # why\n"
+    assert with_keys(save(text), {"train": None, "source": "./b"}) == kept
+
+
+def test_a_promotion_reaches_a_running_server_with_no_failed_request(okazu, stub):
+    with hosting(stub, OKAZU_ADMIN_KEY="admin", FAKE_PATCHED=1) as server:
+        next_version(okazu, stub, 3)
+        okazu("rollback", "cron")
+        live = partial(okazu, OKAZU_ADMIN_KEY="admin", OKAZU_URL=server.url)
+        with under_load(2, lambda: version(server)) as results:
+            live("promote", "cron@3", "--share", "50%")
+            until(lambda: {each for _, each in results[-20:]} == {"cron@2", "cron@3"})
+            live("rollback", "cron")
+        assert {each for _, each in results} == {"cron@2", "cron@3"}
+        assert {version(server) for _ in range(10)} == {"cron@2"}
+
+
+def test_replicas_follow_shared_storage_after_a_restart_and_while_it_is_away(okazu, stub, home):
+    storage = {"OKAZU_STORAGE": str(stub.parent / "storage"), "FAKE_PATCHED": 1}
+    replica = shutil.copytree(stub, stub.parent / "replica")
+    next_version(okazu, stub, 3)
+    home("replicas")
+    with (
+        hosting(replica, **storage, OKAZU_ADMIN_KEY="admin") as one,
+        hosting(replica, **storage) as two,
+    ):
+        home("home")
+        okazu("promote", "cron@3", **storage)
+        until(lambda: version(one) == version(two) == "cron@3")
+        one.call("DELETE", "/admin/adapters/support", key="admin").raise_for_status()
+        until(lambda: two.call("GET", "/v1/models/support").status_code == 404)
+    for place in ("replicas", "third"):
+        home(place)
+        with hosting(replica, **storage) as later:
+            assert version(later) == "cron@3"
+    shutil.rmtree(storage["OKAZU_STORAGE"])
+    with hosting(replica, **storage) as alone:
+        assert (
+            version(alone) == "cron@3"
+            and alone.call("GET", "/v1/models/support").status_code == 404
+        )
+
+
+def test_an_altered_file_in_storage_is_never_served(okazu, stub, home, caplog):
+    storage = {"OKAZU_STORAGE": str(stub.parent / "storage")}
+    replica = shutil.copytree(stub, stub.parent / "replica")
+    next_version(okazu, stub, 3)
+    okazu("promote", "cron@3", **storage)
+    [blob] = [
+        each for each in stub.parent.glob("storage/blobs/*") if each.read_bytes()[:4] == b"GGUF"
+    ]
+    blob.write_bytes(blob.read_bytes()[:-1] + b"!")
+    home("replica")
+    with hosting(replica, **storage) as server:
+        assert version(server) == "cron@2" and "in shared storage was altered" in caplog.text
+        blob.unlink()
+        home("home")
+        okazu("push", **storage)
+        until(lambda: version(server) == "cron@3")
+
+
+def test_a_push_that_dies_at_any_write_or_races_another_shows_only_whole_entries(
+    okazu, stub, home, monkeypatch
+):
+    entry = Store.open().get(Lock.of(stub).models["stub"].adapters["cron"].tag)
+    files, writes = fsspec.implementations.local.LocalFileSystem, []
+
+    def dying(usual, *arguments):
+        if writes.pop():
+            Path(arguments[1]).write_bytes(b"cut")
+            raise KeyboardInterrupt
+        return usual(*arguments)
+
+    for last in range(3):
+        storage, writes[:] = Storage(str(stub.parent / f"storage-{last}")), [True, *[False] * last]
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(files, "mv", lambda *given, usual=files.mv: dying(usual, *given))
+            storage.push(entry, entry.tag)
+        assert storage.find(entry.tag) is None
+        with ThreadPoolExecutor() as pool:
+            [digest] = set(pool.map(storage.push, [entry] * 4, [entry.tag] * 4))
+        home(f"other-{last}")
+        assert storage.pull(entry.tag, digest, Store.open()).manifest == entry.manifest
+
+
+def test_a_clone_pulls_and_serves_without_the_sources(okazu, stub, home, fake):
+    storage = {"OKAZU_STORAGE": f"memory://{stub.parent.name}", **fake}
+    okazu("rollback", "cron")
+    okazu("push", **storage)
+    with hosting(stub) as server:
+        answers = [server.answer(name, "Hi") for name in ("cron", "cron@2", "support")]
+    clone = shutil.copytree(stub, stub.parent / "clone", ignore=shutil.ignore_patterns("*.gguf"))
+    (stub.parent / "run-2.gguf").unlink()
+    home("empty")
+    assert "okazu pull" in commands.refusal(clone, "promote", "cron@1", **fake)
+    commands.okazu(clone, "pull", **storage)
+    assert "does not exist, so cron:" in commands.okazu(clone, "prepare", "stub", **fake).stderr
+    with hosting(clone) as server:
+        assert [server.answer(name, "Hi") for name in ("cron", "cron@2", "support")] == answers
+
+
+def test_a_typo_in_a_source_is_not_taken_for_one_that_is_gone(okazu, stub):
+    (stub / "adapters/support.yaml").write_text("base: stub\nsource: ./suport.gguf")
+    assert "suport.gguf does not exist" in okazu("prepare", "stub", status=1).stderr
+
+
+def test_an_altered_weight_file_is_named_at_start_and_mended_by_prepare(okazu, stub, fake):
+    start = partial(ready_to_serve, stub, load_settings(llama_server=fake["OKAZU_LLAMA_SERVER"]))
+    file = Store.open().get(start()["stub"].adapters["cron"].served).weights
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-1] + b"!")
+    with pytest.raises(OkazuError, match=f"{file} was altered. Run `okazu prepare`"):
+        start()
+    okazu("prepare", "stub")
+    assert start() and file.read_bytes() == whole
+
+
+def test_prune_frees_old_versions_but_nothing_that_anyone_needs(okazu, stub, fake):
+    def stored():
+        return [each["stored"] for each in json.loads(okazu("history", "cron", "--json").stdout)]
+
+    def make(draft):
+        (draft / "model.gguf").write_text("x")
+        return Description()
+
+    strangers = Store.open().ensure("strangers", "model", {}, make)
+    with hosting(stub):
+        for number in (3, 4):
+            next_version(okazu, stub, number)
+        assert "a running server uses it" in okazu("prune").stdout and all(stored())
+    assert "This would free" in okazu("prune", "--dry-run").stdout and all(stored())
+    okazu("prune")
+    assert stored() == [False, False, True, True] and strangers.weights.exists()
+    okazu("rollback", "cron")
+    with hosting(stub) as server:
+        assert version(server) == "cron@3"
