@@ -46,7 +46,8 @@ def page(server):
 def is_uncovered(locator):
     return locator.evaluate("""(it) => {
         const { left, top, bottom } = it.getBoundingClientRect();
-        return [top + 3, bottom - 3].every((y) => it.contains(document.elementFromPoint(left + 20, y)));
+        const isIts = (y) => it.contains(document.elementFromPoint(left + 20, y));
+        return [top + 3, bottom - 3].every(isIts);
     }""")
 
 

@@ -47,7 +47,7 @@ def ask(server, draw, numbers, is_from):
         (each.get("delta") or each.get("message", {})).get("content") or "" for each in choices
     )
     [version] = {part["system_fingerprint"] for part in parts}
-    assert name in ("cron", version) and is_from(int(version.partition("@")[2]), text), (
+    assert name in ("cron", version) and is_from(int(version[5:]), text), (
         version,
         text,
     )
@@ -55,7 +55,7 @@ def ask(server, draw, numbers, is_from):
 
 
 def run(project, replica, seconds, is_from, *, seed=0, pause=0.1, **env):
-    """`replica` is the project as it was at its first version. It serves from a store of its own."""
+    """`replica` is the project as it was at its first version. It has a store of its own."""
     storage, away, home = (replica.parent / name for name in ("storage", "away", "replica-home"))
     env |= {"OKAZU_STORAGE": storage}
     numbers = [each.number for each in History.of(project, "cron").versions]

@@ -78,4 +78,4 @@ async def test_busy_keys_get_the_same_tokens_however_long_their_answers(seed):
         turns |= admission.enter(None, 1, key=ticket.key)
         admission.leave(ticket, lengths[ticket.key])
         served[ticket.key] += lengths[ticket.key]
-    assert min(served[key] for key in lengths) > 0.65 * max(served.values())
+    assert min(served[key] for key in lengths) > 0.85 * max(served.values())

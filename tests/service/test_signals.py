@@ -9,7 +9,14 @@ import pytest
 from tests.harness.processes import OKAZU, free_port, is_gone, serving, until
 
 
-def test_a_hangup_is_a_clean_stop(stub, fake):
+@pytest.fixture
+def without_nohup():
+    usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, usual)
+
+
+def test_a_hangup_is_a_clean_stop(stub, fake, without_nohup):
     with serving(stub, **fake) as server:
         family = server.family()
         for each in (server.process, server.worker()):  # as when the terminal closes

@@ -79,7 +79,8 @@ def test_a_long_job_holds_up_no_other_entry(store):
 
 def test_a_hollow_entry_is_made_again_only_for_what_needs_its_weights(store):
     store.hollow(put(store, "a", "x"))
-    assert (parent := put(store, "a", "x")).is_hollow and not parent.weights.exists()
+    parent = put(store, "a", "x")
+    assert parent.is_hollow and not parent.weights.exists()
 
     def convert(draft):
         (draft / "model.gguf").write_text(parent.weights.read_text() * 2)

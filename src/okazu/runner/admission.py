@@ -135,7 +135,8 @@ class Admission:
             return
         state = self._waiting(), list(self._running), self._capacity
         for ticket in release(*state, self._patience, time.monotonic(), self._resident):
-            self._level = max(self._level, self._served[ticket.key])
+            advanced = sum(n for each, n in self._running.items() if each.key == ticket.key)
+            self._level = max(self._level, self._served[ticket.key] - advanced)
             self._running[ticket] = self._usual[ticket.key]
             self._served[ticket.key] += self._running[ticket]
             if (turn := self._dequeue(ticket)) and not turn.done():  # A cancelled one will leave.

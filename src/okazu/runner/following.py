@@ -37,7 +37,7 @@ class Follower:
         self._followed: dict[str, str] = {}
         self._retries: dict[str, tuple[str, int, float]] = {}
         """For a name that failed: its state then, how often, and when to try again."""
-        self._is_away = False
+        self._is_away, self._is_empty = False, True
         self._folder = runner.store.scratch / "followed"
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
 
@@ -89,8 +89,8 @@ class Follower:
                 _log.warning("Shared storage is away, so nothing changes here. %s", error)
             self._is_away = True
             return
-        self._is_away = False
-        for name, state in states.items():
+        self._is_away, self._is_empty = False, states is None
+        for name, state in (states or {}).items():
             failed, count, due = self._retries.get(name, ("", 0, 0))
             if self._followed.get(name) == state or (failed == state and time.monotonic() < due):
                 continue
@@ -111,7 +111,7 @@ class Follower:
                 if not count:
                     _log.error("%s stays as it is, unlike in shared storage: %s", name, error)
 
-    def _states(self) -> dict[str, str]:
+    def _states(self) -> dict[str, str] | None:
         if not self.has_tried.is_set():
             with suppress(OkazuError):  # A server may have leave only to read.
                 for each in self._runner.locked.values():
@@ -121,7 +121,7 @@ class Follower:
     async def _recall(self) -> None:
         """What an earlier run followed, for the names that the storage could not give now."""
         for file in self._notes.glob("*.json"):
-            if file.stem not in self._followed and (self._is_away or file.stem in self._retries):
+            if file.stem not in self._followed and (self._is_empty or file.stem in self._retries):
                 with suppress(OkazuError, OSError):
                     await self._apply(file.stem, Serving.read(file, fix=""))
 

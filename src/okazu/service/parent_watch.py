@@ -9,6 +9,8 @@ import os
 import signal
 import threading
 
+from circus.sighandler import SysHandler
+
 _SUPERVISOR = "_OKAZU_SUPERVISOR"
 
 
@@ -22,12 +24,20 @@ def accept_failure_reports() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     signal.signal(signal.SIGUSR2, stop)
+    # circus, which runs BentoML's workers, would reload on a hangup, even under nohup.
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    SysHandler.handle_hup = (lambda _: None) if is_ignored else SysHandler.handle_term
     os.environ[_SUPERVISOR] = str(os.getpid())
 
 
 def report_failure() -> None:
     if os.environ.get(_SUPERVISOR) == str(os.getppid()):
         os.kill(os.getppid(), signal.SIGUSR2)
+
+
+def leave_hangups_to_the_supervisor() -> None:
+    if os.environ.get(_SUPERVISOR) == str(os.getppid()):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
 
 
 async def orphaned() -> None:

@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from okazu.api.admin import UPLOADS
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.runner.runner import Runner
-from okazu.service.parent_watch import orphaned, report_failure
+from okazu.service.parent_watch import leave_hangups_to_the_supervisor, orphaned, report_failure
 from okazu.service.startup_state import handed_over
 from okazu.settings import load_settings
 from okazu.store.entries import Store
@@ -36,6 +36,7 @@ async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
     # Each token makes a few short-lived objects, and by default every 700 start a collection.
     gc.freeze()
     gc.set_threshold(50_000)
+    leave_hangups_to_the_supervisor()
     atexit.unregister(report_failure)
     try:
         yield

@@ -130,9 +130,13 @@ class Storage:
     def publish(self, name: str, serving: Serving) -> None:
         self._put_text(f"serving/{name}.json", serving.text())
 
-    def states(self) -> dict[str, str]:
-        """For each published name, a text that changes whenever its file does."""
-        listed = self._listed("serving")
+    def states(self) -> dict[str, str] | None:
+        """For each published name, a text that changes whenever its file does.
+
+        None if nothing was ever published here, which is also how a lost mount looks.
+        """
+        if (listed := self._listed("serving")) is None:
+            return None
         marks = ("size", "ino", "mtime", "created", "updated", "ETag", "etag", "LastModified")
         return {
             name.removesuffix(".json"): str([info.get(mark) for mark in marks])
@@ -148,14 +152,13 @@ class Storage:
         self._put_text(f"engines/{engine}", "")
 
     def engines(self) -> list[str]:
-        return [name for name in self._listed("engines") if "." not in name]
+        return [name for name in self._listed("engines") or () if "." not in name]
 
-    def _listed(self, folder: str) -> dict[str, dict[str, Any]]:
+    def _listed(self, folder: str) -> dict[str, dict[str, Any]] | None:
         with opened(self.url, _FIX) as (files, root):
             files.invalidate_cache()
             if not files.exists(f"{root}/{folder}"):
-                files.ls(root)  # It raises if the storage itself is away.
-                return {}
+                return None
             found = files.ls(f"{root}/{folder}", detail=True)
             return {info["name"].rpartition("/")[2]: info for info in found}
 
