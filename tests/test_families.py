@@ -119,8 +119,8 @@ def assert_it_reasons(server, case, engine):
         quiet = server.ask("taught", "Hi", reasoning_effort="none", max_tokens=4)
         assert quiet.usage.prompt_tokens > reply.usage.prompt_tokens
     if engine != "transformers":
-        schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
-        held = {"name": "a", "schema": schema | {"additionalProperties": False}}
+        # It leaves no room for blanks, of which random weights would write no end on vLLM.
+        held = {"name": "a", "schema": {"enum": [{"a": 1}]}}
         shaped = server.ask(
             "taught",
             "Hi",

@@ -53,7 +53,7 @@ _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings
 _MISTRAL = {
     "end": "</s>",
     "special": "<s> [INST] [/INST] [TOOL_CALLS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] "
-    "[TOOL_RESULTS] [/TOOL_RESULTS] [ARGS] [CALL_ID] [SYSTEM_PROMPT] [/SYSTEM_PROMPT]",
+    "[TOOL_RESULTS] [/TOOL_RESULTS] [SYSTEM_PROMPT] [/SYSTEM_PROMPT]",
 }
 CASES = {
     "llama": Case(

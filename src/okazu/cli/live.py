@@ -55,10 +55,11 @@ def _send(name: str, client: Client) -> None:
     from okazu.store.entries import Store
 
     engines = [(m["name"], m["engine"]) for m in client.call("GET", "admin/adapters")["models"]]
-    bare, sent = name.partition("@")[0], {"number", "share", "chat_template", "behaviour"}
+    bare, sent = name.partition("@")[0], {"share", "chat_template", "behaviour"}
     for offer in for_servers(this_catalog(), name, engines, load_settings()):
         body, *canaries = versions = [
-            each.model_dump(include=sent, exclude_none=True) | {"tag": each.served}
+            each.model_dump(include=sent, exclude_none=True)
+            | {"tag": each.served, "number": each.number}
             for each in offer.adapter.versions
         ]
         body |= {"model": offer.model, "canary": next(iter(canaries), None)}

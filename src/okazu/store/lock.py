@@ -44,7 +44,7 @@ class LockedAdapter(Record):
     """Its own, where that is not its model's."""
     behaviour: Behaviour | None = None
     evidence: EvidenceLink | None = None
-    number: int = 1
+    number: int = Field(1, exclude_if=lambda number: number == 1)
     """Its version. The adapter's bare name serves this one, except for the canary's share."""
     others: tuple["LockedAdapter", ...] | None = None
     """The other versions that a request may name."""

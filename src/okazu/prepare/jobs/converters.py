@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -34,7 +35,18 @@ def convert(llama: str, script: str, arguments: list[str]) -> None:
     # It expects Qwen's extra head for speculation, which transformers leaves out when it saves.
     importlib.import_module("conversion.qwen").Qwen3NextModel.no_mtp = True
     sys.argv = [str(Path(llama, script)), *arguments]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    conversion = importlib.import_module("conversion")
+    usual = conversion.get_model_class
+
+    def for_adapters(*given: Any, **named: Any) -> Any:
+        """Mistral 3's class hands its work to an inner one, which would write a whole model."""
+        if not hasattr(found := usual(*given, **named), "Ministral3Model"):
+            return found
+        config = Path(arguments[arguments.index("--base") + 1], "config.json").read_bytes()
+        return found.Mistral4Model if b'"mistral4"' in config else found.Ministral3Model
+
+    with patch.object(conversion, "get_model_class", for_adapters if "lora" in script else usual):
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def convert_model(llama: str, arguments: list[str]) -> dict[str, object] | None:
