@@ -20,7 +20,7 @@ ROWS = {
     "sevens": {"type": "integer", "multipleOf": 7, "minimum": 50, "maximum": 500},
     "fives": {"type": "integer", "multipleOf": 25, "minimum": 30},
     "not": {"type": "integer", "not": {"enum": [0, 1, 2]}},
-    "root": {"anyOf": [{"type": "null"}, {"$ref": "#"}]},
+    "root": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
 }
 
 
@@ -33,7 +33,7 @@ def answered(server, schema, **fields):
     """None if it ran out of tokens. Tokens that close a text are favoured, so that few do."""
     closing = [server.post("/tokenize", prompt=each).json()["tokens"][0] for each in '"}]']
     shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    fields |= {"response_format": shape, "logit_bias": dict.fromkeys(closing, 4), "max_tokens": 60}
+    fields |= {"response_format": shape, "logit_bias": dict(zip(closing, (4, 4, 12), strict=True)), "max_tokens": 60}
     [choice] = server.ask("smollm2", "Describe the weather in short JSON.", **fields).choices
     return json.loads(choice.message.content) if choice.finish_reason == "stop" else None
 

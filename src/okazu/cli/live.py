@@ -70,7 +70,7 @@ def _send(name: str, client: Client) -> None:
                 raise
             for version in versions:
                 with tempfile.TemporaryFile() as archive:
-                    pack(Store.open().get(version["tag"]), archive)
+                    pack(Store.open().get(str(version["tag"])), archive)
                     archive.seek(0)
                     version |= client.call("POST", "admin/entries", archive)
             client.call("PUT", f"admin/adapters/{bare}", json.dumps(body))
