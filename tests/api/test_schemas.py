@@ -33,7 +33,11 @@ def answered(server, schema, **fields):
     """None if it ran out of tokens. Tokens that close a text are favoured, so that few do."""
     closing = [server.post("/tokenize", prompt=each).json()["tokens"][0] for each in '"}]']
     shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    fields |= {"response_format": shape, "logit_bias": dict(zip(closing, (4, 4, 12), strict=True)), "max_tokens": 60}
+    fields |= {
+        "response_format": shape,
+        "logit_bias": dict(zip(closing, (4, 4, 12), strict=True)),
+        "max_tokens": 60,
+    }
     [choice] = server.ask("smollm2", "Describe the weather in short JSON.", **fields).choices
     return json.loads(choice.message.content) if choice.finish_reason == "stop" else None
 

@@ -17,9 +17,9 @@ from okazu.settings import load_settings
 from okazu.store import entries
 from okazu.store.entries import Store
 from okazu.store.evidence import Check, Evidence, Subject, save_evidence
-from okazu.store.lock import Lock
+from okazu.store.lock import Lock, LockedAdapter
 from okazu.store.manifest import Description
-from okazu.store.shared import Storage
+from okazu.store.shared import Offer, Serving, Storage
 from tests.harness import commands
 from tests.harness.inprocess import hosting
 from tests.harness.loads import under_load
@@ -158,6 +158,17 @@ def test_replicas_follow_shared_storage_after_a_restart_and_while_it_is_away(oka
             version(alone) == "cron@3"
             and alone.call("GET", "/v1/models/support").status_code == 404
         )
+
+
+def test_one_servers_change_keeps_what_other_engines_have_of_the_same_version():
+    def serving(number, *engines):
+        adapter = LockedAdapter(tag="a:1", served="a:1", number=number)
+        offers = [Offer(model="base", engine=each, adapter=adapter) for each in engines]
+        return Serving(root="", offers=offers, manifests={}, gone=[])
+
+    before = serving(2, "llamacpp", "vllm")
+    assert serving(2, "llamacpp").over(before) == before
+    assert serving(3, "llamacpp").over(before) == serving(3, "llamacpp")
 
 
 def test_an_altered_file_in_storage_is_never_served(okazu, stub, home, caplog):

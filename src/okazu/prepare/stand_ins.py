@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.catalog.sources import HubSource
 from okazu.prepare.context import Context
 from okazu.prepare.versions import history_of, spelt_source
 from okazu.store.entries import Entry
@@ -10,6 +11,8 @@ from okazu.store.entries import Entry
 
 def stand_in(catalog: Catalog, declared: Model | Adapter, context: Context) -> Entry | None:
     """Only the entry that came from this very source, so that a typo is still an error."""
+    if isinstance(declared.source, HubSource) and declared.source.ref in context.commits:
+        return None
     is_adapter = isinstance(declared, Adapter)
     spelt = spelt_source(declared) if isinstance(declared, Adapter) else declared.declared.source
     if not spelt or (path := catalog.path(declared.file, spelt)).exists():

@@ -71,9 +71,10 @@ class Follower:
         def write() -> None:
             manifests = {tag: self._storage.push(entry, tag) for tag, entry in entries.items()}
             gone, root = [] if locked else models, self._root_of(models[0])
-            self._storage.publish(
-                name, Serving(root=root, offers=offers, manifests=manifests, gone=gone)
-            )
+            serving = Serving(root=root, offers=offers, manifests=manifests, gone=gone)
+            if name in (self._storage.states() or ()):
+                serving = serving.over(self._storage.serving(name))
+            self._storage.publish(name, serving)
 
         await in_own_thread(write, _FETCH_SECONDS)
 

@@ -10,7 +10,8 @@ from okazu.runner.runner import Runner
 from okazu.settings import load_settings
 from okazu.store.entries import Store
 
-_PATIENT = {"max_queue": 10**6, "queue_timeout": 86400}
+# Its answers come from the project's own versions, and are no traffic to learn from.
+_PATIENT = {"max_queue": 10**6, "queue_timeout": 86400, "storage": None, "capture": None}
 
 
 def runner_for(folder: Path, names: Sequence[str]) -> Runner:

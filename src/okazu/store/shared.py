@@ -38,6 +38,10 @@ class Offer(Record):
     engine: EngineName
     adapter: LockedAdapter
 
+    @property
+    def traffic(self) -> list[tuple[int, float | None]]:
+        return [(each.number, each.share) for each in self.adapter.versions]
+
 
 class Serving(Document):
     root: str
@@ -47,6 +51,23 @@ class Serving(Document):
     """For each tag in the offers, its manifest's digest."""
     gone: list[str]
     """The models that are to stop serving it."""
+
+    def over(self, before: "Serving") -> "Serving":
+        """With what `before` says of other models and engines, unless that is of other versions."""
+        if before.root != self.root:
+            return self
+        changed = {(each.model, each.engine) for each in self.offers}
+        kept = [
+            each
+            for each in before.offers
+            if (each.model, each.engine) not in changed
+            and each.model not in self.gone
+            and all(own.traffic == each.traffic and own.adapter.number for own in self.offers)
+        ]
+        gone = {*self.gone, *before.gone} - {each.model for each in self.offers}
+        manifests = (before.manifests if kept else {}) | self.manifests
+        offers = [*self.offers, *kept]
+        return Serving(root=self.root, offers=offers, manifests=manifests, gone=sorted(gone))
 
 
 @contextmanager
