@@ -4,6 +4,7 @@ import json
 import random
 from typing import Annotated, Literal
 
+import openai
 import pydantic
 import pytest
 
@@ -19,6 +20,7 @@ ROWS = {
     "range": {"type": "number", "minimum": 70.25, "maximum": 70.5},
     "sevens": {"type": "integer", "multipleOf": 7, "minimum": 50, "maximum": 500},
     "fives": {"type": "integer", "multipleOf": 25, "minimum": 30},
+    "even": {"type": "integer", "multipleOf": 2},
     "not": {"type": "integer", "not": {"enum": [0, 1, 2]}},
     "root": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
 }
@@ -35,7 +37,7 @@ def answered(server, schema, **fields):
     shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     fields |= {
         "response_format": shape,
-        "logit_bias": dict(zip(closing, (4, 4, 12), strict=True)),
+        "logit_bias": dict(zip(closing, (8, 8, 12), strict=True)),
         "max_tokens": 60,
     }
     [choice] = server.ask("smollm2", "Describe the weather in short JSON.", **fields).choices
@@ -45,6 +47,10 @@ def answered(server, schema, **fields):
 @pytest.mark.parametrize("name", ROWS)
 def test_a_keyword_that_the_engine_would_skip_is_held(server, name):
     schema = holding(a=ROWS[name])
+    if (server.engine_name, name) == ("vllm", "fives"):
+        with pytest.raises(openai.BadRequestError, match="keyword multipleOf"):
+            answered(server, schema)
+        return
     answer = answered(server, schema)
     assert answer and validator_for(schema).is_valid(answer)
 

@@ -56,7 +56,7 @@ class Recorder:
             return {"prompt": str(body)}
         if path == "/detokenize":
             return {"content": "<end>"}
-        if path == "/render":
+        if path == "/render" or "structured_outputs" in body:
             return ""
         raise Sent(body)
 

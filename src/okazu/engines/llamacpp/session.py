@@ -79,7 +79,7 @@ class LlamaSession(Session):
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
-        request = _shown_as_given(await held_soon(request, native=False), request)
+        request = await held_soon(request, native=False)
         ends, chat = await self._end_tokens(request), request.input
         thought = self.model.family(adapter).thought if isinstance(chat, Chat) else None
         # The chat route drops the logprobs of any token whose text it holds back, and has no text
@@ -186,17 +186,6 @@ class LlamaSession(Session):
         # With no list, every adapter applies at once. With one, those left out have scale 0.
         scale = {"id": self._ids[adapter], "scale": 1} if adapter else {"id": 0, "scale": 0}
         return {"lora": [scale]}
-
-
-def _shown_as_given(held: GenerationRequest, given: GenerationRequest) -> GenerationRequest:
-    """The grammar is made from the rewritten tools, but the prompt must show the client's own."""
-    if not (isinstance(held.input, Chat) and isinstance(given.input, Chat)):
-        return held
-    if held.input.tools == given.input.tools:
-        return held
-    tools = [replace(tool, strict=False).as_json() for tool in given.input.tools]
-    variables = {**(given.input.template_variables or {}), "tools": tools}
-    return replace(held, input=replace(held.input, template_variables=variables))
 
 
 def _body(request: GenerationRequest) -> dict[str, Any]:

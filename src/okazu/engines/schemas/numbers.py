@@ -42,6 +42,11 @@ def digits(schema: JsonObject) -> str | None:
     return f"^({'|'.join(parts)})$" if parts else ""
 
 
+def is_unbounded(schema: JsonObject) -> bool:
+    """Zod gives every integer the bounds that JavaScript has."""
+    return _steps(schema, Fraction(1)) == (-_LARGEST, _LARGEST)
+
+
 def _step(schema: JsonObject) -> Fraction | None:
     step = Fraction(str(schema["multipleOf"])) if "multipleOf" in schema else None
     return Fraction((step or 1).numerator) if schema["type"] == "integer" else step

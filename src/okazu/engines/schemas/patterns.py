@@ -1,6 +1,7 @@
 """A string's pattern, spelt with plain ranges alone, for the text between the JSON's quotes.
 
 llama.cpp skips a pattern that has \\d or lacks its anchors, and lets `.` match the closing quote.
+xgrammar takes every pattern as anchored, and knows no \\p.
 """
 
 from collections.abc import Collection, Iterator
@@ -116,7 +117,7 @@ def _ranges(atom: str) -> str | None:
     )
     spans = (each.span() for each in matcher.finditer(_characters()))
     runs = "".join(
-        f"\\U{max(start, low):08X}-\\U{min(end - 1, high):08X}"
+        f"{_code(max(start, low))}-{_code(min(end - 1, high))}"
         for start, end in spans
         for low, high in (
             (0x20, 0x21),
@@ -129,6 +130,11 @@ def _ranges(atom: str) -> str | None:
     )
     ways = [f"[{runs}]"] * bool(runs) + [v for k, v in _ESCAPED.items() if matcher.match(k)]
     return f"({'|'.join(ways)})" if ways else None
+
+
+def _code(point: int) -> str:
+    """In a spelling that llama.cpp and xgrammar both read."""
+    return f"\\u{point:04X}" if point <= 0xFFFF else chr(point)
 
 
 @cache

@@ -19,9 +19,9 @@ _BY_NAME = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NEVER_HELD = (
     "not", "if", "uniqueItems", "contains", "dependentRequired", "dependentSchemas", "dependencies",
+    "multipleOf",
 )  # fmt: skip
 _ONLY_NATIVE = (
-    "multipleOf",
     "minProperties",
     "maxProperties",
     "patternProperties",
@@ -33,20 +33,24 @@ _MOST_WORK = 200_000
 
 
 def held(request: GenerationRequest, *, native: bool) -> GenerationRequest:
-    """A `native` grammar holds patterns, ranges and multiples by itself.
+    """A `native` grammar, which is xgrammar, holds a number's range by itself.
 
     A tool that is not strict keeps whatever cannot be held, and is never refused for it.
     """
     if request.schema is not None:
         request = replace(request, schema=_Rewriter(request.schema, native, True).whole())
     if isinstance(chat := request.input, Chat) and chat.tools:
-        tools = (
+        tools = tuple(
             replace(tool, parameters=_Rewriter(tool.parameters, native, tool.strict).whole())
             if tool.strict or not native
             else tool
             for tool in chat.tools
         )
-        request = replace(request, input=replace(chat, tools=tuple(tools)))
+        if tools != chat.tools:  # The prompt must show the client's own.
+            shown = [replace(tool, strict=False).as_json() for tool in chat.tools]
+            variables = {**(chat.template_variables or {}), "tools": shown}
+            chat = replace(chat, tools=tools, template_variables=variables)
+            request = replace(request, input=chat)
     return request
 
 
@@ -85,9 +89,13 @@ class _Rewriter:
             node[key] = self._node(node[key])
         if node.get("$ref") == "#":
             node["$ref"], self._recurses = f"#/$defs/{_ROOT}", True
-        if not self.native:
-            node = self._for_gbnf(node)
-        for key in node.keys() & {*_NEVER_HELD, *(() if self.native else _ONLY_NATIVE)}:
+        node = self._with_plain_pattern(node if self.native else self._for_gbnf(node))
+        unheld = {*_NEVER_HELD, *(() if self.native else _ONLY_NATIVE)}
+        # xgrammar holds the multiples of an integer that has no bounds.
+        if self.native and node.get("type") == "integer" and numbers.is_unbounded(node):
+            node = {k: v for k, v in node.items() if k not in numbers.KEYWORDS[:-1]}
+            unheld.remove("multipleOf")
+        for key in sorted(node.keys() & unheld):
             self._refuse(key)
         return node
 
@@ -151,15 +159,6 @@ class _Rewriter:
             # The converter holds an integer's bounds itself. x-digits is our patch's.
             elif digits and (kind == "number" or "multipleOf" in node) and self._work < _MOST_WORK:
                 return {"type": "number", "x-digits": digits}
-        if isinstance(node.get("pattern"), str) and kind in ("string", None):
-            self._work += len(node["pattern"]) * 20
-            lengths = node.get("minLength", 0), node.get("maxLength")
-            spelt = spelt_out(node["pattern"], *lengths) if self._work < _MOST_WORK else None
-            if spelt:
-                self._work += len(spelt) // 20
-                return node | {"pattern": spelt}
-            self._refuse("pattern", "Simplify it: it may not look around or refer back")
-            del node["pattern"]
         if isinstance(node.get("required"), list) and kind == "object":
             other = node.get("additionalProperties")
             missing = dict.fromkeys(node["required"], other if isinstance(other, dict) else {})
@@ -169,6 +168,19 @@ class _Rewriter:
         if "prefixItems" in node and not isinstance(node.get("items", {}), list):
             node.pop("items", None)  # It would read that in place of the tuple.
         return node
+
+    def _with_plain_pattern(self, node: _Node) -> _Node:
+        if not isinstance(node.get("pattern"), str) or node.get("type", "string") != "string":
+            return node
+        self._work += len(node["pattern"]) * 20
+        lengths = node.get("minLength", 0), node.get("maxLength")
+        spelt = spelt_out(node["pattern"], *lengths) if self._work < _MOST_WORK else None
+        if not spelt:
+            self._refuse("pattern", "Simplify it: it may not look around or refer back")
+            return {key: value for key, value in node.items() if key != "pattern"}
+        self._work += len(spelt) // 20
+        rest = {k: v for k, v in node.items() if k not in ("minLength", "maxLength", "format")}
+        return rest | {"pattern": spelt}
 
     def _fits(self, node: _Node) -> Callable[[object], bool]:
         validator = validator_for(self.schema).evolve(schema=node)

@@ -30,11 +30,14 @@ from okazu.generation import (
 
 class VllmSession(Session):
     _loads = 0
+    _has_grammars = False
 
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
         request = await held_soon(request, native=True)
+        if request.schema is not None:
+            await self._choose_xgrammar()
         body = request_body(request)
         body["model"] = served_name(adapter)
         if request.tenant:
@@ -67,6 +70,13 @@ class VllmSession(Session):
                     # Its parsers take all before </think> for reasoning, even with no <think>.
                     yield Delta("".join(unclosed))
                 yield event
+
+    async def _choose_xgrammar(self) -> None:
+        """vLLM keeps the grammar back end of its first request, and only this one reads tools."""
+        if not self._has_grammars and not self.model.family().id_length:  # Mistral has its own.
+            body = {"model": BASE, "prompt": "1", "max_tokens": 1}
+            await self.wire.call("/v1/completions", body | {"structured_outputs": {"regex": "1"}})
+            self._has_grammars = True
 
     def _chat_options(self, adapter: ServedAdapter | None, chat: Chat) -> dict[str, Any]:
         if chat.tools and chat.tool_choice != "none" and not tool_parser(self.model):
