@@ -119,9 +119,9 @@ class Environment:
         elif torch := re.search(r"^torch==(\S+)", self._pins, re.MULTILINE):
             # If an index has the CPU build, that would meet the pin too, and be preferred.
             install.append(f"torch!={torch[1]}+cpu")
-        if overrides := "cpu-overrides.txt" if self.cpu_torch else self.overrides:
-            install += ["--overrides", overrides]
         command = [*install, "--requirements", f"{self.name}.in"]
+        if overrides := "cpu-overrides.txt" if self.cpu_torch else self.overrides:
+            command += ["--overrides", overrides]
         run_tool(f"Installing {self.title}", command, _uv_env(), fix=_OTHER_FIX, known=_FIXES)
         if self.torchvision:
             command = [*install, "--no-deps", f"torchvision=={self.torchvision}"]
