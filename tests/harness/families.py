@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 EVERY_ENGINE = ("llamacpp", "transformers", "vllm")
-# vLLM's CPU build puts no LoRA on a mixture of experts.
+# vLLM's CPU build puts no LoRA on a mixture of experts, and runs Qwen3.5 only in bfloat16.
 NOT_VLLM = EVERY_ENGINE[:2]
 
 
@@ -78,6 +78,7 @@ CASES = {
         added=_THINKS,
         reasons=True,
         vocabulary="qwen35",
+        engines=NOT_VLLM,
     ),
     "qwen3moe": Case(
         "Qwen3-MoE",

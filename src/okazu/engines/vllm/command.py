@@ -29,6 +29,7 @@ ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 BASE = "base"
 _BATCH_ADAPTERS = 8
 _CPU_LOADS, _SLOTS_PER_CORE = 8, 16
+_DELTA_NETS = ("Qwen3_5", "Qwen3Next")
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 _RESERVED = {
@@ -68,9 +69,10 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         slots, context, args = plan.slots, declared, plan.args
         env = {"OMP_NUM_THREADS": str(options.threads)} if options.threads else {}
     else:
-        if model.facts.quantized:
+        if model.facts.quantized or model.facts.architecture.startswith(_DELTA_NETS):
+            what = "quantized weights" if model.facts.quantized else "this family"
             if dtype not in ("auto", "bfloat16"):  # It would pass its health check, and then die.
-                raise OkazuError("on a CPU, vLLM runs quantized weights in bfloat16. Remove dtype.")
+                raise OkazuError(f"on a CPU, vLLM runs {what} in bfloat16. Remove dtype.")
             dtype = "bfloat16"
         elif dtype == "auto" and not hardware.has_bfloat16:
             dtype = "float32"
