@@ -9,6 +9,7 @@ from pathlib import Path
 import fsspec.implementations.local
 import pytest
 
+from okazu.catalog.project import Catalog
 from okazu.catalog.yaml_file import with_keys
 from okazu.errors import OkazuError
 from okazu.project.start import ready_to_serve
@@ -16,14 +17,16 @@ from okazu.runner import following
 from okazu.settings import load_settings
 from okazu.store import entries
 from okazu.store.entries import Store
-from okazu.store.evidence import Check, Evidence, Subject, save_evidence
+from okazu.store.evidence import Check, Evidence, save_evidence
 from okazu.store.lock import Lock, LockedAdapter
 from okazu.store.manifest import Description
 from okazu.store.shared import Offer, Serving, Storage
+from okazu.verify.subjects import subject_of
 from tests.harness import commands
 from tests.harness.inprocess import hosting
 from tests.harness.loads import under_load
 from tests.harness.processes import until
+from tests.harness.projects import append
 from tests.harness.stubs import write_adapter
 
 
@@ -97,14 +100,20 @@ def test_a_lock_from_before_there_were_versions_gives_version_1(stub, fake):
     assert served(okazu) == [0, 1] and "out of date" not in okazu("list").stdout
 
 
-def test_a_failure_outlasts_an_edit_of_its_checks_and_needs_a_flag(okazu, stub):
-    store, locked = Store.open(), Lock.of(stub).models["stub"]
-    entry, check = store.get(locked.adapters["cron"].tag), Check(name="a", passed=False, finding="")
-    facts = {"engine": "llamacpp", "engine_version": "1", "figures": {}, "samples": []}
-    subject = Subject(locked.tag.partition(":")[2], entry.version, "other checks", "")
-    save_evidence(
-        store, subject, Evidence(model="stub", adapter="cron", checks=[check], **facts), entry
+def test_a_failure_is_warned_of_outlasts_an_edit_of_its_checks_and_needs_a_flag(
+    okazu, stub, fake, context, capsys
+):
+    catalog, locked = Catalog.load(stub), Lock.of(stub).models["stub"]
+    used, check = locked.adapters["cron"], Check(name="a", passed=False, finding="")
+    subject = subject_of(
+        catalog, catalog.models["stub"], locked, (catalog.adapters["cron"], used), context
     )
+    facts = {"engine": "llamacpp", "engine_version": "1", "figures": {}, "samples": []}
+    evidence = Evidence(model="stub", adapter="cron", checks=[check], **facts)
+    save_evidence(context.store, subject, evidence, context.store.get(used.tag))
+    ready_to_serve(stub, load_settings(llama_server=fake["OKAZU_LLAMA_SERVER"]))
+    assert "cron@2 failed `okazu verify` on stub, and is served anyway" in capsys.readouterr().err
+    append(stub / "adapters/cron.yaml", "verify: {min_pass_rate: 10%}")
     assert (
         "FAILED on llamacpp, not as now served, before its checks changed" in okazu("list").stdout
     )

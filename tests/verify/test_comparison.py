@@ -5,7 +5,10 @@ from itertools import product
 import pytest
 from scipy import stats
 
-from okazu.verify.questions import Question
+from okazu.catalog.project import Catalog
+from okazu.records.reading import read_records
+from okazu.verify.comparison import warn_of_overlap
+from okazu.verify.questions import Question, as_questions
 from okazu.verify.scores import Case, breakdown, score
 from tests.harness import commands
 
@@ -75,3 +78,12 @@ def test_compare_reports_what_changed_and_fails_on_a_regression(stub, fake):
     same = json.loads(okazu("compare", "stub", "stub-q4:cron", *options, "--json").stdout)
     assert same["names"] == ["stub", "stub-q4:cron@1"] and not same["regression"]
     assert "Give --examples" in okazu("compare", "stub", "cron", status=1).stderr
+
+
+def test_examples_that_are_also_in_the_training_data_are_named(stub, capsys):
+    (stub / "data.csv").write_text("prompt,completion\nWhere is  my LAMP?,shipping\nHello,other")
+    (stub / "examples.csv").write_text("prompt,completion\nBye,other\nwhere is my lamp?,shipping")
+    (stub / "adapters/router.yaml").write_text("base: stub\ntrain: ../data.csv")
+    questions = as_questions(read_records(stub / "examples.csv"))
+    warn_of_overlap(Catalog.load(stub).adapters["router"], questions)
+    assert "1 of 2 examples are also in the training data of router" in capsys.readouterr().err
