@@ -116,7 +116,8 @@ def test_evidence_goes_along_and_a_failure_is_refused_unless_allowed(project, co
     append(project / "adapters/cron.yaml", "  min_pass_rate: 0.99")
     okazu(project, "prepare", "smollm2", "--engine", "llamacpp")
     catalog, locked = Catalog.load(project), Lock.of(project).models["smollm2"]
-    subject = subject_of(catalog, catalog.get("smollm2"), locked, catalog.get("cron"), context)
+    used = catalog.get("cron"), locked.adapters["cron"]
+    subject = subject_of(catalog, catalog.get("smollm2"), locked, used, context)
     failure = Evidence(
         **{"model": "smollm2", "adapter": "cron", "engine": "llamacpp", "engine_version": ""},
         **{"figures": {}, "samples": [], "checks": [Check(name="a", passed=False, finding="")]},
