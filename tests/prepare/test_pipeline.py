@@ -41,7 +41,7 @@ def whole_entries(project):
 def test_a_prepare_killed_while_it_writes_leaves_the_store_whole_and_goes_on(small):
     for half_written in ("tokenizer.json", "adapter_model.safetensors", "model.gguf"):
         process = start_prepare(small)
-        while not any(half_written in files for *_, files in os.walk(small / "home/okazu/staging")):
+        while not any(half_written in files for *_, files in os.walk(small / "home/okazu/drafts")):
             assert process.poll() is None, process.communicate()
         family = process.children(recursive=True)
         process.kill()
@@ -50,7 +50,7 @@ def test_a_prepare_killed_while_it_writes_leaves_the_store_whole_and_goes_on(sma
         assert "q" not in whole_entries(small)
     okazu(small, "prepare", BENTOML_HOME=small / "home")
     assert whole_entries(small) == ["a", "a.gguf", "m", "m.gguf", "q"]
-    assert not (small / "home/okazu/staging").exists()
+    assert not list(small.glob("home/okazu/drafts/*"))
 
 
 def test_two_prepares_at_once_make_each_entry_once_and_a_third_does_nothing(small):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import bentoml
 import fsspec.implementations.local
 import pytest
 
@@ -39,6 +40,7 @@ def home(tmp_path, monkeypatch):
         monkeypatch.setattr(entries, "model_store_folder", lambda: folder)
 
     monkeypatch.setattr(following, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(bentoml, "list", list)  # Other tests' Bentos hold the same tags.
     move("home")
     return move
 
