@@ -31,7 +31,10 @@ THOUGHT, NO_GPU = "They greet me.", {"CUDA_VISIBLE_DEVICES": ""}
 def cases():
     for name, case in ALL.items():
         for engine in case.engines:
-            marks = [] if case.in_ci and engine != "vllm" else [pytest.mark.full]
+            in_ci = case.in_ci and (
+                engine == "llamacpp" or (name, engine) == ("qwen3", "transformers")
+            )
+            marks = [] if in_ci else [pytest.mark.full]
             yield pytest.param(name, engine, marks=marks, id=f"{name}-{engine}")
 
 

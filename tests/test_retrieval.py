@@ -26,14 +26,24 @@ def retrieval(tmp_path_factory, entries):
     return project
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=pytest.mark.full)])
-def test_verify_finds_sentence_transformers_embeddings_and_order(retrieval, engine):
-    names = ["embedder", "reranker"] + ["embedder-q8", "reranker-q8"] * (engine == "llamacpp")
+@pytest.mark.parametrize(
+    ("engine", "suffix"),
+    [
+        ("llamacpp", ""),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in (("llamacpp", "-q8"), ("vllm", ""))
+        ),
+    ],
+)
+def test_verify_finds_sentence_transformers_embeddings_and_order(retrieval, engine, suffix):
+    names = [f"embedder{suffix}", f"reranker{suffix}"]
     printed = commands.okazu(retrieval, "verify", *names, "--engine", engine, "--json").stdout
     figures = {each["name"]: each["figures"] for each in json.loads(printed)}
     print(figures)
     assert figures.keys() == set(names)
-    assert figures["embedder"]["cosine"] >= 0.999 and figures["reranker"]["agreement"] >= 0.99
+    assert figures[names[0]]["cosine"] >= (0.99 if suffix else 0.999)
+    assert figures[names[1]]["agreement"] >= (0.95 if suffix else 0.99)
 
 
 def test_an_export_keeps_the_pooling_and_an_adapter_is_refused(retrieval, tmp_path):

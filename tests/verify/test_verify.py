@@ -10,6 +10,7 @@ import pytest
 from okazu.engines.installs.llamacpp import llama_server
 from okazu.host.hardware import Hardware
 from okazu.settings import load_settings
+from okazu.store.digests import file_digest
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from okazu.verify.subjects import DEFAULT_TEXT
@@ -40,6 +41,11 @@ def rescale(project, store, adapter, factor):
     field = reader.get_field("adapter.lora.alpha")
     field.parts[field.data[0]][0] *= factor
     reader.data.flush()
+    # As if the converter had written it so. A file that was altered later is refused.
+    for listing in store.folder.glob(f"{adapter}.gguf/*/okazu.json"):
+        manifest = json.loads(listing.read_text())
+        manifest["files"]["adapter.gguf"]["sha256"] = file_digest(listing.with_name("adapter.gguf"))
+        listing.write_text(json.dumps(manifest))
 
 
 class TestTheExamplesOnQ4:
@@ -85,7 +91,7 @@ class TestTheExamplesOnQ4:
         append(project / "models/smollm2-q4.yaml", "engine_args: --flash-attn off")
         okazu(project, "prepare", "smollm2-q4")
         rows = {row.split()[0]: row for row in okazu(project, "list").stdout.splitlines()}
-        assert "(not verified)" in rows["cron"]
+        assert "before its checks changed" in rows["cron"]
         assert "passed on llamacpp, not as now served" in rows["smollm2-q4"]
 
 
