@@ -15,7 +15,7 @@ ROWS = {
     "letters": {"type": "string", "pattern": r"^\p{L}+$"},
     "digits": {"type": "string", "pattern": r"^\d{4}$"},
     "word": {"type": "string", "pattern": r"^\w+$"},
-    "unanchored": {"type": "string", "pattern": "e"},
+    "unanchored": {"type": "string", "pattern": "[0-9]"},
     "dot": {"type": "string", "pattern": "^A.*$"},
     "range": {"type": "number", "minimum": 70.25, "maximum": 70.5},
     "sevens": {"type": "integer", "multipleOf": 7, "minimum": 50, "maximum": 500},
