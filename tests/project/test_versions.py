@@ -216,10 +216,10 @@ def test_a_push_that_dies_at_any_write_or_races_another_shows_only_whole_entries
         storage, writes[:] = Storage(str(stub.parent / f"storage-{last}")), [True, *[False] * last]
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(files, "mv", lambda *given, usual=files.mv: dying(usual, *given))
-            storage.push(entry, entry.tag)
+            storage.push(entry)
         assert storage.find(entry.tag) is None
         with ThreadPoolExecutor() as pool:
-            [digest] = set(pool.map(storage.push, [entry] * 4, [entry.tag] * 4))
+            [digest] = set(pool.map(storage.push, [entry] * 4))
         home(f"other-{last}")
         assert storage.pull(entry.tag, digest, Store.open()).manifest == entry.manifest
 

@@ -36,7 +36,8 @@ def push(catalog: Catalog, settings: Settings) -> list[Entry]:
                     catalog, catalog.models[name], lock.models[name], context
                 ).shipped_tags()
             )
-    entries = [store.get(tag) for tag in sorted(tags) if tag in _needed(lock) or store.has(tag)]
+    needed = _needed(lock)
+    entries = [store.get(tag) for tag in sorted(tags) if tag in needed or store.has(tag)]
     if hollow := [each.tag for each in entries if each.is_hollow and not storage.find(each.tag)]:
         name = hollow[0].partition(":")[0]
         raise OkazuError(
@@ -51,7 +52,7 @@ def pull(catalog: Catalog, settings: Settings) -> list[Entry]:
     """Return what was fetched. An entry that is altered here is fetched again."""
     storage, lock, store, fetched = storage_of(settings), _lock(catalog), Store.open(), []
     register_project(store, catalog.folder, lock.tags())
-    pushed = lock.pushed or {}
+    pushed, needed = lock.pushed or {}, _needed(lock)
     for tag in sorted(lock.tags() | pushed.keys()):
         digest = pushed.get(tag) or storage.find(tag)
         if store.is_sound(tag):
@@ -67,7 +68,7 @@ def pull(catalog: Catalog, settings: Settings) -> list[Entry]:
         elif digest:
             with step(f"Pulling {tag}"):
                 fetched.append(storage.pull(tag, digest, store, again=store.has(tag)))
-        elif tag in _needed(lock):
+        elif tag in needed:
             raise OkazuError(f"{tag} is not in shared storage. Run `okazu push` where it was made.")
     return fetched
 
@@ -106,7 +107,7 @@ def _pushed(storage: Storage, entries: Iterable[Entry]) -> dict[str, str]:
     pushed = {}
     for entry in entries:
         with step(f"Pushing {entry.tag} ({size_text(entry.size)})", shown=entry.size > 10**7):
-            pushed[entry.tag] = storage.push(entry, entry.tag)
+            pushed[entry.tag] = storage.push(entry)
     return pushed
 
 

@@ -69,7 +69,7 @@ class Follower:
         offers = [Offer(model=m, engine=e, adapter=locked) for m, e in engines.items() if locked]
 
         def write() -> None:
-            manifests = {tag: self._storage.push(entry, tag) for tag, entry in entries.items()}
+            manifests = {tag: self._storage.push(entry) for tag, entry in entries.items()}
             gone, root = [] if locked else models, self._root_of(models[0])
             serving = Serving(root=root, offers=offers, manifests=manifests, gone=gone)
             if name in (self._storage.states() or ()):

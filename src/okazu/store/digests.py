@@ -22,10 +22,10 @@ def file_digest(path: Path) -> str:
 
 def remembered_digest(path: Path, memory: Path) -> str:
     """The digest of a file, which is read again only after it has changed."""
-    with suppress(FileNotFoundError):
-        if len(known := _note(path, memory).read_text()) == _DIGEST_LENGTH:
-            return known
     note = _note(path, memory)  # before the reading, during which the file may change
+    with suppress(FileNotFoundError):
+        if len(known := note.read_text()) == _DIGEST_LENGTH:
+            return known
     _keep(note, digest := file_digest(path))
     return digest
 

@@ -97,7 +97,7 @@ class Storage:
         except (ImportError, ValueError) as error:
             raise OkazuError(f"OKAZU_STORAGE: {error}. Correct it, or install that.") from None
 
-    def push(self, entry: Entry, tag: str) -> str:
+    def push(self, entry: Entry) -> str:
         """Return the digest of its manifest."""
         digest = file_digest(entry.path / MANIFEST)
         listed = {name: file.sha256 for name, file in entry.manifest.files.items()}
@@ -111,7 +111,7 @@ class Storage:
                 if file_digest(path) != wanted:
                     raise OkazuError(f"{path} was altered. Run `okazu prepare` to make it again.")
                 _write(files, blob, lambda to, path=path: files.put_file(str(path), to))  # type: ignore[misc]
-            self._put_text(f"entries/{tag.replace(':', '/')}", digest)
+            self._put_text(f"entries/{entry.tag.replace(':', '/')}", digest)
         return digest
 
     def find(self, tag: str) -> str | None:
