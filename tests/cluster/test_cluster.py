@@ -223,6 +223,12 @@ def test_every_replica_keeps_to_named_keys_and_follows_shared_storage(cluster, p
 
     assert {(status("a1"), status("a2")) for _ in range(10)} == {(200, 404)}
     assert 'adapter="a2"' not in cluster.call("GET", "/metrics", key=key).text
+    with ThreadPoolExecutor(60) as pool:
+        body = {"model": "a1", "prompt": "Hi", "max_tokens": 200}
+        flood = [pool.submit(cluster.call, "POST", "/v1/completions", body) for _ in range(60)]
+        until(lambda: any(each.done() for each in flood))
+        assert status("a1") == 200
+    assert {each.result().status_code for each in flood} == {200, 429}
     (project / "adapters/a1.yaml").write_text("base: smollm2\nsource: ./support")
     okazu(project, "promote", "a1", **shared)
     until(lambda: cluster.log.count("a1 serves a1@2") == 2)

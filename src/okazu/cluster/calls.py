@@ -87,3 +87,8 @@ class Part:
     messages: list[Message]
     generation: dict[str, object] = field(default_factory=dict)
     """For the access log, with the last part."""
+
+    @property
+    def tokens(self) -> int:
+        counts = (self.generation.get(each) for each in ("prompt_tokens", "completion_tokens"))
+        return sum(each for each in counts if isinstance(each, int))

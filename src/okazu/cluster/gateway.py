@@ -35,7 +35,7 @@ class Gateway:
     def __init__(self, replicas: Any, given: Mapping[str, Any], release: str) -> None:
         self._settings, self._replicas = load_settings(**given), replicas
         log_to_stderr(self._settings)
-        self._relay = Relay(replicas, self._settings.queue_timeout)
+        self._relay = Relay(replicas, self._settings)
         self._admin = Admin(replicas, release, has_storage=bool(self._settings.storage))
         self._checking: asyncio.Future[bool] | None = None
         routes = [
@@ -92,7 +92,7 @@ class Gateway:
 
     async def _any_ready(self) -> bool:
         answers = await self._ask_all("ready", _READY_SECONDS)
-        return self._relay.running > 0 if answers is None else any(answers)
+        return self._relay.turns.running > 0 if answers is None else any(answers)
 
     async def _metrics(self, _: Request) -> Response:
         texts = dict(await self._ask_all("metrics", _METRICS_SECONDS) or ())

@@ -1,8 +1,8 @@
 """Hand a call to a replica, by preference one that holds its adapter, and its answer back."""
 
 import asyncio
-import time
 from collections import Counter
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
@@ -16,9 +16,11 @@ from okazu.api.errors import error_body
 from okazu.api.replies import EVENTS, LINES, json_line, server_events
 from okazu.cluster.calls import Call, Taken
 from okazu.cluster.changes import Journal
+from okazu.cluster.turns import Turns
 from okazu.generation import RequestError, queue_full, queue_timeout
+from okazu.settings import Settings
 
-_ATTEMPTS = 8
+_ATTEMPTS, _BYTES_PER_TOKEN = 8, 4
 
 
 def replica_lost() -> RequestError:
@@ -27,31 +29,35 @@ def replica_lost() -> RequestError:
 
 
 class Relay:
-    def __init__(self, replicas: Any, patience: float) -> None:
+    def __init__(self, replicas: Any, settings: Settings) -> None:
         self._answer = replicas.options(method_name="answer", stream=True)
-        self._patience = patience
+        self._patience, self.turns = settings.queue_timeout, Turns(settings)
         self._names: dict[str, str] = {}
         """The full name for each that a replica has known. Ray would remember unknown ones too."""
         self.waiting: Counter[str] = Counter()
         self.errors: Counter[tuple[str, str]] = Counter()
-        self.running = 0
 
     async def __call__(self, call: Call, journal: Journal, scope: Scope, send: Send) -> None:
-        model, stream_kind = _model_of(call), ""
+        model, stream_kind, ticket, tokens = _model_of(call), "", None, 0
         try:
-            parts = await self._taken(call, model, journal)
-            self.running += 1
+            [(ticket, turn)] = self.turns.admission.enter(None, 1, key=call.caller.key).items()
+            parts = await self._taken(call, model, journal, turn)
+            tokens = len(call.body) // _BYTES_PER_TOKEN  # if the client leaves before the count
             try:
-                async for part in parts:
-                    scope["okazu"]["generation"] = part.generation
-                    for message in part.messages:
-                        if "headers" in message:
-                            stream_kind = Headers(raw=message["headers"]).get("content-type", "-")
-                        await send(message)
+                with self.turns.taken():
+                    async for part in parts:
+                        scope["okazu"]["generation"], tokens = (
+                            part.generation,
+                            part.tokens or tokens,
+                        )
+                        for message in part.messages:
+                            if "headers" in message:
+                                headers = Headers(raw=message["headers"])
+                                stream_kind = headers.get("content-type", "-")
+                            await send(message)
             except (RayError, RayServeException) as error:
                 raise replica_lost() from error
             finally:
-                self.running -= 1
                 parts.cancel()
         except RequestError as error:
             self.errors[self._names.get(model or "", ""), error.code or ""] += 1
@@ -63,25 +69,36 @@ class Relay:
                 body = error_body(error)
                 text = server_events([body]) if stream_kind.startswith(EVENTS) else json_line(body)
                 await send({"type": "http.response.body", "body": text, "more_body": True})
+        finally:
+            if ticket:
+                self.turns.admission.leave(ticket, tokens)
 
-    async def _taken(self, call: Call, model: str | None, journal: Journal) -> Any:
+    async def _taken(
+        self, call: Call, model: str | None, journal: Journal, turn: Awaitable[None]
+    ) -> Any:
+        name = self._names.get(model or "", "")
+        self.waiting[name] += 1
+        try:
+            async with asyncio.timeout(self._patience):
+                await turn
+                return await self._offered(call, model, journal, name)
+        except TimeoutError:
+            raise queue_timeout(self._patience) from None
+        finally:
+            self.waiting[name] -= 1
+
+    async def _offered(self, call: Call, model: str | None, journal: Journal, name: str) -> Any:
         """A call that went to a dead or unfit replica has not begun, so it goes to another."""
-        name, deadline = self._names.get(model or "", ""), time.monotonic() + self._patience
         for _ in range(_ATTEMPTS):
             parts = self._answer.options(multiplexed_model_id=name).remote(call, model, journal)
-            self.waiting[name] += 1
             taken: Taken | None = None
             try:
-                async with asyncio.timeout(deadline - time.monotonic()):
-                    taken = await anext(parts)
+                taken = await anext(parts)
             except BackPressureError:
                 raise queue_full() from None
-            except TimeoutError:
-                raise queue_timeout(self._patience) from None
             except (RayActorError, RayServeException):
                 continue
             finally:
-                self.waiting[name] -= 1
                 if not taken:
                     with suppress(RayError, RayServeException):  # It raises its refusal again.
                         parts.cancel()
