@@ -1,6 +1,7 @@
 """One run of an engine, with one set of adapters, from its start to its death."""
 
 import asyncio
+import math
 import os
 import shutil
 import tempfile
@@ -76,13 +77,13 @@ class Process:
         """Wait for its end. After `suspect` is set, say at once whether it is well."""
         wire, period = self.session.wire, min(1, hang / 4)
         answered = moved = worked = checked = time.monotonic()
-        cpu, most_memory = None, self._child.own_memory() + self._most_growth
+        cpu, first_memory = None, self._child.own_memory()
         while self._child.running:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.suspect.wait(), period)
                 self.suspect.clear()
                 return "none" if await wire.healthy() else "died"
-            if self._child.own_memory() > most_memory + sum(each.size for each in self.resident):
+            if self._has_outgrown(first_memory):
                 self._child.lines.append("error: its memory grew without end, as for a bad schema")
                 return "hung"
             if await wire.healthy(hang):
@@ -96,6 +97,10 @@ class Process:
             if now - min(answered, worked) >= hang or now - moved >= _BUSY_PATIENCE * hang:
                 return "hung" if self._child.running else "died"
         return "died"
+
+    def _has_outgrown(self, first_memory: int) -> bool:
+        most = first_memory + self._most_growth + sum(each.size for each in self.resident)
+        return math.isfinite(most) and self._child.own_memory() > most
 
     async def explained(self, what: str, fix: str) -> OkazuError:
         return await asyncio.to_thread(self._child.failure, what, fix)

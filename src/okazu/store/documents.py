@@ -13,6 +13,10 @@ from okazu.errors import OkazuError
 FORMAT_VERSION = 1
 
 
+class NewerFormat(OkazuError):
+    """Nothing is wrong with the file, so it must not be mended."""
+
+
 def write_atomically(path: Path, text: str) -> None:
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     draft = Path(name)
@@ -39,7 +43,7 @@ class Document(Record):
         try:
             values = json.loads(path.read_bytes())
             if values["format_version"] > FORMAT_VERSION:
-                raise OkazuError(f"{path} was written by a newer okazu. Upgrade okazu to read it.")
+                raise NewerFormat(f"{path} was written by a newer okazu. Upgrade okazu to read it.")
             return cls.model_validate(values)
         except (ValueError, KeyError, TypeError):
             raise OkazuError(f"{path} is damaged. {fix}") from None

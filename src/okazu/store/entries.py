@@ -21,7 +21,7 @@ from okazu.bentoml_internals import MODEL_YAML_FILENAME, ModelInfo, model_store_
 from okazu.errors import DISK_FIX, OkazuError
 from okazu.progress import size_text, warn
 from okazu.store.digests import digest_of, file_digest, remember, remembered_digest
-from okazu.store.documents import write_atomically
+from okazu.store.documents import NewerFormat, write_atomically
 from okazu.store.locking import exclusive
 from okazu.store.manifest import (
     AdapterFacts,
@@ -181,7 +181,7 @@ class Store:
             try:
                 return self.checked(tag)
             except OkazuError as error:
-                if not self.mends or "newer okazu" in str(error):
+                if not self.mends or isinstance(error, NewerFormat):
                     raise
                 warn(f"{str(error).partition('. Run ')[0]}, so {tag} is made again.")
                 self.delete(tag)

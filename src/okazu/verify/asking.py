@@ -2,7 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from okazu.catalog.behaviour import Behaviour
@@ -69,6 +70,16 @@ def lone_supervisor(name: str, locked: LockedModel, context: Context) -> Supervi
     program = ENGINES[plan.engine].install(settings, context.hardware)
     # An adapter with no effect is measured like any other, and fails a check.
     return Supervisor(plan, program, settings, probing=False)
+
+
+@asynccontextmanager
+async def started(supervisor: Supervisor) -> AsyncIterator[None]:
+    try:
+        with step(f"Starting {supervisor.model.name} on {supervisor.engine_name}"):
+            await supervisor.start()
+        yield
+    finally:
+        await supervisor.stop()
 
 
 class Asker:

@@ -11,13 +11,13 @@ from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import prepare_with
-from okazu.progress import step, warn
+from okazu.progress import warn
 from okazu.records.reading import read_records, read_training_records
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
 from okazu.store.history import History, record_scores
 from okazu.store.lock import Lock
-from okazu.verify.asking import Asker, Asking, asking_of, lone_supervisor
+from okazu.verify.asking import Asker, Asking, asking_of, lone_supervisor, started
 from okazu.verify.questions import (
     MOST_EXAMPLES,
     Question,
@@ -146,16 +146,12 @@ def answers_of(
 async def _asked(
     supervisor: Supervisor, askings: list[tuple[str | None, Asking]]
 ) -> list[list[str]]:
-    try:
-        with step(f"Starting {supervisor.model.name} on {supervisor.engine_name}"):
-            await supervisor.start()
+    async with started(supervisor):
         asker = Asker(supervisor)
         return [
             [each.text for each in await asker.answers(supervisor.adapters.get(key or ""), asking)]
             for key, asking in askings
         ]
-    finally:
-        await supervisor.stop()
 
 
 def held_out_rates(catalog: Catalog, name: str, settings: Settings) -> tuple[int, dict[str, float]]:

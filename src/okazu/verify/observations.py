@@ -14,7 +14,7 @@ from okazu.generation import Chat, GenerationRequest
 from okazu.progress import step
 from okazu.records.reading import as_json
 from okazu.runner.supervisor import Supervisor
-from okazu.verify.asking import ANSWER_TOKENS, GREEDY, Asker, Asking, Output
+from okazu.verify.asking import ANSWER_TOKENS, GREEDY, Asker, Asking, Output, started
 from okazu.verify.measures import IMPOSSIBLE
 from okazu.verify.questions import COMPARED, SHOWN, Question
 from okazu.verify.reference import Reference
@@ -47,16 +47,12 @@ class Observer(Asker):
 
         async def run() -> dict[str | None, Observation]:
             seen: dict[str | None, Observation] = {}
-            try:
-                with step(f"Starting {self._model.name} on {self._supervisor.engine_name}"):
-                    await self._supervisor.start()
+            async with started(self._supervisor):
                 if text is not None:
                     seen[None] = await self._alone(text, general)
                 for adapter in self._model.adapters:
                     if adapter.name in adapters:
                         seen[adapter.name] = await self._adapted(adapter, adapters[adapter.name])
-            finally:
-                await self._supervisor.stop()
             return seen
 
         return asyncio.run(run())

@@ -17,6 +17,7 @@ from okazu.runner.routing import Route
 from okazu.runner.sequences import Sequences
 from okazu.runner.supervisor import Supervisor
 from okazu.store.entries import Entry
+from okazu.verify.asking import started
 from okazu.verify.limits import default_limits
 from okazu.verify.verdicts import Findings
 
@@ -79,9 +80,6 @@ async def _served(
         )
         return (await pooled(Sequences(supervisor, route, requests, owed=True), model.facts))[0]
 
-    try:
+    async with started(supervisor):
         with step(f"Asking {model.name} on {supervisor.engine_name}"):
-            await supervisor.start()
             return np.hstack([await ask(q) for q in queries]).T if queries else await ask(None)
-    finally:
-        await supervisor.stop()
