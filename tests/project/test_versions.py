@@ -171,6 +171,26 @@ def test_replicas_follow_shared_storage_after_a_restart_and_while_it_is_away(oka
         )
 
 
+def test_prune_frees_the_fetched_versions_that_storage_has_moved_on_from(okazu, stub, home, fake):
+    storage = {"OKAZU_STORAGE": str(stub.parent / "storage"), "FAKE_PATCHED": 1}
+    replica = shutil.copytree(stub, stub.parent / "replica")
+    fetched = Store(stub.parent / "replicas/okazu/followed/models")
+    for number in (3, 4):
+        home("home")
+        next_version(okazu, stub, number)
+        okazu("promote", f"cron@{number}", **storage)
+        home("replicas")
+        with hosting(replica, **storage) as server:
+            assert version(server) == f"cron@{number}"
+            commands.okazu(replica, "prune", **fake)
+    assert len(fetched.everything()) == 2
+    commands.okazu(replica, "prune", **fake)
+    assert len(fetched.everything()) == 1
+    shutil.rmtree(storage["OKAZU_STORAGE"])
+    with hosting(replica, **storage) as alone:
+        assert version(alone) == "cron@4"
+
+
 def test_one_servers_change_keeps_what_other_engines_have_of_the_same_version():
     def serving(number, *engines):
         adapter = LockedAdapter(tag="a:1", served="a:1", number=number)

@@ -12,6 +12,7 @@ from okazu.catalog.project import Catalog
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry, Store
 from okazu.store.history import FOLDER, History
 from okazu.store.lock import Lock
+from okazu.store.shared import FOLLOWED, Serving
 from okazu.store.users import projects, register_project, served_now
 
 
@@ -69,12 +70,27 @@ def plan_pruning(catalog: Catalog) -> list[Fate]:
             return Fate(entry, "keep", f"it belongs to {manifest.parent}")
         return Fate(entry, "delete", "nothing needs it")
 
-    return sorted(map(fate, entries.values()), key=lambda each: -each.size)
+    return sorted([*map(fate, entries.values()), *_followed(store)], key=lambda each: -each.size)
+
+
+def _followed(store: Store) -> Iterable[Fate]:
+    """What servers on this machine have fetched from shared storage, under its digest."""
+    folder = store.scratch / FOLLOWED
+    notes = (Serving.read(file, fix="Delete it.") for file in folder.glob("serving/*/*.json"))
+    digests = {digest for note in notes for digest in note.manifests.values()}
+    is_serving = bool(served_now(store))
+    for entry in Store(folder / "models").everything():
+        if any(digest.startswith(entry.version) for digest in digests):
+            yield Fate(entry, "keep", "a server follows it from shared storage")
+        elif is_serving:
+            yield Fate(entry, "keep", "a running server may use it")
+        else:
+            yield Fate(entry, "delete", "shared storage has moved on from it")
 
 
 def prune(fates: Iterable[Fate]) -> None:
-    store = Store.open()
     for each in fates:
+        store = Store(each.entry.path.parents[1])
         with suppress(FileNotFoundError):
             if each.action == "delete":
                 store.delete(each.entry.tag)

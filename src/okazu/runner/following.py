@@ -18,7 +18,7 @@ from okazu.store.digests import digest_of, file_digest
 from okazu.store.documents import write_atomically
 from okazu.store.entries import MANIFEST, Entry, Store
 from okazu.store.lock import LockedAdapter
-from okazu.store.shared import Offer, Serving, Storage
+from okazu.store.shared import FOLLOWED, Offer, Serving, Storage
 from okazu.threads import in_own_thread
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Follower:
         self._retries: dict[str, tuple[str, int, float]] = {}
         """For a name that failed: its state then, how often, and when to try again."""
         self._is_away, self._is_empty = False, True
-        self._folder = runner.store.scratch / "followed"
+        self._folder = runner.store.scratch / FOLLOWED
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
 
     async def run(self) -> None:

@@ -26,6 +26,8 @@ from okazu.store.entries import MANIFEST, Entry, Store
 from okazu.store.lock import LockedAdapter
 from okazu.store.manifest import Manifest
 
+FOLLOWED = "followed"
+"""The folder beside the store in which servers keep what they have fetched."""
 _FIX = "Check OKAZU_STORAGE, and that this machine may read and write there."
 _TAG = re.compile(r"[a-z0-9][-._a-z0-9]*:[0-9a-f]{20}")
 _FILE = re.compile(r"(\w+/)?\w[^/\\]*")
