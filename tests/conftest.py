@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -31,12 +32,23 @@ def pytest_configure(config):
         raise pytest.UsageError("Give --quick or --full, not both.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave little garbage, and each later search for it would walk all their objects."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     from okazu.host.hardware import Hardware
 
     def wanted(item):
         if config.getoption("--quick"):
-            return _is_quick(item)
+            return _is_offline(item) and not _is(item, "whole")
         return config.getoption("--full") or not _is(item, "full")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -48,9 +60,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """In every kind of run, a quick test finds nothing installed and can fetch nothing."""
+    """In every kind of run, a test that needs no model finds nothing installed or to fetch."""
     with pytest.MonkeyPatch.context() as patch:
-        if _is_quick(item):
+        if _is_offline(item):
             for name in list(os.environ):
                 if name.endswith("_FIND_LINKS") or (
                     name.startswith("OKAZU_") and name.endswith(_KEPT)
@@ -73,7 +85,7 @@ def _is(item, marker):
     return item.get_closest_marker(marker) is not None
 
 
-def _is_quick(item):
+def _is_offline(item):
     marked = any(_is(item, marker) for marker in ("real", "full", "gpu"))
     return not marked and "entries" not in item.fixturenames
 
@@ -133,6 +145,16 @@ def stub(tmp_path):
     from tests.harness.stubs import stub_project
 
     return stub_project(tmp_path / "stub")
+
+
+@pytest.fixture(scope="session")
+def stub_bento(tmp_path_factory, fake):
+    """A project that needs no model, and its Bento."""
+    from tests.bundle.conftest import built
+    from tests.harness.stubs import stub_project
+
+    project = stub_project(tmp_path_factory.mktemp("stub-bento"))
+    return project, built(project, **fake)
 
 
 @pytest.fixture

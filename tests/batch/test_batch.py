@@ -8,6 +8,7 @@ import pytest
 from okazu.batch import answering, running
 from okazu.catalog.project import Catalog
 from okazu.errors import OkazuError
+from tests.harness import commands
 from tests.harness.processes import OKAZU, okazu, refusal, until
 from tests.harness.projects import CRON, CRON_PROMPT, TICKET, TICKET_PROMPT
 
@@ -31,7 +32,7 @@ def batch(stub, fake, monkeypatch):
 
 
 def test_other_columns_are_copied_and_a_deadly_row_fails_alone(batch, monkeypatch, capsys):
-    monkeypatch.setenv("FAKE_TOKEN_SECONDS", "0.2")
+    monkeypatch.setenv("FAKE_TOKEN_SECONDS", "0.05")
     rows = ["a,1,b,", "die,2,b,", *["c,3,d,e"] * 4]
     lines = batch("in.csv", "\n".join(["prompt,userId,input,Note", *rows]))
     assert [line["text"] for line in lines] == ["base a", None, *["base c"] * 4]
@@ -41,7 +42,8 @@ def test_other_columns_are_copied_and_a_deadly_row_fails_alone(batch, monkeypatc
 
 def test_a_table_with_no_prompt_column_is_refused_before_any_output(stub, fake):
     (stub / "in.csv").write_text("ticket,kind\nlate,complaint\nwhere is it,question\nthanks,praise")
-    assert "Name that column `prompt`" in refusal(stub, "batch", "in.csv", "out.jsonl", **fake)
+    error = commands.refusal(stub, "batch", "in.csv", "out.jsonl", **fake)
+    assert "Name that column `prompt`" in error
     assert not (stub / "out.jsonl").exists()
 
 
@@ -114,6 +116,7 @@ def start(project, env):
     return psutil.Popen(command, cwd=project, env=env, stderr=subprocess.DEVNULL)
 
 
+@pytest.mark.whole
 def test_after_a_kill_no_row_is_lost_or_repeated(stub, fake):
     (stub / "in.txt").write_text("".join(f"row {number}\n" for number in range(600)))
     output = stub / "out.jsonl"

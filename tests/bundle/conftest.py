@@ -9,7 +9,6 @@ from okazu.bundle.targets.contract import DeploySpec
 from okazu.store.contents import Needs
 from tests.harness.processes import okazu
 from tests.harness.projects import CRON_PROMPT, TICKET_PROMPT, example_project
-from tests.harness.stubs import stub_project
 
 QUESTIONS = [["cron", CRON_PROMPT], ["support", TICKET_PROMPT], ["smollm2-q4", TICKET_PROMPT]]
 
@@ -44,10 +43,3 @@ def shipped(tmp_path_factory, entries):
 @pytest.fixture(scope="package")
 def for_gpu(tmp_path_factory, entries):
     return built(example_project(tmp_path_factory.mktemp("gpu")), "--engine", "vllm")
-
-
-@pytest.fixture(scope="session")
-def stub_bento(tmp_path_factory, fake):
-    """A project that needs no model, and its Bento."""
-    project = stub_project(tmp_path_factory.mktemp("stub-bento"))
-    return project, built(project, **fake)

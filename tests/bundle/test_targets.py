@@ -10,13 +10,12 @@ import yaml
 
 from okazu.bundle.deploying import TARGETS, Options, deploy
 from okazu.errors import OkazuError
-from tests.bundle.conftest import spec_for
+from tests.bundle.conftest import built, spec_for
+from tests.harness.commands import okazu, refusal
 from tests.harness.processes import (
     BENTOML,
     Server,
     free_port,
-    okazu,
-    refusal,
     run,
     serving,
     started,
@@ -187,9 +186,7 @@ def test_nginx_streams_from_two_replicas(shipped, tmp_path):
 @full
 def test_the_openllm_cli_lists_and_serves_a_published_bento(project, tmp_path):
     repo = tmp_path / "repo"
-    okazu(
-        project, "build", "smollm2-q4", "--name", "own", "--version", "v1", "--openllm-repo", repo
-    )
+    built(project, "smollm2-q4", "--name", "own", "--version", "v1", "--openllm-repo", repo)
     openllm = (
         environment("openllm==0.6.30", "typer==0.15.3", "click==8.1.8", "setuptools<81") / "openllm"
     )

@@ -10,15 +10,9 @@ from okazu.errors import OkazuError
 from okazu.store.contents import Contents
 from okazu.store.entries import Store
 from tests.bundle.conftest import built
-from tests.harness.processes import okazu, run
+from tests.harness.commands import okazu
+from tests.harness.processes import run
 from tests.harness.projects import ROOT, append
-from tests.harness.stubs import stub_project
-
-
-@pytest.fixture(scope="module")
-def shipped(tmp_path_factory, fake):
-    project = stub_project(tmp_path_factory.mktemp("exported"))
-    return project, built(project, **fake)
 
 
 @pytest.fixture
@@ -27,9 +21,9 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize("storage", ["{}/a [shared] folder", "file://{}", "memory://bucket/"])
-def test_a_node_fetches_once_and_then_needs_no_storage(shipped, store, tmp_path, storage):
-    export = export_of(shipped[1], storage.format(tmp_path))
-    upload(shipped[1], export)
+def test_a_node_fetches_once_and_then_needs_no_storage(stub_bento, store, tmp_path, storage):
+    export = export_of(stub_bento[1], storage.format(tmp_path))
+    upload(stub_bento[1], export)
     Contents.of(download(export, store)).check(store)
     assert download(Export("/gone", export.digest), store).exists()
 
@@ -41,9 +35,9 @@ def test_a_node_fetches_once_and_then_needs_no_storage(shipped, store, tmp_path,
         ("src/okazu.lock", "not the Bento that was deployed"),
     ],
 )
-def test_an_altered_export_never_enters_the_store(shipped, store, tmp_path, pattern, message):
-    export = export_of(shipped[1], str(tmp_path))
-    upload(shipped[1], export)
+def test_an_altered_export_never_enters_the_store(stub_bento, store, tmp_path, pattern, message):
+    export = export_of(stub_bento[1], str(tmp_path))
+    upload(stub_bento[1], export)
     with next(tmp_path.glob(f"okazu-*/{pattern}")).open("r+b") as file:
         file.write(b" ")
     with pytest.raises(OkazuError, match=message):
@@ -51,11 +45,11 @@ def test_an_altered_export_never_enters_the_store(shipped, store, tmp_path, patt
     assert not list(store.folder.glob("cron*"))
 
 
-def test_the_files_hold_the_settings_and_no_key(shipped, tmp_path):
+def test_the_files_hold_the_settings_and_no_key(stub_bento, tmp_path):
     from ray.serve.schema import ServeDeploySchema
 
     options = ["--dry-run", "--out", tmp_path, "--replicas", 2]
-    okazu(shipped[0], "deploy", "ray", *options, OKAZU_API_KEY="hush", OKAZU_MAX_QUEUE=7)
+    okazu(stub_bento[0], "deploy", "ray", *options, OKAZU_API_KEY="hush", OKAZU_MAX_QUEUE=7)
     texts = [(tmp_path / name).read_text() for name in ("serve.yaml", "rayservice.yaml")]
     assert "hush" not in "".join(texts)
     for text in (texts[0], yaml.safe_load(texts[1])["spec"]["serveConfigV2"]):
@@ -80,9 +74,11 @@ def test_a_replica_asks_for_all_its_gpus(project):
 
 
 @pytest.mark.parametrize("storage", ["bentos", "file://bentos"])
-def test_a_relative_storage_means_the_same_on_every_node(shipped, tmp_path, monkeypatch, storage):
+def test_a_relative_storage_means_the_same_on_every_node(
+    stub_bento, tmp_path, monkeypatch, storage
+):
     monkeypatch.chdir(tmp_path)
-    assert export_of(shipped[1], storage).url.startswith(f"{tmp_path}/bentos/okazu-")
+    assert export_of(stub_bento[1], storage).url.startswith(f"{tmp_path}/bentos/okazu-")
 
 
 def test_one_machine_does_not_import_ray():

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.harness.commands import refusal
 from tests.harness.inprocess import hosting
-from tests.harness.processes import refusal
 from tests.harness.projects import BASE, declare
 
 

@@ -11,9 +11,6 @@ import aiohttp
 import httpx
 import pytest
 
-from okazu.api.auth import Allowance
-from okazu.generation import RequestError
-from okazu.settings import Rate
 from okazu.store.archives import pack
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
@@ -23,6 +20,7 @@ from tests.harness.projects import append
 from tests.harness.stubs import stub_project
 from tests.harness.tools import environment
 
+pytestmark = pytest.mark.whole
 DOORS = {"/", "/playground/"}
 OPEN = {"/livez", "/readyz", "/healthz", "/health"}
 OPEN |= {"/playground", "/playground/page.css", "/playground/page.js"}
@@ -203,16 +201,6 @@ def test_random_urls_do_not_grow_the_process(server, count):
     metrics = len(server.call("GET", "/metrics").text)
     assert growth(server, lambda: asyncio.run(visit(count))) < 3e6
     assert len(server.call("GET", "/metrics").text) < 1.1 * metrics
-
-
-def test_a_key_gets_its_rate_and_no_more():
-    allowance, rate = Allowance(), Rate(requests=3, seconds=60)
-    for key in (1, 1, 1, 2):
-        allowance.spend(key, rate, now=0)
-    with pytest.raises(RequestError) as caught:
-        allowance.spend(1, rate, now=5)
-    assert (caught.value.status, caught.value.retry_after) == (429, 15)
-    allowance.spend(1, rate, now=20)
 
 
 @pytest.mark.full

@@ -77,6 +77,7 @@ def test_one_models_hang_or_crash_stops_no_other_and_its_queue_survives(stub):
         assert server.answer("stub-q4:cron", "again").startswith("cron:")
 
 
+@pytest.mark.whole
 def test_no_cut_off_stream_looks_complete(stub, fake):
     """Under BentoML, whose middleware could end a response that okazu aborts."""
     append(stub / "models/stub.yaml", "slots: 3")
@@ -96,6 +97,7 @@ def test_no_cut_off_stream_looks_complete(stub, fake):
             assert "engine_stopped" in lines[-1] and aborted == (route != "/v1/completions"), route
 
 
+@pytest.mark.whole
 def test_models_that_cannot_fit_together_are_refused_at_start(stub, fake):
     write_model(stub / "models/stub.gguf", layers=1000)
     for name, weight_type in (("q4", "q4_0"), ("q8", "q8_0")):

@@ -8,7 +8,7 @@ import pytest
 from tests.harness.processes import is_gone, serving, until
 from tests.harness.projects import CRON, CRON_PROMPT, append, example_project
 
-pytestmark = pytest.mark.usefixtures("on_llamacpp")
+pytestmark = [pytest.mark.usefixtures("on_llamacpp"), pytest.mark.whole]
 ENDLESS = {"max_tokens": None, "extra_body": {"ignore_eos": True}}
 
 

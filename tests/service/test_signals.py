@@ -8,6 +8,8 @@ import pytest
 
 from tests.harness.processes import OKAZU, free_port, is_gone, serving, until
 
+pytestmark = pytest.mark.whole
+
 
 @pytest.fixture
 def without_nohup():
