@@ -43,15 +43,17 @@ async def watched(server, load, route, seconds):
     return Level(load, await sending), waits, memory
 
 
+def speed_of(answers):
+    """To the last one's end, as for the peak. To stop sooner would leave out half-done answers."""
+    seconds = max(t.began + t.ended for t in answers) - min(t.began for t in answers)
+    return sum(t.output_tokens for t in answers) / seconds
+
+
 def under_overload(server, capacity, route, patience):
     rate = TIMES * capacity
     load = Load(["a0"], round(rate * SECONDS), rate=rate)
     level, waits, memory = asyncio.run(watched(server, load, route, patience))
-    start = min(each.began for each in level.timings)
-    # From one answer's end to another's, because answers end in waves.
-    ends = sorted((t.began + t.ended - start, t.output_tokens) for t in level.good)
-    ends = [each for each in ends if each[0] <= SECONDS]
-    speed = sum(tokens for _, tokens in ends) / ends[-1][0]
+    speed = speed_of(level.good)
     slow = numpy.percentile(waits, 99)
     print(f"  {len(level.good)} whole answers, and {dict(level.errors)}; {speed:.1f} tokens/s")
     print(f"  {route} at p99: {slow * 1000:.0f} ms")
@@ -109,9 +111,7 @@ def fairness(folder):
         rate = TIMES * capacity
         pressed, heavy = asyncio.run(beside(Load(["a0"], round(lasting * rate), rate=rate)))
     waits = [numpy.percentile([t.first for t in each.good], 95) for each in (full, pressed)]
-    good = [*heavy.good, *pressed.good]
-    seconds = max(t.began + t.ended for t in good) - min(t.began for t in good)
-    share = sum(t.output_tokens for t in good) / seconds / peak.tokens_per_second
+    share = speed_of([*heavy.good, *pressed.good]) / peak.tokens_per_second
     print(f"The light key: {len(pressed.good)} answers and {dict(pressed.errors)}.")
     print(f"Its first token at p95: {waits[1]:.1f} s, against {waits[0]:.1f} s on a full server.")
     print(f"The flood: {len(heavy.good)} answers and {dict(heavy.errors)}.")
