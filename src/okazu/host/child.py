@@ -141,7 +141,10 @@ class Child:
 
     def failure(self, what: str, fix: str, known: Fixes = ()) -> OkazuError:
         """Stop the process, and say what went wrong in its own words."""
-        status = self._process.poll()
+        # A killed command's connections close a moment before the tether has its status.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status = self._process.returncode
         self.stop()
         if status == 128 + signal.SIGKILL:
             return OkazuError(f"{what}: it was killed, as happens when memory runs out. {fix}")
