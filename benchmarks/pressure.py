@@ -70,10 +70,13 @@ def overload(folder):
         capacity = len(peak.good) / peak.seconds
         # A client waits for the queue's deadline, and three times as long as an answer takes.
         patience = round(20 + 3 * 11 / capacity)
+        # The peak's requests start together and stay in step. These drift apart, as real ones do.
+        steady = server.run(Load(["a0"], round(SECONDS * capacity), 11)).tokens_per_second
         print(f"okazu, whose peak is {peak.tokens_per_second:.1f} tokens/s, at {TIMES} times that:")
         level, speed, slow, memory = under_overload(server, capacity, "/livez", patience)
     half, last = memory[len(memory) // 2], memory[-1]
     print(f"  {speed / peak.tokens_per_second:.2f} of the peak")
+    print(f"  {speed / steady:.2f} of a server that is just full for as long")
     print(f"  memory: {memory[0]:.0f} MB at first, {half:.0f} halfway, {last:.0f} at the end")
     with same_flags(project, "llamacpp") as server:
         print(f"llama-server alone, with clients that give up after {patience} s:")
