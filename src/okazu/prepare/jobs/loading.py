@@ -12,6 +12,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    CompressedTensorsConfig,
 )
 
 
@@ -39,8 +40,12 @@ def load_tokenizer(weights: str, trusted: bool) -> Any:
 def load_model(weights: str, trusted: bool, dtype: str = "auto", **options: Any) -> Any:
     place = _place(weights, trusted)
     options.setdefault("device_map", "auto" if torch.cuda.is_available() else "cpu")
-    kind = _class_of(AutoConfig.from_pretrained(**place))
-    return kind.from_pretrained(**place, dtype=dtype, **options)
+    config = AutoConfig.from_pretrained(**place)
+    packing = getattr(config, "quantization_config", None) or {}
+    if packing.get("quant_method") == "compressed-tensors":
+        # Otherwise a hook unpacks it on first use, and PEFT calls the model without its hooks.
+        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
+    return _class_of(config).from_pretrained(**place, dtype=dtype, **options)
 
 
 def skeleton(folder: str, trusted: bool) -> Any:
