@@ -47,7 +47,8 @@ def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(smal
     assert "108 steps on 36 records" in done.stdout
     training = facts(small, "data")["training"]
     assert training["held_out_loss"] < training["base_held_out_loss"] / 10
-    assert okazu(small, "train", "data").stderr == ""
+    # It does not train again, and only tries the held-out records.
+    assert okazu(small, "train", "data").stderr == "Starting tiny on llamacpp ...\n"
     with serving(small) as server:
         assert server.answer("data", "Item 77") == "ok" != server.answer("tiny", "Item 77")
     assert "the only copy" in refusal(small, "remove", "data")
