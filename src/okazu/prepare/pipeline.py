@@ -82,6 +82,12 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
     engine, names = engine_for(catalog, model, weights, facts, context)
     for option in unused_options(engine, model.options):
         warn(f"{model.file}: {option} has no effect on the engine {engine}.")
+    if names and weights.model.weight_type.startswith("awq") and not root.model.quantized:
+        context.warn(
+            f"{model.file}: AWQ rescales the inputs of layers, so adapters that were trained on "
+            f"{model.root} act differently on it. Run `okazu verify {model.name}`, or serve them "
+            "on a GPTQ variant."
+        )
     declared: list[Model | Adapter] = [model, *(catalog.adapters[name] for name in names)]
     for each in declared:
         own = each.behaviour
