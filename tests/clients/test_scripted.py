@@ -97,6 +97,10 @@ def test_a_stream_that_fails_midway_raises_in_both_clients(server):
         ("/v1/messages", {"messages": [ASK], "tools": [{"type": "bash_1", "name": "b"}]}, "bash_1"),
         ("/v1/messages", {"messages": [ASK | {"content": [{"type": "image"}]}]}, "only text"),
         ("/v1/messages", {"messages": [ASK, ASK | {"role": "assistant"}]}, "a begun answer"),
+        ("/v1/messages", {"messages": [ASK | {"content": []}]}, "has no content"),
+        ("/v1/responses", {"input": []}, "input"),
+        (CHAT, {"messages": []}, "messages"),
+        ("/tokenize", {"messages": []}, "messages"),
         (CHAT, {"messages": [ASK], "chat_template_kwargs": {"a": [10**400]}}, "too large"),
         ("/tokenize", {}, "either prompt or messages"),
     ],
@@ -104,6 +108,17 @@ def test_a_stream_that_fails_midway_raises_in_both_clients(server):
 def test_what_cannot_be_followed_is_refused_by_name(server, route, fields, cause):
     reply = server.call("POST", route, fields)
     assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("content", ["", []])
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+@pytest.mark.parametrize(
+    "route", [CHAT, "/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"]
+)
+def test_a_chat_of_one_empty_message_is_answered_or_refused(server, route, role, content):
+    field = "input" if route == "/v1/responses" else "messages"
+    reply = server.call("POST", route, {field: [{"role": role, "content": content}]})
+    assert reply.status_code in (200, 400)
 
 
 def test_what_real_clients_add_is_accepted_and_a_broken_call_can_be_recovered_from(server):

@@ -134,6 +134,8 @@ class AnthropicRequest(SamplingFields):
     def _fields_agree(self) -> Self:
         if self.messages[-1].role == "assistant":
             raise ValueError("okazu cannot go on with a begun answer. End with a user's message")
+        if not self.messages[-1].content:
+            raise ValueError("the last message has no content. Give it a text or a tool's result")
         self._with_tools(Chat(()))
         return self
 
