@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 
+from circus.client import make_json
 from circus.sighandler import SysHandler
 
 _SUPERVISOR = "_OKAZU_SUPERVISOR"
@@ -27,7 +28,23 @@ def accept_failure_reports() -> None:
     # circus, which runs BentoML's workers, would reload on a hangup, even under nohup.
     is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     SysHandler.handle_hup = (lambda _: None) if is_ignored else SysHandler.handle_term
+    SysHandler.quit = _quit_when_free
     os.environ[_SUPERVISOR] = str(os.getpid())
+
+
+def _quit_when_free(handler: SysHandler) -> None:
+    """circus drops a stop that comes while it is busy, as when it spawns the worker."""
+    controller = handler.controller
+
+    def ask() -> None:
+        if controller.arbiter._stopping:
+            return
+        if controller.arbiter._exclusive_running_command:
+            controller.loop.call_later(0.05, ask)
+        else:
+            controller.dispatch((None, make_json("quit")))
+
+    controller.loop.add_callback_from_signal(ask)
 
 
 def report_failure() -> None:
