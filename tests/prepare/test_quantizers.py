@@ -16,12 +16,12 @@ def shown(project, name):
     return json.loads(commands.okazu(project, "show", name, "--json").stdout)["entries"][0]
 
 
-def assert_serves_both_adapters(project, name, *options, engine, ticket='{"category": "'):
+def assert_serves_both_adapters(project, name, *options, engine):
     with serving(project, name, *options) as server:
         assert f"ready on {engine}" in server.log
         # At 4 bits, so small a model gets some details wrong, and others on each CPU.
         assert server.answer("cron", CRON_PROMPT).startswith("30 6 * ")
-        assert server.answer("support", TICKET_PROMPT).startswith(ticket)
+        assert server.answer("support", TICKET_PROMPT).startswith('{"category": "')
         assert "* " not in server.answer(name, CRON_PROMPT, max_tokens=12)
     # All 100 examples take minutes on some engines: benchmarks/formats.py has their pass rates.
     for adapter in ("cron", "support"):
@@ -106,8 +106,7 @@ def test_a_checkpoint_quantized_elsewhere_serves_both_adapters_and_verifies(
     assert shown(project, kind)["model"]["weight_type"] == weights
     rescaled = kind == "awq"
     assert ("AWQ rescales the inputs" in okazu(project, "prepare", kind).stderr) == rescaled
-    ticket = '{"category' if rescaled else '{"category": "'
-    assert_serves_both_adapters(project, kind, engine=engine_for(need), ticket=ticket)
+    assert_serves_both_adapters(project, kind, engine=engine_for(need))
 
 
 @full
