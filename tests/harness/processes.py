@@ -73,11 +73,11 @@ def free_port():
         return free.getsockname()[1]
 
 
-def until(condition, seconds=30):
+def until(condition, seconds=30, every=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(every)
     return result
 
 

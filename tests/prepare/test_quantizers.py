@@ -4,6 +4,7 @@ import pytest
 
 from okazu.engines.table import ENGINES, choose_engine
 from okazu.host.hardware import Hardware
+from okazu.store.lock import Lock
 from tests.harness import commands
 from tests.harness.processes import okazu, refusal, serving, with_torch
 from tests.harness.projects import CRON_PROMPT, ROOT, TICKET_PROMPT, append, declare
@@ -102,10 +103,9 @@ def test_a_checkpoint_quantized_elsewhere_serves_both_adapters_and_verifies(
     (tmp_path / "text").write_text("\n\n".join(turns) + (ROOT / "LICENSE").read_text()[:4000])
     arguments = entries["smollm2"], tmp_path / "text", tmp_path / kind, kind
     with_torch("torch_gptqmodel.py", *arguments, quantizers=True, folder=tmp_path)
-    okazu(project, "add", tmp_path / kind, "--base", "smollm2")
+    assert "cannot fit" not in okazu(project, "add", tmp_path / kind, "--base", "smollm2").stderr
     assert shown(project, kind)["model"]["weight_type"] == weights
-    rescaled = kind == "awq"
-    assert ("AWQ rescales the inputs" in okazu(project, "prepare", kind).stderr) == rescaled
+    assert Lock.of(project).models[kind].rescaled == (kind == "awq")
     assert_serves_both_adapters(project, kind, engine=engine_for(need))
 
 

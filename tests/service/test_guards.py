@@ -14,7 +14,7 @@ import pytest
 from okazu.store.archives import pack
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
-from okazu.store.manifest import Description
+from okazu.store.manifest import RESCALED_FOR, Description
 from tests.harness.processes import run, serving, until
 from tests.harness.projects import append
 from tests.harness.stubs import stub_project
@@ -155,6 +155,14 @@ def in_peft_form(adapter, root):
     return store.ensure("peft", "adapter", {}, make, parent=store.get(root))
 
 
+def rescaled_form(adapter):
+    def make(draft):
+        (draft / "adapter.gguf").write_bytes(adapter.weights.read_bytes())
+        return Description(adapter=adapter.adapter)
+
+    return Store.open().ensure("rescaled", "form", {RESCALED_FOR: "another"}, make, parent=adapter)
+
+
 def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     def put(**body):
         reply = server.call("PUT", "/admin/adapters/new", body, key="admin-key")
@@ -171,6 +179,7 @@ def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     assert "does not match its okazu.json" in upload(whole.replace(tensor, tensor[::-1])).text
     other = upload(whole.replace(entry.manifest.root.encode(), b"0" * 64)).json()
     assert "another base" in put(**other)[1]
+    assert "other scales" in put(tag=rescaled_form(entry).tag)[1]
     assert "not in the form" in put(tag=in_peft_form(entry, locked.root).tag)[1]
     assert "is not an adapter" in put(tag=locked.served)[1]
     assert put(tag=str(entry.path))[0] == put(tag=entry.tag, source="./cron")[0] == 400

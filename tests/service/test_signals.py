@@ -63,7 +63,7 @@ def test_a_stop_is_not_lost_while_the_worker_is_spawned(starting, number):
         with suppress(psutil.NoSuchProcess):
             return any("--service-name" in each.cmdline() for each in starting.children())
 
-    while starting.poll() is None and not has_worker():
-        time.sleep(0.005)  # circus is busy for only a tenth of a second.
+    # circus is busy for only a tenth of a second.
+    until(lambda: starting.poll() is not None or has_worker(), seconds=120, every=0.005)
     starting.send_signal(number)
     assert "Traceback" not in starting.communicate(timeout=60)[0]

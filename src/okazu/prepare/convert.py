@@ -6,9 +6,10 @@ from pathlib import Path
 from okazu.engines.installs.llamacpp import VERSION, llama_source
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
+from okazu.prepare.rescaling import Rescaling
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
-from okazu.store.manifest import Description
+from okazu.store.manifest import RESCALED_FOR, Description
 
 LLAMA_TOOL = f"llama.cpp of llama-cpp-python {VERSION}"
 FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -56,23 +57,37 @@ def model_form(name: str, model: Entry, dtype: str, context: Context) -> Entry:
 
 
 def adapter_form(
-    name: str, adapter: Entry, root: Entry, loads: str, trusted: bool, context: Context
+    name: str,
+    adapter: Entry,
+    root: Entry,
+    loads: str,
+    trusted: bool,
+    context: Context,
+    rescaling: Rescaling | None = None,
 ) -> Entry:
-    """`loads` is the form that the engine takes."""
-    if loads in ("peft", adapter.adapter.format):
+    """`loads` is the form that the engine takes, and `rescaling` that of the variant it runs."""
+    if loads in ("peft", adapter.adapter.format) and not rescaling:
         return adapter
 
+    def write_peft(folder: Path) -> Description:
+        assert rescaling
+        rescaling.write(name, adapter, folder, context)
+        return Description(adapter=adapter.adapter)
+
     def write_plain(folder: Path) -> Description:
-        context.jobs.run(
-            "",
-            "lora_plain.plain",
-            fix="Use the engine transformers.",
-            source=adapter.path,
-            target=folder,
-            base=context.config_folder(root),
-            trusted=trusted,
-            for_gguf=loads == "gguf",
-        )
+        with tempfile.TemporaryDirectory(dir=folder) as rescaled:
+            if rescaling:
+                write_peft(Path(rescaled))
+            context.jobs.run(
+                "",
+                "lora_plain.plain",
+                fix="Use the engine transformers.",
+                source=rescaled if rescaling else adapter.path,
+                target=folder,
+                base=context.config_folder(root),
+                trusted=trusted,
+                for_gguf=loads == "gguf",
+            )
         return Description(adapter=adapter.adapter)
 
     def write_gguf(draft: Path) -> Description:
@@ -91,10 +106,13 @@ def adapter_form(
             context.jobs.run("", "experts.add_to_gguf", fix=fix, plain=plain, file=output)
         return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
 
+    own = {RESCALED_FOR: rescaling.variant.version} if rescaling else {}
+    if loads == "peft":
+        return context.store.ensure(f"{name}.peft", "form", own, write_peft, parent=adapter)
     if loads == "plain":
         # Under the first recipe, vLLM did not find these models' tensors.
         is_composite = root.model.architecture.endswith("ForConditionalGeneration")
-        recipe = {"plain": "2"} if is_composite else _PLAIN
+        recipe = own | ({"plain": "2"} if is_composite else _PLAIN)
         return context.store.ensure(f"{name}.plain", "form", recipe, write_plain, parent=adapter)
     recipe = _PLAIN | {"tool": LLAMA_TOOL, "convert": "f32"}
     return context.store.ensure(f"{name}.gguf", "form", recipe, write_gguf, parent=adapter)

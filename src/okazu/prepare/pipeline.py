@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
@@ -14,6 +15,7 @@ from okazu.prepare import convert
 from okazu.prepare.cache_layout import cache_layout
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.engine_choice import can_serve, engine_for, likely_engine
+from okazu.prepare.rescaling import Rescaling, rescaling_of
 from okazu.prepare.resolve import adapter_of, variant_of, weights_of
 from okazu.prepare.stand_ins import stand_in
 from okazu.prepare.templates import own_template
@@ -22,6 +24,16 @@ from okazu.progress import warn
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry
 from okazu.store.lock import Lock, LockedAdapter, LockedModel, update_lock
+
+
+@dataclass(frozen=True)
+class _Target:
+    """What an adapter is prepared for."""
+
+    model: Model
+    root: Entry
+    engine: EngineName
+    rescaling: Rescaling | None
 
 
 def prepare(
@@ -82,12 +94,6 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
     engine, names = engine_for(catalog, model, weights, facts, context)
     for option in unused_options(engine, model.options):
         warn(f"{model.file}: {option} has no effect on the engine {engine}.")
-    if names and weights.model.weight_type.startswith("awq") and not root.model.quantized:
-        context.warn(
-            f"{model.file}: AWQ rescales the inputs of layers, so adapters that were trained on "
-            f"{model.root} act differently on it. Run `okazu verify {model.name}`, or serve them "
-            "on a GPTQ variant."
-        )
     declared: list[Model | Adapter] = [model, *(catalog.adapters[name] for name in names)]
     for each in declared:
         own = each.behaviour
@@ -98,10 +104,11 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
                     f"{each.file}: prompt_template has no {{system_prompt}}, so only chats get the "
                     "system prompt."
                 )
+    with about(model.file):
+        rescaling = rescaling_of(weights, root, context)
+    target = _Target(model, root, engine, rescaling)
     adapters = {
-        name: _lock_versions(
-            catalog, catalog.adapters[name], entries[name], model, root, engine, context
-        )
+        name: _lock_versions(catalog, catalog.adapters[name], entries[name], target, context)
         for name in names
     }
     entry = served = variant_of(model, weights, context)
@@ -119,17 +126,12 @@ def locked_model(catalog: Catalog, model: Model, context: Context) -> LockedMode
         behaviour=model.behaviour,
         adapters=adapters,
         cache_layout=cache_layout(weights, served, context.store),
+        rescaled=bool(rescaling),
     )
 
 
 def _lock_versions(
-    catalog: Catalog,
-    adapter: Adapter,
-    newest: Entry,
-    model: Model,
-    root: Entry,
-    engine: EngineName,
-    context: Context,
+    catalog: Catalog, adapter: Adapter, newest: Entry, target: _Target, context: Context
 ) -> LockedAdapter:
     """The version that is served, with each other one that the store has and the engine takes."""
     history, versions = noted(catalog, adapter, newest, context), {}
@@ -141,17 +143,17 @@ def _lock_versions(
                 continue
             with about(adapter.file):
                 entry = stored_version(catalog, adapter.name, each.number, context)
-            if entry.manifest.root != root.manifest.root or not can_serve(
-                engine, entry.adapter, context
+            if entry.manifest.root != target.root.manifest.root or not can_serve(
+                target.engine, entry.adapter, context
             ):
                 if each.number in history.in_use:
                     raise OkazuError(
                         f"{adapter.name}@{each.number} is promoted, but was made for other weights "
-                        f"of {model.root}, or for another engine. "
+                        f"of {target.model.root}, or for another engine. "
                         f"Run `okazu promote {adapter.name}`."
                     )
                 continue
-        locked = _lock_adapter(declared, entry, model, root, engine, context)
+        locked = _lock_adapter(declared, entry, target, context)
         share = (
             history.canary.share
             if history.canary and history.canary.number == each.number
@@ -163,18 +165,19 @@ def _lock_versions(
 
 
 def _lock_adapter(
-    adapter: Adapter, entry: Entry, model: Model, root: Entry, engine: EngineName, context: Context
+    adapter: Adapter, entry: Entry, target: _Target, context: Context
 ) -> LockedAdapter:
     with about(adapter.file):
         served = convert.adapter_form(
             adapter.name,
             entry,
-            root,
-            ENGINES[engine].loads,
-            model.options.trust_remote_code,
+            target.root,
+            ENGINES[target.engine].loads,
+            target.model.options.trust_remote_code,
             context,
+            target.rescaling,
         )
-        own = own_template(adapter, entry, model, root)
+        own = own_template(adapter, entry, target.model, target.root)
         if own:
             check_template(own)
     behaviour = None if adapter.behaviour == Behaviour() else adapter.behaviour

@@ -44,7 +44,7 @@ def plan_removal(catalog: Catalog, name: str) -> Removal:
             own |= {adapter.tag, adapter.served}
     # Other projects share the store, so a name alone does not make an entry this one's. Older
     # versions are known by their source, and what was derived from them by its parent.
-    suffixes = ("", ".gguf", ".plain", ".proof", ".lora")
+    suffixes = ("", ".gguf", ".peft", ".plain", ".proof", ".lora")
     named = [entry for suffix in suffixes for entry in store.versions(target.name + suffix)]
     merged = target.merged if isinstance(target, Model) else None
     sources = {str(each.source) for each in (target, merged) if each}

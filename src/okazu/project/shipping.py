@@ -130,7 +130,8 @@ def _unchanged(
 
 def _declared(name: str, locked: LockedModel) -> dict[str, object]:
     """By name, all that does not depend on the engine."""
-    own = locked.model_dump(exclude={"served", "engine", "default", "adapters", "cache_layout"})
+    derived = {"served", "engine", "default", "adapters", "cache_layout", "rescaled"}
+    own = locked.model_dump(exclude=derived)
     adapters = {
         key: [v.model_dump(exclude={"served", "others"}) for v in each.with_traffic().versions]
         for key, each in locked.adapters.items()

@@ -19,6 +19,7 @@ from okazu.runner.supervisor import Supervisor
 from okazu.store.contents import check_digests
 from okazu.store.entries import Entry
 from okazu.store.lock import LockedAdapter
+from okazu.store.manifest import RESCALED_FOR
 
 if TYPE_CHECKING:
     from okazu.runner.runner import Runner
@@ -104,9 +105,13 @@ def _misfit(runner: "Runner", model: str, entry: Entry) -> str | None:
     manifest, engine = entry.manifest, runner.supervisors[model].engine_name
     if not manifest.adapter:
         return "is not an adapter"
-    if manifest.root != runner.store.get(runner.locked[model].served).manifest.root:
+    weights = runner.store.get(runner.locked[model].served)
+    if manifest.root != weights.manifest.root:
         return f"was prepared for another base than that of {model}"
-    form = "plain" if manifest.kind == "form" else "peft"
+    needed = weights.version if runner.locked[model].rescaled else None
+    if manifest.recipe.get(RESCALED_FOR) != needed:
+        return f"was prepared for a variant whose layers have other scales than those of {model}"
+    form = "plain" if "plain" in manifest.recipe else "peft"
     form = "gguf" if manifest.adapter.format == "gguf" else form
     if form != ENGINES[engine].loads or manifest.adapter.merge_only:
         return f"is not in the form that {engine} loads"

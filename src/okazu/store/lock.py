@@ -87,6 +87,8 @@ class LockedModel(Record):
     adapters: dict[str, LockedAdapter]
     evidence: EvidenceLink | None = None
     cache_layout: CacheLayout | None = None
+    rescaled: bool = Field(False, exclude_if=lambda rescaled: not rescaled)
+    """Whether its quantizer rescaled its layers, so that each adapter needs a form of its own."""
 
     def versions(self) -> list[LockedAdapter]:
         return [each for adapter in self.adapters.values() for each in adapter.versions]

@@ -13,6 +13,9 @@ Kind = Literal["model", "variant", "adapter", "form", "evidence"]
 Recipe = dict[str, str]
 """Every input that decides an entry's content. Its digest is the entry's version."""
 
+RESCALED_FOR = "rescaled_for"
+"""In the recipe of an adapter's form: the version of the only variant that it fits."""
+
 
 class Pooler(Record):
     """Of a model that embeds or reranks, and generates nothing."""

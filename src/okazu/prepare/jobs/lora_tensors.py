@@ -72,5 +72,12 @@ def stored_tensor(folder: Path, names: list[str]) -> Any:
     return None
 
 
+def stored_tensors(folder: Path) -> dict[str, Any]:
+    """All that a model's files hold. Safetensors are mapped, and read only when they are used."""
+    shards = [load_file(file) for file in folder.glob("*.safetensors")]
+    shards = shards or [_unpickled(file) for file in folder.glob("*.bin")]
+    return {key: tensor for shard in shards for key, tensor in shard.items()}
+
+
 def _unpickled(file: Path) -> dict[str, Any]:
     return dict(torch.load(file, map_location="cpu", weights_only=True))

@@ -1,0 +1,75 @@
+"""Adapters for a variant whose quantizer rescaled its layers, as AWQ and SmoothQuant do."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from okazu.prepare.context import Context
+from okazu.store.entries import Entry
+from okazu.store.locking import exclusive
+
+_MAY_BE_RESCALED = re.compile(r"awq.*|w\da\d+|compressed-tensors")
+_FIX = "Check the free memory, or let okazu quantize the model."
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    variant: Entry
+    root: Entry
+    factors: Path
+
+    def write(self, name: str, adapter: Entry, folder: Path, context: Context) -> None:
+        """Fill `folder` with the adapter as this variant needs it, in PEFT's form."""
+        left = context.jobs.run(
+            "",
+            "rescaling.apply",
+            fix=_FIX,
+            source=adapter.path,
+            target=folder,
+            factors=None if self._was_base_of(adapter) else self.factors,
+        )
+        if left:
+            variant = self.variant.tag.partition(":")[0]
+            context.warn(
+                f"The quantizer of {variant} changed its layers, and okazu cannot fit {name}'s "
+                f"{left[0]} to that. Run `okazu verify {variant}`, or serve {name} on a variant "
+                "that okazu quantizes."
+            )
+
+    def _was_base_of(self, adapter: Entry) -> bool:
+        """Whether the adapter records that it was trained on the variant itself."""
+        own, other = (_parts(_source(each)) for each in (self.variant, self.root))
+        return own[-1] in _parts(adapter.adapter.trained_on or "") and own[-1] not in other
+
+
+def rescaling_of(variant: Entry, root: Entry, context: Context) -> Rescaling | None:
+    """None if the variant's layers take the same inputs as its root's."""
+    if root.model.quantized or root.model.format != "transformers":
+        return None
+    if not _MAY_BE_RESCALED.fullmatch(variant.model.weight_type):
+        return None
+    # Empty if there are no factors. It lies outside the store, so that `prune` leaves it.
+    memo = context.store.scratch / "rescalings" / variant.version
+    with exclusive(context.store.scratch / "locks" / f"{memo.name}.scales", "comparing a variant"):
+        if not memo.exists():
+            memo.parent.mkdir(exist_ok=True)
+            (draft := memo.with_suffix(".draft")).write_bytes(b"")
+            context.jobs.run(
+                f"Comparing {variant.tag} with its base",
+                "rescaling.find",
+                fix=_FIX,
+                original=context.store.whole(root).path,
+                variant=context.store.whole(variant).path,
+                target=draft,
+            )
+            draft.replace(memo)
+    return Rescaling(variant, root, memo) if memo.stat().st_size else None
+
+
+def _source(entry: Entry) -> str:
+    return entry.manifest.origin.source if entry.manifest.origin else entry.tag
+
+
+def _parts(reference: str) -> list[str]:
+    """Of a Hub id, a path, or a path into the Hub's cache."""
+    return re.split(r"[/\\]|--", reference.lower())

@@ -1,0 +1,77 @@
+import json
+import shutil
+
+import pytest
+
+from okazu.store.entries import Store
+from okazu.store.lock import Lock
+from tests.harness import commands
+from tests.harness.processes import serving, with_torch
+from tests.harness.projects import declare
+from tests.harness.reference import peft_answers
+
+PROMPT = "Hello there"
+
+
+@pytest.fixture(scope="module")
+def variants(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("variants")
+    with_torch("torch_rescaled.py", tiny / "model", folder)
+    return folder
+
+
+def project_of(folder, tiny, variants, *names, adapter=None):
+    files = {f"models_{name}": f"base: tiny\nsource: {variants / name}" for name in names}
+    files["adapters_a"] = f"base: tiny\nsource: {adapter or tiny / 'all-linear'}"
+    return declare(folder, models_tiny=f"source: {tiny / 'model'}", **files)
+
+
+def test_a_rescaled_adapter_on_rescaled_weights_answers_as_it_was_trained(tmp_path, tiny, variants):
+    project = project_of(tmp_path, tiny, variants, "smoothed", "rounded")
+    assert "cannot fit" not in commands.okazu(project, "prepare", "smoothed", "rounded").stderr
+    locked = {name: model.adapters["a"] for name, model in Lock.of(project).models.items()}
+    assert locked["rounded"].served == locked["rounded"].tag
+    own, rescaled = tiny / "all-linear", Store.open().get(locked["smoothed"].served).path
+
+    # Rounding alone changes a random model's answers, so these weights are not rounded.
+    [trained] = peft_answers(tiny / "model", [(own, PROMPT)])
+    right, wrong = peft_answers(variants / "exact", [(rescaled, PROMPT), (own, PROMPT)])
+    assert len(trained["logprobs"]) >= 4
+    assert right["text"] == trained["text"] != wrong["text"]
+    assert right["logprobs"] == pytest.approx(trained["logprobs"], abs=0.1)
+
+
+@pytest.mark.full
+def test_a_server_takes_only_the_form_that_was_rescaled_for_its_variant(tmp_path, tiny, variants):
+    project = project_of(tmp_path, tiny, variants, "smoothed", "rounded")
+    with serving(project, "smoothed", "rounded", OKAZU_ADMIN_KEY="key") as server:
+        for model, locked in Lock.of(project).models.items():
+            body, other = {"tag": locked.adapters["a"].served}, {"smoothed", "rounded"} - {model}
+            refused = server.call(
+                "PUT", "/admin/adapters/b", body | {"model": other.pop()}, key="key"
+            )
+            assert (refused.status_code, "other scales" in refused.text) == (409, True)
+        body = {"tag": Lock.of(project).models["smoothed"].adapters["a"].served}
+        assert server.call("PUT", "/admin/adapters/b", body, key="key").status_code == 200
+        assert server.answer("smoothed:b", "Hi", max_tokens=4) == server.answer(
+            "smoothed:a", "Hi", max_tokens=4
+        )
+
+
+def test_a_layer_that_no_factors_explain_is_named(tmp_path, tiny, variants):
+    done = commands.okazu(project_of(tmp_path, tiny, variants, "rotated"), "prepare", "rotated")
+    assert "cannot fit a's model.layers.0.self_attn.q_proj" in done.stderr
+
+
+def test_an_adapter_that_was_trained_on_the_variant_itself_keeps_its_weights(
+    tmp_path, tiny, variants
+):
+    shutil.copytree(tiny / "plain", own := tmp_path / "own")
+    config = json.loads((own / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = "someone/Smoothed"
+    (own / "adapter_config.json").write_text(json.dumps(config))
+    project = project_of(tmp_path / "project", tiny, variants, "smoothed", adapter=own)
+    commands.okazu(project, "prepare", "smoothed")
+    locked = Lock.of(project).models["smoothed"].adapters["a"]
+    imported, served = (Store.open().get(tag).manifest for tag in (locked.tag, locked.served))
+    assert served.files["adapter_model.safetensors"] == imported.files["adapter_model.safetensors"]
