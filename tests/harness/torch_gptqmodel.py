@@ -12,7 +12,8 @@ from gptqmodel.quantization import AWQConfig, GPTQConfig
 
 source, text, folder, kind = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
 options = {"bits": 4, "group_size": 64, "desc_act": False, "offload_to_disk": False}
-config = AWQConfig(**options) if kind == "awq" else GPTQConfig(**options)
+# AutoAWQ's checkpoints have zero points, which GPTQModel leaves out unless it is told otherwise.
+config = AWQConfig(sym=False, **options) if kind == "awq" else GPTQConfig(**options)
 model = GPTQModel.load(source, config, device="cpu")
 model.quantize(text.read_text().split("\n\n"), backend="torch_awq" if kind == "awq" else "auto")
 model.save(str(folder))
