@@ -1,18 +1,27 @@
 """Our patch to llama.cpp gives each sequence of a mixed batch the output that it has alone."""
 
+import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness.processes import serving
+from okazu.engines.installs import llamacpp
+from okazu.settings import load_settings
+from tests.harness.processes import run, serving
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
 from tests.harness.sanitized import KINDS, sanitized_server
+from tests.harness.tools import program
 
 # Ranks of 4, 12 and 96, on one projection or on all, in one layer or in both.
 ADAPTERS = ["plain", "regex", "all-linear", "one-layer", "rslora", "patterns", "rank-96"]
 PROMPTS = ["Hello there", "Hello there, how are you?", "Hello there, how is it going with you?"]
+# One CPU of each kind for which ggml defines other vector macros.
+CPUS = {
+    "x86_64": ["x86-64", "core2", "sandybridge", "haswell", "skylake-avx512", "sapphirerapids"],
+    "aarch64": ["armv8-a", "armv8.2-a+fp16+dotprod", "armv8.6-a+sve"],
+}
 
 
 def project_of(folder, tiny, dtype):
@@ -47,12 +56,20 @@ def test_each_sequence_answers_as_under_peft(tmp_path, tiny, resident):
 
 
 @pytest.mark.full
+def test_the_kernel_compiles_for_other_cpus_than_this_one(tmp_path):
+    llamacpp._patch(load_settings(), tmp_path)
+    kernel = ["-std=c++17", "-O2", "-Iinclude", "-Isrc", "-c", "src/ggml-cpu/lora.cpp"]
+    for cpu in CPUS[platform.machine()]:
+        run(tmp_path / "ggml", program("c++"), f"-march={cpu}", *kernel)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_holds_under_addresssanitizer(tmp_path, tiny, kind):
     """It ends the engine at the first bad read or write."""
-    program = sanitized_server(kind)
-    assert b"__asan_init" in program.read_bytes()
-    env = {"OKAZU_LLAMA_SERVER": program, "OKAZU_MAX_RESIDENT": 3, "ASAN_OPTIONS": "detect_leaks=0"}
+    built = sanitized_server(kind)
+    assert b"__asan_init" in built.read_bytes()
+    env = {"OKAZU_LLAMA_SERVER": built, "OKAZU_MAX_RESIDENT": 3, "ASAN_OPTIONS": "detect_leaks=0"}
     assert_mixed_as_peft(project_of(tmp_path, tiny, "float32"), tiny, 30, **env)
     # In 16 bits, rounding can change a token, so only the first one's logprob is compared.
     expected = peft_answers(tiny / "model", [(tiny / name, PROMPTS[0]) for name in ADAPTERS])
