@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from okazu.prepare.convert import adapter_form
+from okazu.prepare.rescaling import rescaling_of
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from tests.harness import commands
@@ -26,12 +28,21 @@ def project_of(folder, tiny, variants, *names, adapter=None):
     return declare(folder, models_tiny=f"source: {tiny / 'model'}", **files)
 
 
-def test_a_rescaled_adapter_on_rescaled_weights_answers_as_it_was_trained(tmp_path, tiny, variants):
+@pytest.mark.parametrize("loads", ["peft", "plain"])
+def test_a_rescaled_adapter_on_rescaled_weights_answers_as_it_was_trained(
+    tmp_path, tiny, variants, context, loads
+):
     project = project_of(tmp_path, tiny, variants, "smoothed", "rounded")
     assert "cannot fit" not in commands.okazu(project, "prepare", "smoothed", "rounded").stderr
-    locked = {name: model.adapters["a"] for name, model in Lock.of(project).models.items()}
+    models, get = Lock.of(project).models, context.store.get
+    locked = {name: model.adapters["a"] for name, model in models.items()}
     assert locked["rounded"].served == locked["rounded"].tag
-    own, rescaled = tiny / "all-linear", Store.open().get(locked["smoothed"].served).path
+    variant, adapter = get(models["smoothed"].tag), get(locked["smoothed"].tag)
+    root = get(adapter.manifest.parent)
+    rescaling = rescaling_of(variant, root, context)
+    form = adapter_form("a", adapter, root, loads, False, context, rescaling)
+    assert (form.tag == locked["smoothed"].served) == (loads == "peft")
+    own, rescaled = tiny / "all-linear", form.path
 
     # Rounding alone changes a random model's answers, so these weights are not rounded.
     [trained] = peft_answers(tiny / "model", [(own, PROMPT)])
