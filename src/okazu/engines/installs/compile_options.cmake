@@ -78,3 +78,16 @@ function(okazu_prefetch)
     endif()
 endfunction()
 cmake_language(DEFER CALL okazu_prefetch)
+
+# GCC 12's `_tile_loadconfig` declares that it reads 8 of its 64 bytes, so the stores to the rest
+# are dropped as dead, and a quantized model ends with an illegal instruction on a CPU with AMX.
+function(okazu_keep_tile_config)
+    if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+        set(ggml ${CMAKE_SOURCE_DIR}/ggml/src)
+        set_property(
+            SOURCE ${ggml}/ggml-cpu/amx/mmq.cpp DIRECTORY ${ggml}
+            APPEND PROPERTY COMPILE_OPTIONS -fno-tree-dse -fno-dse
+        )
+    endif()
+endfunction()
+cmake_language(DEFER CALL okazu_keep_tile_config)
