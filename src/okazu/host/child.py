@@ -29,6 +29,8 @@ _CAUSE = re.compile(
     re.IGNORECASE,
 )
 _ASIDE = re.compile(r"    |WARNING |W\d{4} ")
+# These end a program without a word, so its last lines may have nothing to do with the cause.
+_CRASHES = [128 + each for each in (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE)]
 
 # The service's own settings and secrets are no engine's business, and an engine's own variables
 # would change it behind the declaration's back.
@@ -148,6 +150,8 @@ class Child:
         self.stop()
         if status == 128 + signal.SIGKILL:
             return OkazuError(f"{what}: it was killed, as happens when memory runs out. {fix}")
+        if status in _CRASHES:
+            what += f" (it crashed with {signal.Signals(status - 128).name})"
         return explain(what, list(self.lines), fix, known)
 
     def _read(self) -> None:
