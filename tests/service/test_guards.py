@@ -202,6 +202,8 @@ def test_random_urls_do_not_grow_the_process(server, count):
                 headers = {"Authorization": f"Bearer {key}"}
                 async with session.get(f"{start}/{draw.random()}", headers=headers) as reply:
                     assert reply.status in (401, 404)
+                    # Unread, it may reset the connection, which uvicorn then holds for 5 seconds.
+                    await reply.read()
 
         async with aiohttp.ClientSession(server.url) as session:
             await asyncio.gather(*(user(session) for _ in range(10)))
