@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import random
+import socket
 import sys
 import tarfile
 
@@ -114,6 +115,16 @@ def test_a_body_of_a_gigabyte_is_refused_early_in_bounded_memory(server, route, 
             assert reply.status in (400, 413) and sent < 100
 
     assert growth(server, lambda: asyncio.run(send())) < 50e6
+
+
+@pytest.mark.parametrize("key", ["first-key", "wrong"])
+def test_a_client_that_never_reads_can_send_only_so_much_of_a_refused_body(server, key):
+    head = f"POST /prompt HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as connection:
+        connection.sendall(f"{head}Transfer-Encoding: chunked\r\n\r\n".encode())
+        with pytest.raises(ConnectionError):
+            for _ in range(100):
+                connection.sendall(b"100000\r\n" + b"x" * 2**20 + b"\r\n")
 
 
 def test_deep_json_is_refused(server):

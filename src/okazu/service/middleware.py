@@ -11,6 +11,7 @@ from okazu import bentoml_internals as bentoml
 from okazu.api.access import AccessLog
 from okazu.api.auth import RequireKey
 from okazu.api.cors import with_cors
+from okazu.api.unread import closing_unread
 from okazu.settings import Settings
 
 
@@ -46,7 +47,8 @@ def arranged(
                 pass
             case _:
                 rest.append(each)
-    return [Middleware(AccessLog, prefix), *cors, Middleware(RequireKey, settings, prefix), *rest]
+    first = [Middleware(closing_unread), Middleware(AccessLog, prefix)]
+    return [*first, *cors, Middleware(RequireKey, settings, prefix), *rest]
 
 
 class _Where:
