@@ -56,7 +56,7 @@ with tempfile.TemporaryDirectory() as name:
         )
         seconds(ours)
         pairs = [(seconds(ours), seconds(bare)) for _ in range(ROUNDS)]
-    folder = Store.open().get(Lock.of(project).models["llamacpp"].root).path
+    folder = Store.open().get(Lock.of(project).models["llamacpp"].root.tag).path
     python = training_python(load_settings(), Hardware.detect())
     reference = subprocess.run(
         [python, "-c", REFERENCE, folder],

@@ -1,5 +1,4 @@
 import gc
-import json
 import os
 import shutil
 import tempfile
@@ -100,15 +99,16 @@ def anyio_backend():
 def entries(tmp_path_factory):
     """The example project's folder in the store for each name, and for `smollm2.gguf`."""
     from okazu.store.entries import Store
+    from okazu.store.lock import Lock
     from tests.harness.processes import okazu
     from tests.harness.projects import example_project
 
     project = example_project(tmp_path_factory.mktemp("examples"))
     okazu(project, "prepare", "--engine", "llamacpp")
-    lock = json.loads((project / "okazu.lock").read_text())["models"]
-    tags = [lock["smollm2"]["served"], *(model["tag"] for model in lock.values())]
-    tags += [tag for each in lock["smollm2"]["adapters"].values() for tag in each.values()]
-    return {tag.partition(":")[0]: Store.open().get(tag).weights for tag in tags}
+    models = Lock.of(project).models
+    refs = [models["smollm2"].served, *(model.weights for model in models.values())]
+    refs += [ref for each in models["smollm2"].versions() for ref in (each.weights, each.served)]
+    return {ref.tag.partition(":")[0]: Store.open().find(ref).weights for ref in refs}
 
 
 @pytest.fixture

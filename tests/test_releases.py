@@ -13,7 +13,7 @@ from tests.harness.processes import BENTOML, okazu, run, serving
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT
 
 pytestmark = pytest.mark.full
-RELEASES = ["0c26ee7"]
+RELEASES = ["0c26ee7", "b32cf4c"]
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -62,7 +62,7 @@ def test_its_project_store_evidence_and_bento_are_used_as_they_are(release, tmp_
         its_metrics = metrics(server)
 
     def stored():
-        files = [release / "okazu.lock", *(tmp_path / "models").rglob("*")]
+        files = [*release.glob("history/*.json"), *(tmp_path / "models").rglob("*")]
         return {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
     before = stored()

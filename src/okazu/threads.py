@@ -1,12 +1,25 @@
-"""Run what may never return. In a pool, it would keep a thread from all other work for ever."""
+"""Run what may never return, without holding up other work."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
-from typing import TypeVar
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+
+
+@asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run it beside the block. If it fails, the block ends with its error."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(work)
+            yield
+            task.cancel()
+    except BaseExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 async def in_own_thread(work: Callable[[], _Result], seconds: float) -> _Result:

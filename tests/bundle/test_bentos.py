@@ -8,12 +8,10 @@ import bentoml
 import pytest
 
 from okazu.bundle.sizing import needs_of
-from okazu.catalog.project import Catalog
-from okazu.store.evidence import Check, Evidence, save_evidence
 from okazu.store.lock import Lock
-from okazu.verify.subjects import subject_of
 from tests.bundle.conftest import QUESTIONS, built, names_in
 from tests.engines.sizes import GIB, model
+from tests.harness.evidence import judge
 from tests.harness.hub import hub
 from tests.harness.processes import BENTOML, free_port, offline, okazu, refusal, run, serving
 from tests.harness.projects import CRON, append
@@ -108,23 +106,16 @@ def test_a_stale_lock_is_refused_unless_allowed(project):
     assert Lock.of(Path(bento.path, "src")).models["smollm2"].options.context_length is None
     shutil.copy(project / "adapters/support/adapter_model.safetensors", project / "adapters/cron")
     assert re.match(
-        r"adapters/cron.yaml: okazu.lock is stale.*okazu prepare", refusal(project, "build")
+        r"okazu.lock is stale: smollm2, cron .*okazu prepare", refusal(project, "build")
     )
 
 
-def test_evidence_goes_along_and_a_failure_is_refused_unless_allowed(project, context):
+def test_evidence_goes_along_and_a_failure_is_refused_unless_allowed(project):
     append(project / "adapters/cron.yaml", "  min_pass_rate: 0.99")
     okazu(project, "prepare", "smollm2", "--engine", "llamacpp")
-    catalog, locked = Catalog.load(project), Lock.of(project).models["smollm2"]
-    used = catalog.get("cron"), locked.adapters["cron"]
-    subject = subject_of(catalog, catalog.get("smollm2"), locked, used, context)
-    failure = Evidence(
-        **{"model": "smollm2", "adapter": "cron", "engine": "llamacpp", "engine_version": ""},
-        **{"figures": {}, "samples": [], "checks": [Check(name="a", passed=False, finding="")]},
-    )
-    parent = context.store.get(locked.adapters["cron"].served)
-    proof = save_evidence(context.store, subject, failure, parent)
-    assert "smollm2:cron failed `okazu verify`" in refusal(project, "build", "--engine", "vllm")
+    proof = judge(project, "cron@1", False, "smollm2")
+    refused = refusal(project, "build", "--engine", "vllm")
+    assert "cron@1 failed `okazu verify` on smollm2" in refused
     done = run(project, BENTOML, "build", "-o", "tag", OKAZU_ALLOW_FAILED=1)
     bento = bentoml.get(done.stdout.strip().rpartition("__tag__:")[2])
     assert proof.tag in [str(each.tag) for each in bento.info.all_models]

@@ -4,7 +4,7 @@ from okazu.catalog.project import Catalog
 from okazu.errors import OkazuError
 from okazu.generation import Chat, GenerationRequest, Message, Sampling
 from okazu.runner.shaping import shaped
-from okazu.store.lock import LockedAdapter
+from okazu.store.release import LockedVersion
 from tests.harness.projects import declare
 
 MODEL = """
@@ -19,8 +19,11 @@ output: trim
 def behaviour(folder, adapter=""):
     declare(folder, models_m=MODEL, adapters_a=f"base: m\nsource: org/a\n{adapter}")
     catalog = Catalog.load(folder)
-    locked = LockedAdapter(tag="", served="", behaviour=catalog.adapters["a"].behaviour)
-    stored = LockedAdapter.model_validate_json(locked.model_dump_json(exclude_none=True))
+    ref = {"tag": f"a:{0:020}"}
+    locked = LockedVersion(
+        id="", weights=ref, served=ref, behaviour=catalog.adapters["a"].behaviour
+    )
+    stored = LockedVersion.model_validate_json(locked.model_dump_json(exclude_none=True))
     return stored.behaviour.over(catalog.models["m"].behaviour)
 
 

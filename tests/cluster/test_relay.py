@@ -61,7 +61,7 @@ async def send(relay, key, count, tokens=100):
     async def one():
         try:
             call = Call("POST", "/", body=b"%d" % tokens, caller=Caller(key))
-            await relay(call, None, {"okazu": {}}, None)
+            await relay(call, {"okazu": {}}, None)
         except RequestError as error:
             return error.code
 

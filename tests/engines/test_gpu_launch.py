@@ -18,9 +18,8 @@ from okazu.generation import GenerationRequest, RequestError
 from okazu.host.hardware import Hardware
 from okazu.prepare.job_runner import JobRunner
 from okazu.project.start import ready_to_serve
-from okazu.runner.runner import Runner
+from okazu.runner.opening import open_runner
 from okazu.settings import load_settings
-from okazu.store.entries import Store
 from tests.engines.sizes import GIB, model
 from tests.harness import nvml
 from tests.harness.nvml import A100, B200, L4, MIB, T4, V100
@@ -67,7 +66,7 @@ class Machine:
                 pass
 
         settings = load_settings()
-        runner = Runner(ready_to_serve(self.project, settings), Store.open(), settings)
+        runner = open_runner(ready_to_serve(self.project, settings), settings)
         asyncio.run(start())
         return runner
 
@@ -253,10 +252,10 @@ def test_a_users_own_vllm_may_be_built_for_an_older_driver(machine, monkeypatch)
 def test_a_lock_from_another_machine_is_refused_before_vllm_is_installed(machine):
     machine.has(A100)
     machine.declare()
-    locked = machine.serve().locked
+    locked = machine.serve().table.lock
     machine.has(A100, driver="535.183.01")
     with pytest.raises(OkazuError, match=r"m: vllm cannot run here: .* Update the driver"):
-        Runner(locked, Store.open(), load_settings())
+        open_runner(locked, load_settings())
 
 
 @pytest.mark.parametrize(

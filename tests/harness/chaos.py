@@ -17,9 +17,9 @@ from contextlib import suppress
 import httpx
 import psutil
 
+from okazu.cli.versions import history_in
 from okazu.store.contents import check_digests
 from okazu.store.entries import Store
-from okazu.store.history import History
 from tests.harness import commands
 from tests.harness.processes import serving, until
 from tests.harness.projects import CRON_PROMPT
@@ -58,14 +58,15 @@ def run(project, replica, seconds, is_from, *, seed=0, pause=0.1, **env):
     """`replica` is the project as it was at its first version. It has a store of its own."""
     storage, away, home = (replica.parent / name for name in ("storage", "away", "replica-home"))
     env |= {"OKAZU_STORAGE": storage}
-    numbers = [each.number for each in History.of(project, "cron").versions]
+    numbers = [each.number for each in history_in(project, "cron").in_order()]
     own = {"BENTOML_HOME": home, "OKAZU_CAPTURE": home / "captured", "OKAZU_CAPTURE_MB": 1}
     draw, done, counts, memory = random.Random(seed), threading.Event(), Counter(), []
     storage.mkdir()
 
     def promote():
         number = draw.choice(numbers)
-        is_canary = number != History.of(project, "cron").served and draw.random() < 0.4
+        history = history_in(project, "cron")
+        is_canary = history.get(number).id != history.traffic.stable and draw.random() < 0.4
         if not away.exists():
             commands.okazu(
                 project, "promote", f"cron@{number}", *["--share", "50%"] * is_canary, **env

@@ -18,7 +18,7 @@ def okazu(folder, *arguments, status=0, stdin="", **env):
     # The patch also undoes what a flag such as --engine sets.
     with chdir(folder or "."), patch.dict(os.environ, values):
         done = CliRunner(catch_exceptions=False).invoke(main, list(map(str, arguments)), stdin)
-    assert done.exit_code == status, done.output
+    assert done.exit_code in (status if isinstance(status, tuple) else [status]), done.output
     return done
 
 

@@ -8,6 +8,7 @@ prompt itself. With tools, it calls the first for Oslo; after a result it answer
 if it must call one. These variables change it:
 
 - FAKE_TOKEN_SECONDS is the time of a token.
+- The file FAKE_HANG_MARK appears once it hangs.
 - Any use of an adapter whose path holds FAKE_BAD_ADAPTER ends the process.
 - It does not start with an adapter whose path holds FAKE_UNREADABLE.
 - An adapter whose path holds FAKE_IDLE_ADAPTER gives exactly the base's text and logprobs.
@@ -26,6 +27,7 @@ import random
 import sys
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import uvloop
 
@@ -143,6 +145,7 @@ async def complete(body, writer):
     if prompt == "grow":
         ADAPTERS.append("x" * 10**8)
     if prompt in ("hang", "grow"):
+        Path(os.environ.get("FAKE_HANG_MARK", os.devnull)).write_text("")
         await asyncio.Event().wait()
     if length >= CONTEXT:
         raise Refused(

@@ -16,11 +16,9 @@ from okazu.api.access import AccessLog
 from okazu.api.app import add_admin_routes, create_app
 from okazu.api.auth import RequireKey
 from okazu.api.cors import with_cors
-from okazu.catalog.project import Catalog
-from okazu.prepare.pipeline import prepare
-from okazu.runner.runner import Runner
+from okazu.project.start import ready_to_serve
+from okazu.runner.opening import open_runner
 from okazu.settings import load_settings
-from okazu.store.entries import Store
 from tests.harness.processes import Server, until
 from tests.harness.stubs import fake_program
 
@@ -30,9 +28,8 @@ def fake_runner(project, *names, **env):
     faults = {name: env.pop(name) for name in list(env) if name.startswith("FAKE_")}
     given = {name.removeprefix("OKAZU_").lower(): value for name, value in env.items()}
     given |= {"engine": "llamacpp", "llama_server": fake_program(project, **faults)}
-    settings, catalog = load_settings(**given), Catalog.load(project)
-    lock = prepare(catalog, catalog.select(names), settings)
-    return Runner(lock.models, Store.open(), settings)
+    settings = load_settings(**given)
+    return open_runner(ready_to_serve(project, settings, names), settings)
 
 
 def engines_of(runner):

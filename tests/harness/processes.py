@@ -34,7 +34,9 @@ def run(folder, *command, status=0, stdin="", **env):
         text=True,
         timeout=_LIMIT_SECONDS,
     )
-    assert done.returncode == status, done.stdout + done.stderr
+    assert done.returncode in (status if isinstance(status, tuple) else [status]), (
+        done.stdout + done.stderr
+    )
     assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
     return done
 

@@ -25,4 +25,4 @@ def test_a_converters_failure_gives_its_cause_and_is_tried_again_unless_it_will_
     for _ in range(2):
         with pytest.raises(convert.Unconvertible, match="the cause"):
             convert.model_form("failing", model, "auto", context)
-    assert (len(tries), context.is_settled) == (2 - lasting, lasting)
+    assert len(tries) == 2 - lasting

@@ -36,12 +36,15 @@ def test_a_rescaled_adapter_on_rescaled_weights_answers_as_it_was_trained(
     assert "cannot fit" not in commands.okazu(project, "prepare", "smoothed", "rounded").stderr
     models, get = Lock.of(project).models, context.store.get
     locked = {name: model.adapters["a"] for name, model in models.items()}
-    assert locked["rounded"].served == locked["rounded"].tag
-    variant, adapter = get(models["smoothed"].tag), get(locked["smoothed"].tag)
+    assert locked["rounded"].stable.served == locked["rounded"].stable.weights
+    variant, adapter = (
+        get(models["smoothed"].weights.tag),
+        get(locked["smoothed"].stable.weights.tag),
+    )
     root = get(adapter.manifest.parent)
     rescaling = rescaling_of(variant, root, context)
     form = adapter_form("a", adapter, root, loads, False, context, rescaling)
-    assert (form.tag == locked["smoothed"].served) == (loads == "peft")
+    assert (form.ref == locked["smoothed"].stable.served) == (loads == "peft")
     own, rescaled = tiny / "all-linear", form.path
 
     # Rounding alone changes a random model's answers, so these weights are not rounded.
@@ -57,12 +60,15 @@ def test_a_server_takes_only_the_form_that_was_rescaled_for_its_variant(tmp_path
     project = project_of(tmp_path, tiny, variants, "smoothed", "rounded")
     with serving(project, "smoothed", "rounded", OKAZU_ADMIN_KEY="key") as server:
         for model, locked in Lock.of(project).models.items():
-            body, other = {"tag": locked.adapters["a"].served}, {"smoothed", "rounded"} - {model}
+            body, other = (
+                {"tag": locked.adapters["a"].stable.served.tag},
+                {"smoothed", "rounded"} - {model},
+            )
             refused = server.call(
                 "PUT", "/admin/adapters/b", body | {"model": other.pop()}, key="key"
             )
             assert (refused.status_code, "other scales" in refused.text) == (409, True)
-        body = {"tag": Lock.of(project).models["smoothed"].adapters["a"].served}
+        body = {"tag": Lock.of(project).models["smoothed"].adapters["a"].stable.served.tag}
         assert server.call("PUT", "/admin/adapters/b", body, key="key").status_code == 200
         assert server.answer("smoothed:b", "Hi", max_tokens=4) == server.answer(
             "smoothed:a", "Hi", max_tokens=4
@@ -84,5 +90,7 @@ def test_an_adapter_that_was_trained_on_the_variant_itself_keeps_its_weights(
     project = project_of(tmp_path / "project", tiny, variants, "smoothed", adapter=own)
     commands.okazu(project, "prepare", "smoothed")
     locked = Lock.of(project).models["smoothed"].adapters["a"]
-    imported, served = (Store.open().get(tag).manifest for tag in (locked.tag, locked.served))
+    imported, served = (
+        Store.open().find(ref).manifest for ref in (locked.stable.weights, locked.stable.served)
+    )
     assert served.files["adapter_model.safetensors"] == imported.files["adapter_model.safetensors"]

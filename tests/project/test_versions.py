@@ -6,65 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import bentoml
 import fsspec.implementations.local
 import pytest
 
-from okazu.catalog.project import Catalog
 from okazu.catalog.yaml_file import with_keys
 from okazu.errors import OkazuError
 from okazu.project.start import ready_to_serve
-from okazu.runner import following
 from okazu.settings import load_settings
-from okazu.store import entries
 from okazu.store.entries import Store
-from okazu.store.evidence import Check, Evidence, save_evidence
-from okazu.store.lock import Lock, LockedAdapter
+from okazu.store.lock import Lock
 from okazu.store.manifest import Description
-from okazu.store.shared import Offer, Serving, Storage
-from okazu.verify.subjects import subject_of
+from okazu.store.shared import Storage
 from tests.harness import commands
+from tests.harness.evidence import judge
 from tests.harness.inprocess import hosting
 from tests.harness.loads import under_load
 from tests.harness.processes import until
 from tests.harness.projects import append
 from tests.harness.stubs import write_adapter
+from tests.project.conftest import next_version, served, version
 
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    """Call it to move to another machine's empty store."""
-
-    def move(name):
-        (folder := tmp_path / name / "models").mkdir(parents=True, exist_ok=True)
-        monkeypatch.setattr(entries, "model_store_folder", lambda: folder)
-
-    monkeypatch.setattr(following, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(bentoml, "list", list)  # Other tests' Bentos hold the same tags.
-    move("home")
-    return move
-
-
-@pytest.fixture
-def okazu(stub, fake):
-    """In a project whose `cron` has two versions."""
-    okazu = partial(commands.okazu, stub, **fake)
-    okazu("prepare", "stub")
-    next_version(okazu, stub, 2)
-    return okazu
-
-
-def next_version(okazu, project, number):
-    write_adapter(file := project.parent / f"run-{number}.gguf", seed=number)
-    return okazu("add", file, "--name", "cron", "--update")
-
-
-def version(server, name="cron", **fields):
-    return server.ask(name, "Hi", max_tokens=1, **fields).system_fingerprint
-
-
-def served(okazu):
-    return [each["served"] for each in json.loads(okazu("history", "cron", "--json").stdout)]
+pytestmark = pytest.mark.usefixtures("home")
 
 
 def test_the_newest_is_served_until_one_is_promoted(okazu, stub):
@@ -75,7 +37,7 @@ def test_the_newest_is_served_until_one_is_promoted(okazu, stub):
     assert served(okazu) == [0.75, 0, 0.25]
     with hosting(stub) as server:
         tags = {
-            f"cron@{v.number}": v.served
+            f"cron@{v.number}": v.served.tag
             for v in Lock.of(stub).models["stub"].adapters["cron"].versions
         }
         for name in ("cron@2", "STUB:cron@3"):
@@ -102,25 +64,17 @@ def test_a_lock_from_before_there_were_versions_gives_version_1(stub, fake):
     assert served(okazu) == [0, 1] and "out of date" not in okazu("list").stdout
 
 
-def test_a_failure_is_warned_of_outlasts_an_edit_of_its_checks_and_needs_a_flag(
-    okazu, stub, fake, context, capsys
+def test_a_failure_outlasts_an_edit_of_its_checks_and_needs_a_flag_and_is_then_warned_of(
+    okazu, stub, fake, capsys
 ):
-    catalog, locked = Catalog.load(stub), Lock.of(stub).models["stub"]
-    used, check = locked.adapters["cron"], Check(name="a", passed=False, finding="")
-    subject = subject_of(
-        catalog, catalog.models["stub"], locked, (catalog.adapters["cron"], used), context
-    )
-    facts = {"engine": "llamacpp", "engine_version": "1", "figures": {}, "samples": []}
-    evidence = Evidence(model="stub", adapter="cron", checks=[check], **facts)
-    save_evidence(context.store, subject, evidence, context.store.get(used.tag))
-    ready_to_serve(stub, load_settings(llama_server=fake["OKAZU_LLAMA_SERVER"]))
-    assert "cron@2 failed `okazu verify` on stub, and is served anyway" in capsys.readouterr().err
+    judge(stub, "cron@2", False)
     append(stub / "adapters/cron.yaml", "verify: {min_pass_rate: 10%}")
-    assert (
-        "FAILED on llamacpp, not as now served, before its checks changed" in okazu("list").stdout
-    )
+    shown = okazu("show", "cron@2").stdout
+    assert "FAILED on llamacpp, not as now served, before its checks changed" in shown
     assert "--allow-failed" in okazu("promote", "cron@2", status=1).stderr
     okazu("promote", "cron@2", "--allow-failed")
+    ready_to_serve(stub, load_settings(llama_server=fake["OKAZU_LLAMA_SERVER"]))
+    assert "cron@2 failed `okazu verify` on stub, and is served anyway" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -191,17 +145,6 @@ def test_prune_frees_the_fetched_versions_that_storage_has_moved_on_from(okazu, 
         assert version(alone) == "cron@4"
 
 
-def test_one_servers_change_keeps_what_other_engines_have_of_the_same_version():
-    def serving(number, *engines):
-        adapter = LockedAdapter(tag="a:1", served="a:1", number=number)
-        offers = [Offer(model="base", engine=each, adapter=adapter) for each in engines]
-        return Serving(root="", offers=offers, manifests={}, gone=[])
-
-    before = serving(2, "llamacpp", "vllm")
-    assert serving(2, "llamacpp").over(before) == before
-    assert serving(3, "llamacpp").over(before) == serving(3, "llamacpp")
-
-
 def test_an_altered_file_in_storage_is_never_served(okazu, stub, home, caplog):
     storage = {"OKAZU_STORAGE": str(stub.parent / "storage")}
     replica = shutil.copytree(stub, stub.parent / "replica")
@@ -223,7 +166,7 @@ def test_an_altered_file_in_storage_is_never_served(okazu, stub, home, caplog):
 def test_a_push_that_dies_at_any_write_or_races_another_shows_only_whole_entries(
     okazu, stub, home, monkeypatch
 ):
-    entry = Store.open().get(Lock.of(stub).models["stub"].adapters["cron"].tag)
+    entry = Store.open().find(Lock.of(stub).models["stub"].adapters["cron"].stable.weights)
     files, writes = fsspec.implementations.local.LocalFileSystem, []
 
     def dying(usual, *arguments):
@@ -233,15 +176,18 @@ def test_a_push_that_dies_at_any_write_or_races_another_shows_only_whole_entries
         return usual(*arguments)
 
     for last in range(3):
-        storage, writes[:] = Storage(str(stub.parent / f"storage-{last}")), [True, *[False] * last]
+        storage, writes[:] = (
+            Storage(str(stub.parent / f"storage-{last}"), ""),
+            [True, *[False] * last],
+        )
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(files, "mv", lambda *given, usual=files.mv: dying(usual, *given))
             storage.push(entry)
-        assert storage.find(entry.tag) is None
+        assert not storage.has(entry.ref)
         with ThreadPoolExecutor() as pool:
-            [digest] = set(pool.map(storage.push, [entry] * 4))
+            list(pool.map(storage.push, [entry] * 4))
         home(f"other-{last}")
-        assert storage.pull(entry.tag, digest, Store.open()).manifest == entry.manifest
+        assert storage.pull(entry.ref, Store.open(), entry.tag).manifest == entry.manifest
 
 
 def test_a_clone_pulls_and_serves_without_the_sources(okazu, stub, home, fake):
@@ -267,7 +213,7 @@ def test_a_typo_in_a_source_is_not_taken_for_one_that_is_gone(okazu, stub):
 
 def test_an_altered_weight_file_is_named_at_start_and_mended_by_prepare(okazu, stub, fake):
     start = partial(ready_to_serve, stub, load_settings(llama_server=fake["OKAZU_LLAMA_SERVER"]))
-    file = Store.open().get(start()["stub"].adapters["cron"].served).weights
+    file = Store.open().get(start().models["stub"].adapters["cron"].stable.served.tag).weights
     whole = file.read_bytes()
     file.write_bytes(whole[:-1] + b"!")
     with pytest.raises(OkazuError, match=f"{file} was altered. Run `okazu prepare`"):

@@ -13,7 +13,6 @@ from okazu.engines.table import ENGINES
 from okazu.generation import GenerationRequest, RequestError, Sampling
 from okazu.host.hardware import Hardware
 from okazu.prepare.pipeline import prepare
-from okazu.runner.live import put_adapter
 from okazu.runner.plan import plan_models
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import load_settings
@@ -60,9 +59,7 @@ async def test_a_live_change_to_such_weights_leaves_the_old_ones_serving(stub):
     idle = runner.locked["stub"].adapters["zzz"]
     async with runner.running():
         with pytest.raises(RequestError) as caught:
-            await put_adapter(
-                runner, "cron", {idle.served: runner.store.get(idle.served)}, idle, ["stub"]
-            )
+            await runner.follower.put("cron", idle, ["stub"], is_published=False)
         assert_refused(caught.value, "cron")
         assert await weights_for(runner, "cron") == "cron"
 
@@ -113,11 +110,8 @@ async def test_a_real_engine_shows_it(project, tmp_path, engine, spoiled):
         async with aclosing(supervisor.stream(adapter, request)) as stream:
             return [event async for event in stream]
 
-    try:
-        await supervisor.start()
+    async with supervisor.running():
         with pytest.raises(RequestError) as caught:
             await events(bad)
         assert_refused(caught.value, "bad")
         assert (await events(good))[-1].completion_tokens == 1
-    finally:
-        await supervisor.stop()

@@ -183,7 +183,7 @@ def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
         return server.call("POST", "/admin/entries", content=content, key="admin-key")
 
     locked, buffer = Lock.of(server.project).models["stub"], io.BytesIO()
-    entry = Store.open().get(locked.adapters["cron"].served)
+    entry = Store.open().get(locked.adapters["cron"].stable.served.tag)
     pack(entry, buffer)
     whole = buffer.getvalue()
     tensor = entry.weights.read_bytes()[-64:]
@@ -191,8 +191,8 @@ def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     other = upload(whole.replace(entry.manifest.root.encode(), b"0" * 64)).json()
     assert "another base" in put(**other)[1]
     assert "other scales" in put(tag=rescaled_form(entry).tag)[1]
-    assert "not in the form" in put(tag=in_peft_form(entry, locked.root).tag)[1]
-    assert "is not an adapter" in put(tag=locked.served)[1]
+    assert "not in the form" in put(tag=in_peft_form(entry, locked.root.tag).tag)[1]
+    assert "is not an adapter" in put(tag=locked.served.tag)[1]
     assert put(tag=str(entry.path))[0] == put(tag=entry.tag, source="./cron")[0] == 400
     code = {"output": [{"function": "a.py:f"}], "code": {"a.py:f": "f = str"}}
     assert "is new code" in put(tag=entry.tag, behaviour=code)[1]

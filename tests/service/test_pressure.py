@@ -125,7 +125,7 @@ def test_adapters_past_the_limit_load_on_demand_and_a_bad_one_fails_alone(stub):
 
 
 def assert_replaced_under_load(server, project, model, count):
-    tags = [each.served for each in Lock.of(project).models[model].adapters.values()]
+    tags = [each.stable.served.tag for each in Lock.of(project).models[model].adapters.values()]
     with ThreadPoolExecutor() as pool:
         prompt, done, began, ended = (
             "My kettle leaks on Mondays at 6:30",
@@ -175,7 +175,7 @@ def test_fifty_replacements_on_the_real_engine_mix_no_weights(project):
 def test_a_request_in_flight_ends_on_the_weights_that_it_began_with(stub):
     options = {"OKAZU_ADMIN_KEY": "admin", "FAKE_TOKEN_SECONDS": 0.02}
     with hosting(stub, **options) as server:
-        tag = Lock.of(stub).models["stub"].adapters["support"].served
+        tag = Lock.of(stub).models["stub"].adapters["support"].stable.served.tag
         stream = server.ask("cron", "Hi", stream=True, max_tokens=50)
         assert server.call("PUT", "/admin/adapters/cron", {"tag": tag}, key="admin").is_success
         chunks = [chunk.choices[0] for chunk in stream]
@@ -186,7 +186,7 @@ def test_a_request_in_flight_ends_on_the_weights_that_it_began_with(stub):
 def test_a_change_that_was_overtaken_does_not_take_effect(stub):
     options = {"OKAZU_ADMIN_KEY": "admin", "FAKE_TOKEN_SECONDS": 0.02}
     with hosting(stub, **options) as server, ThreadPoolExecutor() as pool:
-        body = {"tag": Lock.of(stub).models["stub"].adapters["support"].served}
+        body = {"tag": Lock.of(stub).models["stub"].adapters["support"].stable.served.tag}
         with server.ask("support", "Hi", stream=True, max_tokens=2000):
             slow = pool.submit(server.call, "PUT", "/admin/adapters/cron", body, key="admin")
             until(lambda: server.metric("okazu_queue_depth") == 1)
@@ -199,7 +199,7 @@ def test_an_adapter_that_leaves_the_store_fails_alone_after_a_restart(stub):
     add_adapter(stub, "gone")
     with hosting(stub) as server:
         assert "A running server is using gone" in okazu(stub, "remove", "gone", status=1).stderr
-        server.runner.store.delete(server.runner.routes.find("gone").tag)
+        server.runner.table.store.delete(server.runner.routes.find("gone").tag)
         with pytest.raises(openai.InternalServerError):
             server.answer("stub", "die")
         assert server.answer("cron", "Hi").startswith("cron:")

@@ -61,7 +61,7 @@ def test_the_store_holds_exactly_what_was_finished_and_not_deleted(steps):
                 store.delete(tag)
             assert bentoml_lists(store) == set(expected.values())
             assert all(store.get(t).weights.read_text() == key[1] for key, t in expected.items())
-        assert not list(store.scratch.glob("drafts/*"))
+        assert not list(store.state.glob("drafts/*"))
 
 
 def test_the_same_recipe_is_made_once_and_stored_once_under_any_name(store):

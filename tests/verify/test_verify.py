@@ -36,7 +36,7 @@ def failed(proof):
 
 def rescale(project, store, adapter, factor):
     """As a converter would that ignored the adapter's own scale."""
-    entry = store.get(Lock.of(project).models.popitem()[1].adapters[adapter].served)
+    entry = store.get(Lock.of(project).models.popitem()[1].adapters[adapter].stable.served.tag)
     reader = gguf.GGUFReader(entry.weights, "r+")
     field = reader.get_field("adapter.lora.alpha")
     field.parts[field.data[0]][0] *= factor

@@ -1,25 +1,27 @@
 """Routes that change the adapters. They take store entries only, never a path or a URL."""
 
-from typing import Any
+import asyncio
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 
 from pydantic import Field
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
-from okazu.api.bodies import Fields, read_body
+from okazu.api.bodies import SLOW_CLIENT_SECONDS, Fields, read_body
 from okazu.api.endpoints import Endpoint, runner_of
-from okazu.api.uploads import Uploads
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.declarations import checked_name
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.generation import RequestError, client_left
-from okazu.runner.live import put_adapter, remove_adapter
 from okazu.runner.runner import Runner
-from okazu.store.archives import MAX_BYTES
+from okazu.store.archives import MAX_BYTES, unpack
 from okazu.store.entries import Entry
-from okazu.store.lock import LockedAdapter
-
-UPLOADS = Uploads()
+from okazu.store.evidence import Proof
+from okazu.store.histories import has_failed
+from okazu.store.manifest import Ref
+from okazu.store.release import LockedVersion, Release
 
 
 class _Version(Fields):
@@ -27,6 +29,9 @@ class _Version(Fields):
     number: int | None = Field(None, ge=1, lt=10**9)
     chat_template: str | None = Field(None, max_length=200_000)
     behaviour: Behaviour | None = None
+    digest: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    id: str | None = Field(None, max_length=64)
+    evidence: Proof | None = None
 
 
 class _Canary(_Version):
@@ -34,49 +39,64 @@ class _Canary(_Version):
 
 
 class AdapterRequest(_Version):
+    """A release, with its stable version's fields at the top."""
+
     model: str | None = None
     canary: _Canary | None = None
-
-    @property
-    def tags(self) -> list[str]:
-        return [self.tag, *([self.canary.tag] if self.canary else [])]
+    allow_failed: bool = False
+    withheld: dict[str, float] = Field(default_factory=dict)
+    published: float | None = Field(None, gt=0, lt=10**10)
+    """When it went to shared storage, if the sender has put it there."""
 
 
 async def _list(request: Request) -> Response:
-    runner = runner_of(request)
-    resident = {name: set(each.resident) for name, each in runner.supervisors.items()}
-    adapters = [
-        {
-            "name": r.adapter.name,
-            "model": r.model,
-            "tag": r.tag,
-            "version": r.version,
-            "loaded": r.adapter in resident[r.model],
-        }
-        for r in runner.routes.listed
-        if r.adapter
-    ]
+    runner, adapters = runner_of(request), []
+    for route in runner.routes.listed:
+        if route.adapter:
+            versions = runner.routes.versions(route.model, route.adapter.name)
+            stable, *canaries = (
+                {"tag": each.tag, "version": each.version, "loaded": runner.table.is_loaded(each)}
+                | {"share": each.share or 1 - sum(other.share or 0 for other in versions)}
+                | {"verdict": each.evidence.verdict if each.evidence else "not proven"}
+                for each in versions
+                if each is route or each.share
+            )
+            head = {"name": route.adapter.name, "model": route.model}
+            adapters.append({**head, **stable, "canary": next(iter(canaries), None)})
     models = [{"name": name, "engine": each.engine} for name, each in runner.locked.items()]
     return JSONResponse({"models": models, "adapters": adapters})
 
 
 async def _upload(request: Request) -> Response:
-    supervisors = runner_of(request).supervisors.values()
-    used = (
-        a for s in supervisors for a in (*s.adapters.values(), *s.resident, *s.admission.needed())
-    )
-    named = (each.adapter for each in runner_of(request).routes.every_version() if each.adapter)
-    UPLOADS.tidy({adapter.version for adapter in (*used, *named)})
-    return JSONResponse({"tag": (await received(request, UPLOADS)).tag}, 201)
+    runner = runner_of(request)
+    runner.follower.fetched.tidy(runner.table.versions_in_use())
+    return await received(request, runner.follower.fetched.keep)
 
 
-async def received(request: Request, uploads: Uploads) -> Entry:
+async def received(request: Request, keep: Callable[[Entry], None]) -> Response:
+    """`keep` is given the checked upload, in a folder that is deleted afterwards."""
     if int(request.headers.get("content-length", 0)) > MAX_BYTES:
         message = f"The upload is over {MAX_BYTES // 2**30} GB. Build it into the Bento instead."
         raise RequestError(message, status=413, code="request_too_large")
+    loop, parts, held = asyncio.get_running_loop(), request.stream(), memoryview(b"")
+
+    async def next_part() -> bytes:
+        return await asyncio.wait_for(anext(parts, b""), SLOW_CLIENT_SECONDS)
+
+    def read(size: int) -> bytes:
+        nonlocal held
+        held = held or memoryview(asyncio.run_coroutine_threadsafe(next_part(), loop).result())
+        data, held = held[:size], held[size:]
+        return bytes(data)
+
+    def take() -> str:
+        with tempfile.TemporaryDirectory(prefix="okazu-") as folder:
+            keep(entry := unpack(read, Path(folder)))
+        return entry.tag
+
     try:
         with file_errors_explained():
-            return await uploads.receive(request.stream())
+            return JSONResponse({"tag": await asyncio.to_thread(take)}, 201)
     except (ClientDisconnect, TimeoutError):
         raise client_left() from None
     except OkazuError as error:
@@ -85,54 +105,56 @@ async def received(request: Request, uploads: Uploads) -> Entry:
 
 async def _put(request: Request) -> Response:
     runner, body = runner_of(request), await read_body(request, AdapterRequest)
-    for tag in body.tags:
-        if tag not in UPLOADS.entries and not runner.store.has(tag):
-            message = f"{tag} is not in this server's store. Upload it to /admin/entries first."
-            raise RequestError(message, status=404, code="entry_not_found", param="tag")
     try:
-        name = checked_name(request.path_params["name"][:100])
-        entries = {tag: UPLOADS.entries.get(tag) or runner.store.get(tag) for tag in body.tags}
-    except OkazuError as error:
-        raise RequestError(str(error)) from None
-    known = [each for each in runner.routes.every_version() if each.version.startswith(f"{name}@")]
-    numbers = {each.tag: each.number for each in known}
-
-    def version(given: _Version, **more: Any) -> LockedAdapter:
-        more |= {"chat_template": given.chat_template, "behaviour": given.behaviour}
-        number = given.number or numbers.get(given.tag, 0)
-        return LockedAdapter(tag=given.tag, served=given.tag, number=number, **more)
-
-    locked = version(body, others=body.canary and (version(body.canary, share=body.canary.share),))
-    routes = await put_adapter(runner, name, entries, locked, _models(runner, body.model))
-    models = [each.model for each in routes]
-    await _share(request, name, locked, entries, models)
+        name, models = checked_name(request.path_params["name"][:100]), _models(runner, body.model)
+        release = Release(
+            stable=await _version(runner, name, body, body),
+            canary=body.canary and await _version(runner, name, body.canary, body),
+            share=body.canary and body.canary.share,
+            withheld=body.withheld,
+            decided=body.published or 0,
+        )
+        models = await runner.follower.put(name, release, models, is_published=bool(body.published))
+    except RequestError:
+        raise
+    except (OkazuError, TimeoutError) as error:
+        raise RequestError(str(error) or "Shared storage gave no answer.") from None
     return JSONResponse({"name": name, "tag": body.tag, "models": models})
+
+
+async def _version(
+    runner: Runner, name: str, given: _Version, body: AdapterRequest
+) -> LockedVersion:
+    if not (entry := await runner.follower.entry(Ref(tag=given.tag, digest=given.digest))):
+        message = f"{given.tag} is not in this server's store. Upload it to /admin/entries first."
+        raise RequestError(message, status=404, code="entry_not_found", param="tag")
+    is_allowed = body.allow_failed or runner.settings.allow_failed
+    if not is_allowed and has_failed(
+        entry, runner.table.store, runner.table.lock.project, body.model
+    ):
+        message = f"{given.tag} failed `okazu verify`. To serve it anyway, set allow_failed."
+        raise RequestError(message, status=409, param="tag")
+    routes = (r for r in runner.routes.every_version() if r.version.startswith(f"{name}@"))
+    known = next((route for route in routes if route.tag == entry.tag), None)
+    return LockedVersion(
+        id=given.id or (known.id if known else entry.identity),
+        number=given.number or (known.number if known else None),
+        weights=entry.ref,
+        served=entry.ref,
+        chat_template=given.chat_template,
+        behaviour=given.behaviour,
+        evidence=given.evidence,
+    )
 
 
 async def _delete(request: Request) -> Response:
     runner, name = runner_of(request), request.path_params["name"][:100].lower()
-    models = remove_adapter(runner, name, _models(runner, request.query_params.get("model")))
-    await _share(request, name, None, {}, models)
+    models = await runner.follower.remove(name, _models(runner, request.query_params.get("model")))
     return JSONResponse({"name": name, "models": models})
 
 
-async def _share(
-    request: Request,
-    name: str,
-    locked: LockedAdapter | None,
-    entries: dict[str, Entry],
-    models: list[str],
-) -> None:
-    if follower := runner_of(request).follower:
-        try:
-            await follower.share(name, locked, entries, models)
-        except (OkazuError, TimeoutError) as error:
-            message = f"Only this server has the change, because shared storage is away. {error}"
-            raise RequestError(message, status=502, code="storage_error") from None
-
-
 def _models(runner: Runner, name: str | None) -> list[str]:
-    return [runner.routes.find(name).model] if name else list(runner.supervisors)
+    return [runner.routes.find(name).model] if name else list(runner.locked)
 
 
 ENDPOINTS = [

@@ -75,7 +75,7 @@ class MessagesRequest(Fields):
 def _defaults(runner: Runner) -> dict[str, Any]:
     """Those of the first model. The client sends them back with every request."""
     route = runner.routes.find(None)
-    own = runner.supervisors[route.model].model.facts.sampling
+    own = runner.model(route).facts.sampling
     values = {"max_tokens": _USUAL_LENGTH, "presence_penalty": 0.0, "frequency_penalty": 0.0}
     declared = route.behaviour.generation.model_dump(include=set(_ADVERTISED), exclude_none=True)
     return values | NEUTRAL_SAMPLING | own | {"top_k": int(own.get("top_k", 0))} | declared

@@ -58,7 +58,7 @@ class RerankRequest(Fields):
 async def _embeddings(request: Request) -> Response:
     runner, body = runner_of(request), await read_body(request, EmbeddingRequest)
     route = runner.routes.find(body.model, "embed")
-    facts = runner.supervisors[route.model].model.facts
+    facts = runner.model(route).facts
     if (body.dimensions or 0) > facts.hidden_size:
         message = f"{route.model} gives {facts.hidden_size} dimensions. Ask for no more."
         raise RequestError(message, param="dimensions")
@@ -85,7 +85,7 @@ async def _rerank(request: Request) -> Response:
     sequences = submit_texts(runner, route, body.documents, body.query)
 
     async def whole() -> AsyncIterator[bytes]:
-        scores, tokens = await pooled(sequences, runner.supervisors[route.model].model.facts)
+        scores, tokens = await pooled(sequences, runner.model(route).facts)
         results = [
             {"index": index, "relevance_score": float(scores[index, 0])}
             | ({"document": {"text": body.documents[index]}} if body.return_documents else {})

@@ -33,11 +33,12 @@ class PromptRequest(SamplingFields):
     json_schema: Schema | None = None
     reasoning_effort: Effort | None = None
 
-    def submit(self, runner: Runner) -> Sequences:
-        route = runner.routes.find(self.model)
+    def submit(self, runner: Runner, route: Route | None = None) -> Sequences:
+        """By default it takes the stable version, so that a program's results can be repeated."""
+        route = route or runner.routes.stable(self.model)
         if bool(self.prompt) == bool(self.messages) or (self.messages and self.raw):
             raise RequestError("Give either a prompt, or messages without raw.", param="prompt")
-        given = self._input(route, runner.supervisors[route.model].model)
+        given = self._input(route, runner.model(route))
         if isinstance(given, Chat):
             given = replace(given, reasoning_effort=self.reasoning_effort)
         request = GenerationRequest(given, self.sampling(), self.json_schema, verbatim=True)
@@ -63,7 +64,8 @@ class PromptRequest(SamplingFields):
 
 
 async def _prompt(request: Request) -> Response:
-    sequences = (await read_body(request, PromptRequest)).submit(runner_of(request))
+    body, runner = await read_body(request, PromptRequest), runner_of(request)
+    sequences = body.submit(runner, runner.routes.find(body.model))
 
     async def text() -> AsyncIterator[bytes]:
         [(answer, _)] = await sequences.whole()

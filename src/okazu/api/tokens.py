@@ -53,7 +53,7 @@ async def _tokenize(request: Request) -> Response:
         tools = tuple(each.translated() for each in body.tools)
         chat = Chat(messages, tools, template_variables=body.chat_template_kwargs)
         tokens = await runner.tokenize(route, chat, for_answer=body.add_generation_prompt)
-    context = runner.supervisors[route.model].context
+    context = runner.context(route)
     return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
 

@@ -98,6 +98,7 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
     [(delta, end)] = await sequences.whole()
     return {
         "model": runner.routes.name_of(sequences.route),
+        "version": sequences.route.version,
         "text": delta.text,
         **({"reasoning_content": delta.reasoning} if delta.reasoning else {}),
         "finish_reason": end.reason,

@@ -28,7 +28,7 @@ from okazu.generation import RequestError
 from okazu.progress import note, step, warn
 from okazu.records.row import Row
 from okazu.runner.runner import Runner
-from okazu.service.standalone import runner_for
+from okazu.service.llm import local_runner
 from okazu.settings import load_settings
 from okazu.store.digests import digest_of
 
@@ -60,7 +60,7 @@ def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[st
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise OkazuError(f"Another batch is writing {target}. Wait for it to end.") from None
-        rows, runner = read_prompts(source), runner_for(catalog.folder, names)
+        rows, runner = read_prompts(source), local_runner(catalog.folder, names)
         digest = partial(_digest, runner, defaults, {})
         _skip_answered(output, rows, digest, totals)
         if totals.done < totals.rows:
@@ -85,7 +85,9 @@ def _survey(
             )
         parts = str(name).lower().split(":") if (name := model_of(row)) else []
         unnamed |= not parts and not row.problem
-        named |= dict.fromkeys(p for p in parts if p in catalog.models or p in catalog.adapters)
+        named |= dict.fromkeys(
+            p for p in parts if p in catalog.models or p.partition("@")[0] in catalog.adapters
+        )
         columns |= dict.fromkeys(islice(copied(row), max(0, 20 - len(columns))))
     if not totals.rows:
         raise OkazuError(f"{source} holds no prompts. Add some.")
@@ -95,7 +97,8 @@ def _survey(
         note(f"{subject} copied to the output, and not sent to the model.")
     given = defaults["model"].lower().split(":") if "model" in defaults else load_settings().models
     # A bare adapter means the default variant of its base, as it does on the server.
-    roots = {catalog.adapters[name].root for name in (*given, *named) if name in catalog.adapters}
+    bare = (name.partition("@")[0] for name in (*given, *named))
+    roots = {catalog.adapters[name].root for name in bare if name in catalog.adapters}
     usual = [m.name for m in catalog.models.values() if m.declared.default and m.root in roots]
     if any(name in catalog.models for name in given):
         usual = []
@@ -107,12 +110,12 @@ def _survey(
 def _digest(runner: Runner, defaults: Mapping[str, Any], setups: dict[str, str], row: Row) -> str:
     """Of all that decides the answer: the row, the options, the weights and their behaviour."""
     name = model_of(row) or defaults.get("model") or next(iter(runner.locked))
-    if (route := runner.routes.get(str(name))) and route.full_name not in setups:
-        weights = [runner.locked[route.model].served, route.tag]
-        setups[route.full_name] = digest_of(
+    if (route := runner.routes.get(str(name))) and route.tag + route.full_name not in setups:
+        weights = [runner.locked[route.model].served.tag, route.tag]
+        setups[route.tag + route.full_name] = digest_of(
             [weights, route.behaviour.model_dump(exclude_none=True)]
         )
-    setup = route and setups[route.full_name]
+    setup = route and setups[route.tag + route.full_name]
     return digest_of([digested_fields(row), row.problem, defaults, setup])[:16]
 
 

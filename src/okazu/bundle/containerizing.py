@@ -113,8 +113,8 @@ def _rearranged(context: Path, text: str) -> str:
             "This BentoML lays out its images another way. Use `bentoml containerize`."
         )
     store, models = Store(context / "models"), Lock.of(context / "src").models.values()
-    adapters = [each.served for model in models for each in model.adapters.values()]
-    groups = [*([tag] for tag in dict.fromkeys(model.served for model in models)), adapters]
+    adapters = [version.served.tag for model in models for version in model.versions()]
+    groups = [*([tag] for tag in dict.fromkeys(model.served.tag for model in models)), adapters]
     copies = []
     for index, tags in enumerate(filter(None, groups)):
         layer = context / f"layer-{index}"

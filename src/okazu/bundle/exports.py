@@ -79,7 +79,7 @@ def download(export: Export, store: Store) -> Path:
                 storage.get_file(name, str(file))
         contents.check_copy(tag, folder, f"The copy is from {export.url}. {_AGAIN}")
 
-    folder = filled(store.scratch / "exports" / export.digest, get_documents)
+    folder = filled(store.state / "exports" / export.digest, get_documents)
     contents = Contents.of(folder)
     for tag in contents.entries:
         store.adopt(tag, partial(get_entry, tag))

@@ -48,7 +48,7 @@ class EngineImage(Image):  # type: ignore[misc]
             _refuse_secrets(envs)
             pins = image_requirements(self.python_version)
             self.payload.write(bento_fs / "src")
-            engines = sorted({model.engine for model in self.payload.models.values()})
+            engines = sorted({model.engine for model in self.payload.lock.models.values()})
             installs = [_write_install(engine, bento_fs) for engine in engines]
         if self.payload.contents.needs.gpus:
             envs[:] = with_driver_variables(envs)

@@ -15,7 +15,7 @@ from okazu.store.contents import CONTENTS_FILE, Contents, check_digests, fingerp
 from okazu.store.digests import digest_of
 from okazu.store.entries import Store
 from okazu.store.keys import MARK
-from okazu.store.lock import LOCK_FILE, Lock, LockedModel
+from okazu.store.lock import LOCK_FILE, Lock
 
 _PACKAGE = Path(__file__).parents[1]
 LONGEST_ANSWER_SECONDS = 600
@@ -24,11 +24,12 @@ LONGEST_ANSWER_SECONDS = 600
 
 @dataclass(frozen=True)
 class Payload:
-    models: dict[str, LockedModel]
+    lock: Lock
     contents: Contents
 
     @classmethod
-    def of(cls, project: Path, models: dict[str, LockedModel], store: Store) -> Self:
+    def of(cls, project: Path, lock: Lock, store: Store) -> Self:
+        models = lock.models
         tags = [tag for model in models.values() for tag in model.shipped_tags()]
         entries = [store.get(tag) for tag in dict.fromkeys(tags)]
         check_digests(entries, "Run `bentoml models delete {tag}`, then `okazu prepare`.")
@@ -38,7 +39,7 @@ class Payload:
             entries={entry.tag: fingerprint(entry) for entry in entries},
             needs=needs_of(served),
         )
-        return cls(models, contents)
+        return cls(lock, contents)
 
     def service_config(self) -> dict[str, dict[str, Any]]:
         """BentoCloud picks an instance type and scales by these, and OpenLLM lists them."""
@@ -54,7 +55,7 @@ class Payload:
         source.mkdir(exist_ok=True)
         _drop_secrets(source)
         for name, text in (
-            (LOCK_FILE, Lock(models=self.models).text()),
+            (LOCK_FILE, self.lock.text()),
             (CONTENTS_FILE, self.contents.text()),
         ):
             (source / name).unlink(missing_ok=True)  # BentoML copies a link as a link.

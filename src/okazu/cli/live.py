@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import click
@@ -10,15 +11,19 @@ from okazu.catalog.declarations import checked_name
 from okazu.cli.client import Client, Refusal
 from okazu.cli.options import (
     LOCAL_URL,
+    allow_failed_option,
     json_option,
     print_json,
     print_table,
     server_option,
-    setting_flag,
+    settings_with,
     this_catalog,
     url_option,
 )
-from okazu.settings import load_settings
+from okazu.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from okazu.store.release import Release
 
 
 @click.group()
@@ -32,49 +37,60 @@ def live() -> None:
 @live.command()
 @click.argument("name")
 @server_option
-@setting_flag("--allow-failed", "Send it even if it failed `okazu verify`.")
-def add(name: str, url: str | None) -> None:
+@allow_failed_option
+def add(name: str, url: str | None, allow_failed: bool) -> None:
     """Prepare a declared adapter, and add or replace it with no failed request."""
-    tell_servers(name.lower(), url or (None if load_settings().storage else LOCAL_URL))
+    from okazu.project.promoting import note_declared
+
+    settings = settings_with(allow_failed)
+    note_declared(this_catalog(), name, settings)
+    tell_servers(name.lower(), url or (None if settings.storage else LOCAL_URL), settings)
 
 
-def tell_servers(name: str, url: str | None) -> None:
+def tell_servers(name: str, url: str | None, settings: Settings) -> None:
     """Shared storage first, so that a server which follows it never returns to an older word."""
+    from okazu.prepare.context import open_context
     from okazu.project.sharing import publish
-
-    if load_settings().storage:
-        publish(this_catalog(), name, load_settings())
-        click.echo(f"The servers that follow OKAZU_STORAGE take up {name} within seconds.")
-    if url:
-        _send(name, Client(url, admin=True))
-
-
-def _send(name: str, client: Client) -> None:
     from okazu.project.shipping import for_servers
+
+    catalog, bare, published = this_catalog(), name.partition("@")[0], None
+    with open_context(catalog.folder, settings) as context:
+        if settings.storage:
+            published = publish(catalog, name, context).time
+            click.echo(f"The servers that follow OKAZU_STORAGE take up {name} within seconds.")
+        if url:
+            client = Client(url, admin=True)
+            engines = [
+                (m["name"], m["engine"]) for m in client.call("GET", "admin/adapters")["models"]
+            ]
+            for releases in for_servers(catalog, name, engines, context).values():
+                for model, release in releases.items():
+                    _send(bare, release, {"model": model, "published": published}, client)
+                    click.echo(f"{model}:{bare} now serves {release.stable.served.tag}.")
+
+
+def _send(name: str, release: "Release", fields: dict[str, Any], client: Client) -> None:
     from okazu.store.archives import pack
     from okazu.store.entries import Store
 
-    engines = [(m["name"], m["engine"]) for m in client.call("GET", "admin/adapters")["models"]]
-    bare, sent = name.partition("@")[0], {"share", "chat_template", "behaviour"}
-    for offer in for_servers(this_catalog(), name, engines, load_settings()):
-        body, *canaries = versions = [
-            each.model_dump(include=sent, exclude_none=True)
-            | {"tag": each.served, "number": each.number}
-            for each in offer.adapter.versions
-        ]
-        body |= {"model": offer.model, "canary": next(iter(canaries), None)}
-        try:
-            client.call("PUT", f"admin/adapters/{bare}", json.dumps(body))
-        except Refusal as error:
-            if error.code != "entry_not_found":
-                raise
-            for version in versions:
-                with tempfile.TemporaryFile() as archive:
-                    pack(Store.open().get(str(version["tag"])), archive)
-                    archive.seek(0)
-                    version |= client.call("POST", "admin/entries", archive)
-            client.call("PUT", f"admin/adapters/{bare}", json.dumps(body))
-        click.echo(f"{offer.model}:{bare} now serves {offer.adapter.served}.")
+    body, *canaries = versions = [
+        each.model_dump(exclude={"weights", "served"}, exclude_none=True) | each.served.model_dump()
+        for each in release.traffic
+    ]
+    for canary in canaries:
+        canary["share"], body["canary"] = release.share, canary
+    body |= fields | {"withheld": release.withheld, "allow_failed": True}  # It has been gated.
+    try:
+        client.call("PUT", f"admin/adapters/{name}", json.dumps(body))
+    except Refusal as error:
+        if error.code != "entry_not_found":
+            raise
+        for version in versions:
+            with tempfile.TemporaryFile() as archive:
+                pack(Store.open().get(version["tag"]), archive)
+                archive.seek(0)
+                version |= client.call("POST", "admin/entries", archive)
+        client.call("PUT", f"admin/adapters/{name}", json.dumps(body))
 
 
 @live.command()
@@ -96,10 +112,22 @@ def remove(name: str, url: str | None) -> None:
 @url_option
 @json_option
 def list_(url: str, as_json: bool) -> None:
-    """Show the served adapters, and which of them are loaded."""
+    """Show the served adapters with their canaries, and which of them are loaded."""
     adapters = Client(url, admin=True).call("GET", "admin/adapters")["adapters"]
     if as_json:
         print_json(adapters)
     else:
-        rows = [(a["name"], a["model"], a["tag"], "yes" if a["loaded"] else "no") for a in adapters]
-        print_table([("NAME", "MODEL", "TAG", "LOADED"), *rows])
+        rows = [
+            (
+                a["name"],
+                a["model"],
+                v["version"],
+                f"{100 * v['share']:.4g}%",
+                v["verdict"],
+                v["tag"],
+                "yes" if v["loaded"] else "no",
+            )
+            for a in adapters
+            for v in filter(None, (a, a["canary"]))
+        ]
+        print_table([("NAME", "MODEL", "VERSION", "SHARE", "EVIDENCE", "TAG", "LOADED"), *rows])

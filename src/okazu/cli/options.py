@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import click
 from okazu.catalog.project import Catalog, project_folder
 from okazu.errors import OkazuError
 from okazu.registry import ENGINE_MODULES
+from okazu.settings import Settings, load_settings
 
 LOCAL_URL = "http://127.0.0.1:3000"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -79,7 +81,14 @@ server_option = click.option(
     show_envvar=True,
     help="A running server to change too. It needs that server's OKAZU_ADMIN_KEY.",
 )
+allow_failed_option = click.option(
+    "--allow-failed", is_flag=True, help="Give traffic to it even if it failed `okazu verify`."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def settings_with(allow_failed: bool) -> Settings:
+    return load_settings(allow_failed=True) if allow_failed else load_settings()
 
 
 def this_project() -> Path:
@@ -95,6 +104,10 @@ def existing_catalog() -> Catalog:
     if not (this_project() / "service.py").exists():
         raise OkazuError("There is no project here. Run `okazu init --empty` first.")
     return this_catalog()
+
+
+def is_interactive() -> bool:
+    return sys.stdin.isatty()
 
 
 def print_json(value: object) -> None:

@@ -1,9 +1,8 @@
 """Commands that change a project: init, add, prepare, remove."""
 
 import shlex
-import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,14 +10,18 @@ from okazu.cli.options import (
     engine_option,
     examples_option,
     existing_catalog,
+    is_interactive,
     this_catalog,
     this_project,
 )
 from okazu.cli.versions import next_steps
 from okazu.errors import OkazuError
-from okazu.progress import size_text
+from okazu.progress import size_text, warn
 from okazu.registry import GGUF_TYPES, QUANTIZER_OF
 from okazu.settings import load_settings
+
+if TYPE_CHECKING:
+    from okazu.project.disposal import Disposal
 
 
 @click.command()
@@ -94,26 +97,34 @@ def prepare(names: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", metavar="NAME[@VERSION]")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def remove(name: str, yes: bool) -> None:
-    """Delete a declaration and its store entries.
+    """Delete a declaration and its store entries, or with NAME@V, one version's weights.
 
-    Its source stays, and so does any entry that a Bento uses. Another project that shares an entry
-    makes it again at its next `prepare`.
+    Its source stays, and so does any entry that a Bento or another project has.
     """
-    from okazu.project.remove import apply_removal, plan_removal
+    from okazu.prepare.context import open_context
+    from okazu.project import remove
 
     catalog = this_catalog()
-    removal = plan_removal(catalog, name)
-    size = size_text(sum(entry.size for entry in removal.entries))
-    what = f"{removal.file} and {len(removal.entries)} store entries ({size})"
-    if not yes and any(e.manifest.adapter and e.adapter.training for e in removal.entries):
-        raise OkazuError(
-            f"The store has the only copy of {removal.name}'s trained weights. Keep them with "
-            f"`okazu export {removal.name} DIR`, then give --yes."
-        )
-    if not yes and sys.stdin.isatty():
-        click.confirm(f"Delete {what}?", abort=True)
-    apply_removal(catalog, removal)
-    click.echo(f"Deleted {what}.")
+    file = "" if "@" in name else f"{catalog.get(name).file} and "
+    with open_context(catalog.folder, load_settings()) as context:
+        found = remove.plan_removal(catalog, name, context)
+        if only := ", ".join(each.entry.tag for each in found if each.is_only_copy):
+            warn(
+                f"the store has the only copy of {only}. `okazu export` or `okazu push` keeps one."
+            )
+        if not yes and is_interactive():
+            click.confirm(f"Delete {file}{_deleted(found)}?", abort=True)
+        elif not yes and only:
+            raise OkazuError("That would delete the only copy. To delete it, give --yes.")
+        done = remove.remove(catalog, name, found, context)
+    for kept in (each for each in found if each.action == "keep"):
+        click.echo(f"{kept.entry.tag} stays, because {kept.reason}.")
+    click.echo(f"Deleted {file}{_deleted(done)}.")
+
+
+def _deleted(disposals: "list[Disposal]") -> str:
+    sizes = [each.size for each in disposals if each.action == "delete"]
+    return f"{len(sizes)} store entries ({size_text(sum(sizes))})"

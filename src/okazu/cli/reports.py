@@ -12,7 +12,7 @@ from okazu.settings import load_settings
 
 if TYPE_CHECKING:
     from okazu.project.inventory import Item
-    from okazu.store.evidence import Found
+    from okazu.store.evidence import Run
 
 
 @click.command("list")
@@ -76,7 +76,9 @@ def _summary(item: "Item") -> dict[str, object]:
         "engine": item.engine,
         "size": item.entries[0].size if item.entries else None,
         "tag": item.entries[0].tag if item.entries else None,
-        "version": item.history and item.history.served,
+        "version": served.number
+        if (served := item.history.versions.get(item.history.traffic.stable))
+        else None,
         "out_of_date": item.is_outdated,
         "evidence": [evidence_json(found) for found in item.evidence],
     }
@@ -88,16 +90,19 @@ def _row(item: "Item") -> tuple[str, ...]:
         return name, item.kind, "", "", "", "(not prepared)"
     size = size_text(item.entries[0].size)
     evidence = "; ".join(map(_brief, item.evidence)) or "(not verified)"
-    if item.history and len(item.history.versions) > 1:
-        name += f"@{item.history.served}"
-        if item.history.served != item.history.newest:
-            evidence += f"; the newest version is {item.history.newest}"
+    history, stable = item.history, item.history.traffic.stable
+    if history.failures(stable or item.entries[0].identity) and "FAILED" not in evidence:
+        evidence += "; it FAILED earlier or elsewhere, and has not passed since"
+    if len(history.versions) > 1:
+        name += f"@{history.versions[stable].number}"
+        if stable != history.newest:
+            evidence += f"; the newest version is {history.versions[history.newest].number}"
     if item.is_outdated:
         evidence += "; out of date: its data or declaration has changed"
     return name, item.kind, item.weights or "", size, item.engine or "", evidence
 
 
-def _brief(found: "Found") -> str:
+def _brief(found: "Run") -> str:
     evidence, figures = found.evidence, found.evidence.figures
     words = f"{evidence.model} " * bool(evidence.adapter) + verdict(found)
     if "pass_rate" in figures:

@@ -4,7 +4,7 @@ import os
 
 import click
 
-from okazu.cli.options import engine_option, setting_option, this_project
+from okazu.cli.options import engine_option, setting_flag, setting_option, this_project
 from okazu.errors import OkazuError
 from okazu.settings import load_settings
 
@@ -28,6 +28,7 @@ from okazu.settings import load_settings
 @setting_option(
     "--temperature", "The temperature for requests that set none.", type=click.FloatRange(0, 2)
 )
+@setting_flag("--allow-failed", "Serve what failed `okazu verify` too.")
 def serve(names: tuple[str, ...], port: int, host: str) -> None:
     """Prepare what is missing, then serve through BentoML.
 

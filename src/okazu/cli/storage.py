@@ -1,10 +1,8 @@
 """Commands for where the weights are kept: push, pull, prune."""
 
-import sys
-
 import click
 
-from okazu.cli.options import json_option, print_json, print_table, this_catalog
+from okazu.cli.options import is_interactive, json_option, print_json, print_table, this_catalog
 from okazu.progress import size_text
 from okazu.settings import load_settings
 
@@ -37,24 +35,27 @@ def pull() -> None:
 def prune(dry_run: bool, yes: bool, as_json: bool) -> None:
     """Show what takes room in the store, and free what nothing needs.
 
-    It keeps what a project, a Bento or a running server uses.
+    It keeps what a project, a Bento or a running server uses, and all that cannot be had again.
     """
-    from okazu.project import pruning
+    from okazu.prepare.context import open_context
+    from okazu.project import disposal
 
-    fates = pruning.plan_pruning(this_catalog())
-    size = size_text(sum(each.size for each in fates if each.action != "keep"))
-    if as_json:
-        print_json(
-            [
-                {"tag": f.entry.tag, "size": f.size, "action": f.action, "reason": f.reason}
-                for f in fates
-            ]
-        )
-    else:
-        rows = [(f.entry.tag, size_text(f.size), _ACTIONS[f.action], f.reason) for f in fates]
-        print_table([("ENTRY", "SIZE", "ACTION", "REASON"), *rows])
-    if not dry_run:
-        if not yes and sys.stdin.isatty() and any(each.action != "keep" for each in fates):
-            click.confirm(f"Free {size}?", abort=True, err=True)
-        pruning.prune(fates)
+    with open_context((catalog := this_catalog()).folder, load_settings()) as context:
+        found = disposal.plan_pruning(catalog, context)
+        rows = [(each.entry.tag, each.size, each.action, each.reason) for each in found]
+        if as_json:
+            print_json(
+                [dict(zip(("tag", "size", "action", "reason"), r, strict=True)) for r in rows]
+            )
+        else:
+            shown = [(tag, size_text(n), _ACTIONS[action], why) for tag, n, action, why in rows]
+            print_table([("ENTRY", "SIZE", "ACTION", "REASON"), *shown])
+        sizes = {each.entry.path: each.size for each in found if each.action != "keep"}
+        if not dry_run:
+            if not yes and is_interactive() and sizes:
+                click.confirm(f"Free {size_text(sum(sizes.values()))}?", abort=True, err=True)
+            sizes = {
+                d.entry.path: sizes[d.entry.path] for d in disposal.prune(catalog, found, context)
+            }
+    size = size_text(sum(sizes.values()))
     click.echo(f"This would free {size}." if dry_run else f"Freed {size}.", err=as_json)

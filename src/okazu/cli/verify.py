@@ -18,7 +18,7 @@ from okazu.progress import size_text
 from okazu.settings import load_settings
 
 if TYPE_CHECKING:
-    from okazu.store.evidence import Found
+    from okazu.store.evidence import Run
 
 _SHOWN_FAILURES = 10
 _VERDICTS = {True: "ok", False: "FAILED", None: "unknown"}
@@ -40,34 +40,40 @@ def verify(names: tuple[str, ...], chart: Path | None, as_json: bool) -> None:
 
     catalog = this_catalog()
     proofs = pipeline.verify(catalog, names, load_settings())
-    failed = [each.evidence.name for each in proofs if not each.evidence.passed]
+    failed = [each.evidence.name for each in proofs if each.verdict == "failed"]
+    unproven = [each.evidence.name for each in proofs if each.verdict == "not proven"]
     if as_json:
         print_json([evidence_json(each) for each in proofs])
     else:
         for each in proofs:
             print_evidence(each)
-        click.echo(f"\n{len(proofs) - len(failed)} of {len(proofs)} passed.", nl=False)
+        click.echo(
+            f"\n{len(proofs) - len(failed) - len(unproven)} of {len(proofs)} passed.", nl=False
+        )
         click.echo(f" Failed: {', '.join(failed)}." if failed else "")
+        if unproven:
+            click.echo(f"Not proven, with no reference or examples: {', '.join(unproven)}.")
     if chart:
         draw_chart(catalog, chart, load_settings())
     if failed:
         raise click.exceptions.Exit(1)
 
 
-def evidence_json(found: "Found") -> dict[str, object]:
-    evidence = found.evidence
-    head = {"name": evidence.name, "passed": evidence.passed, "as_served": found.as_served}
-    head["out_of_date"] = found.is_outdated
-    return head | {"tag": found.tag} | evidence.model_dump(exclude={"format_version"})
+def evidence_json(found: "Run") -> dict[str, object]:
+    passed = {"passed": True, "failed": False}.get(found.verdict)
+    head = {"name": found.evidence.name, "verdict": found.verdict, "passed": passed}
+    head |= {"as_served": found.as_served, "out_of_date": found.is_outdated, "tag": found.tag}
+    return head | found.evidence.model_dump(exclude={"format_version"})
 
 
-def verdict(found: "Found") -> str:
+def verdict(found: "Run") -> str:
     elsewhere = "" if found.as_served else f" on {found.evidence.engine}, not as now served"
-    earlier = ", before its checks changed" * found.is_outdated
-    return ("passed" if found.evidence.passed else "FAILED") + elsewhere + earlier
+    earlier = ", before its checks changed" if found.is_outdated else ""
+    said = found.proof.result.replace("failed", "FAILED") + elsewhere + earlier
+    return said if found.verdict == found.proof.result else f"not proven: it {said}"
 
 
-def print_evidence(found: "Found") -> None:
+def print_evidence(found: "Run") -> None:
     evidence, figures = found.evidence, found.evidence.figures
     version = f"@{evidence.version}" if (evidence.version or 1) > 1 else ""
     click.echo(f"\n{evidence.name}{version}: {verdict(found)} ({evidence.engine_version})")

@@ -1,97 +1,96 @@
 """Commands for an adapter's versions: history, compare, promote, rollback, dataset."""
 
-import os
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from okazu.cli.live import tell_servers
 from okazu.cli.options import (
+    allow_failed_option,
     engine_option,
     examples_option,
     json_option,
     print_json,
     print_table,
     server_option,
-    setting_flag,
+    settings_with,
     this_catalog,
 )
 from okazu.cli.verify import one_line
 from okazu.errors import OkazuError
-from okazu.settings import load_settings
+from okazu.settings import Settings, load_settings
 
 if TYPE_CHECKING:
+    from okazu.store.events import Traffic
     from okazu.store.history import History
     from okazu.verify.comparison import Comparison
 
 _SHOWN_CASES = 20
 
 
-def next_steps(project: Path, name: str) -> str:
-    from okazu.store.history import History
+def history_in(project: Path, name: str) -> "History":
+    from okazu.store.entries import Store
+    from okazu.store.histories import Histories
 
-    found = History.of(project, name)
-    newest = f"{name}@{found.newest}"
+    return Histories(project, Store.open())[name]
+
+
+def next_steps(project: Path, name: str) -> str:
+    found = history_in(project, name)
+    newest, served = found.label(found.newest), found.label(found.traffic.stable)
     if len(found.versions) < 2:
         return f"Next: okazu verify {name}"
-    if found.served == found.newest:
+    if served == newest:
         return f"The next start serves {newest}, unless you roll back. Next: okazu verify {name}"
-    return f"{name} still serves version {found.served}. Next: okazu compare {name} {newest}"
+    number = served.partition("@")[2]
+    return f"{name} still serves version {number}. Next: okazu compare {name} {newest}"
 
 
 @click.command()
 @click.argument("name")
 @json_option
 def history(name: str, as_json: bool) -> None:
-    """Show an adapter's versions, their scores, and which are served."""
-    from okazu.prepare.context import open_context
-    from okazu.prepare.versions import history_of
-    from okazu.project.promoting import adapter_named
+    """Show an adapter's versions, their scores, which are served, and its promotions."""
+    from okazu.project.inventory import versions_of
 
-    catalog = this_catalog()
-    name = adapter_named(catalog, name).name
-    with open_context(catalog.folder, load_settings()) as context:
-        found = history_of(catalog, name, context)
-    shares = _shares(found)
-    versions: list[dict[str, Any]] = [
-        each.model_dump(exclude_none=True)
-        | {"served": shares.get(each.number, 0), "stored": context.store.has(each.tag)}
-        for each in found.versions
-    ]
+    found, versions = versions_of(this_catalog(), name, load_settings())
     if as_json:
         print_json(versions)
         return
     if not versions:
-        click.echo(f"{name} has no version yet. Run `okazu prepare {name}`.")
+        click.echo(f"{found.name} has no version yet. Run `okazu prepare {found.name}`.")
         return
     rows = [
         (
-            f"{name}@{each['number']}",
-            f"{each['served']:.0%}" if each["served"] else "" if each["stored"] else "(not stored)",
-            each["made"],
-            each.get("source", ""),
-            (
-                each["recipe"].get("data")
-                or each["recipe"].get("content")
-                or each["recipe"].get("commit", "")
-            )[:8],
+            f"{found.name}@{each['number']}",
+            f"{100 * each['served']:.4g}%"
+            if each["served"]
+            else ""
+            if each["stored"]
+            else "(not stored)",
+            *(each["made"], each.get("source", "")),
+            next(filter(None, map(each["recipe"].get, ("data", "content", "commit"))), "")[:8],
+            each["verdict"],
             ", ".join(_score(*pair) for pair in each["scores"].items()),
         )
         for each in versions
     ]
-    print_table([("VERSION", "SERVED", "MADE", "FROM", "DIGEST", "SCORES"), *rows])
+    print_table([("VERSION", "SERVED", "MADE", "FROM", "DIGEST", "EVIDENCE", "SCORES"), *rows])
+    for moment, what in found.promotions:
+        when = f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}" if moment > 1 else "earlier"
+        failed = ", though it failed" if what.traffic.accepted else ""
+        click.echo(f"{when}: {what.kind}, with {_shares(found, what.traffic)}{failed}")
 
 
 def _score(name: str, value: float) -> str:
-    return f"{name.replace('held_out', 'held-out').replace('_', ' ')} " + (
-        f"{value:.3f}" if name.endswith("loss") else f"{value:.0%}"
-    )
+    name = {"held_out": "held-out", "held_out_loss": "held-out loss"}.get(name, name)
+    return f"{name} {value:.3f}" if name == "held-out loss" else f"{name} {value:.0%}"
 
 
-def _shares(found: "History") -> dict[int, float]:
-    canary = {found.canary.number: found.canary.share or 0} if found.canary else {}
-    return {found.served: 1 - sum(canary.values())} | canary
+def _shares(found: "History", traffic: "Traffic") -> str:
+    return " and ".join(f"{found.label(id)} for {100 * s:.4g}%" for id, s in traffic.shares.items())
 
 
 @click.command()
@@ -183,49 +182,49 @@ def _share(_: click.Context, __: click.Parameter, text: str | None) -> float | N
 @click.option(
     "--share", callback=_share, help="Give it only this part of the requests, such as 10%."
 )
-@setting_flag("--allow-failed", "Promote it even if it failed `okazu verify`.")
+@allow_failed_option
 @server_option
 @engine_option
-def promote(name: str, share: float | None, url: str | None) -> None:
+def promote(name: str, share: float | None, url: str | None, allow_failed: bool) -> None:
     """Choose the version that an adapter's name serves. By default, it is the newest.
 
-    With --url or OKAZU_STORAGE, running servers follow.
+    One that `compare` found worse needs --allow-failed too. With --url or OKAZU_STORAGE, running
+    servers follow.
     """
     from okazu.project import promoting
 
-    _announce(name, promoting.promote(this_catalog(), name, share, load_settings()), url)
+    settings = settings_with(allow_failed)
+    _announce(promoting.promote(this_catalog(), name, share, settings), url, settings)
 
 
 @click.command()
 @click.argument("name")
+@allow_failed_option
 @server_option
 @engine_option
-def rollback(name: str, url: str | None) -> None:
+def rollback(name: str, url: str | None, allow_failed: bool) -> None:
     """Undo an adapter's last promotion, or end its canary.
 
     With --url or OKAZU_STORAGE, running servers follow.
     """
     from okazu.project import promoting
 
-    _announce(name, promoting.roll_back(this_catalog(), name, load_settings()), url)
+    settings = settings_with(allow_failed)
+    with promoting.rolling_back(this_catalog(), name, settings) as found:
+        _announce(found, url, settings)
 
 
-def _announce(name: str, found: "History", url: str | None) -> None:
-    name = name.lower().partition("@")[0]
-    parts = [
-        f"{name}@{number} for {share:.4g}%"
-        for number, share in ((n, 100 * s) for n, s in _shares(found).items())
-    ]
-    click.echo(f"{name} now serves {' and '.join(parts)} of its requests.")
-    if not url and not load_settings().storage:
+def _announce(found: "History", url: str | None, settings: Settings) -> None:
+    click.echo(f"{found.name} now serves {_shares(found, found.traffic)} of its requests.")
+    if not url and not settings.storage:
         click.echo("A running server follows at its next start, or with --url or OKAZU_STORAGE.")
-    os.environ["OKAZU_ALLOW_FAILED"] = "1"  # That was settled when each version was promoted.
+        return
     try:
-        tell_servers(name, url)
+        tell_servers(found.name, url, settings)
     except OkazuError as error:
         raise OkazuError(
-            f"The project has the change, but the servers do not: {error} Then run "
-            f"`okazu live add {name}`."
+            f"The project has the change, but the servers do not: {error} Then run the same "
+            "command again."
         ) from None
 
 

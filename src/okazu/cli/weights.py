@@ -11,7 +11,7 @@ from okazu.cli.options import (
     this_catalog,
     this_project,
 )
-from okazu.cli.versions import next_steps
+from okazu.cli.versions import history_in, next_steps
 from okazu.errors import OkazuError
 from okazu.progress import size_text, warn
 from okazu.settings import load_settings
@@ -49,12 +49,11 @@ def train(
     """
     from okazu.project import derive
     from okazu.project.inventory import item_named
-    from okazu.store.history import History
     from okazu.verify.comparison import held_out_rates
 
     name = derive.train(existing_catalog(), data, load_settings(), name, base, options, examples)
-    number = History.of(this_project(), name).newest
-    item = item_named(this_catalog(), f"{name}@{number}" if number else name, load_settings())
+    history = history_in(this_project(), name)
+    item = item_named(this_catalog(), history.label(history.newest), load_settings())
     for facts in (entry.adapter.training for entry in item.entries[:1]):
         assert facts
         click.echo(f"{name}: {facts.steps} steps on {facts.records - facts.held_out} records.")

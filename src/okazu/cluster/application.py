@@ -18,8 +18,8 @@ def ray_application(args: Mapping[str, Any]) -> Any:
 
 
 def assembled(args: Mapping[str, Any], options: Mapping[str, Mapping[str, Any]]) -> Any:
-    export, release = Export(args["bento"], args["digest"]), secrets.token_hex(8)
+    export, deploy = Export(args["bento"], args["digest"]), secrets.token_hex(8)
     settings = args.get("settings") or {}
     replica = serve.deployment(Replica, name=REPLICA, **options[REPLICA])
     gateway = serve.deployment(serve.ingress()(Gateway), name=GATEWAY, **options[GATEWAY])
-    return gateway.bind(replica.bind(export, settings, release), settings, release)
+    return gateway.bind(replica.bind(export, settings, deploy), export, settings, deploy)

@@ -79,7 +79,6 @@ class Taken:
     """A replica's first word, with the full name of the model that the call asked for."""
 
     model: str | None
-    refused: bool = False
 
 
 @dataclass(frozen=True)

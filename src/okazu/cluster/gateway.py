@@ -18,6 +18,7 @@ from okazu.api.auth import RequireKey
 from okazu.api.bodies import read_bytes
 from okazu.api.cors import with_cors
 from okazu.api.errors import error_response
+from okazu.bundle.exports import Export
 from okazu.cluster.admin import Admin
 from okazu.cluster.calls import Call
 from okazu.cluster.metrics import cluster_metrics
@@ -26,17 +27,20 @@ from okazu.generation import RequestError
 from okazu.runner.callers import CALLER
 from okazu.service.logs import log_to_stderr
 from okazu.settings import load_settings
+from okazu.store.shared import Storage
 
 # A full replica answers these too only when one of its requests ends.
 _READY_SECONDS, _METRICS_SECONDS = 2, 8
 
 
 class Gateway:
-    def __init__(self, replicas: Any, given: Mapping[str, Any], release: str) -> None:
+    def __init__(
+        self, replicas: Any, export: Export, given: Mapping[str, Any], deploy: str
+    ) -> None:
         self._settings, self._replicas = load_settings(**given), replicas
         log_to_stderr(self._settings)
         self._relay = Relay(replicas, self._settings)
-        self._admin = Admin(replicas, release, has_storage=bool(self._settings.storage))
+        self._admin = Admin(replicas, Storage(self._settings.storage or export.url, deploy), deploy)
         self._checking: asyncio.Future[bool] | None = None
         routes = [
             *(Route(path, self._live) for path in ("/livez", "/healthz")),
@@ -75,7 +79,7 @@ class Gateway:
                 return
             body = bytes(await read_bytes(request))
             call = Call(request.method, scope["path"], scope["query_string"], body, CALLER.get())
-            await self._relay(call, self._admin.journal, scope, send)
+            await self._relay(call, scope, send)
         except RequestError as error:
             await error_response(error)(scope, receive, send)
 

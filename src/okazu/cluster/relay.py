@@ -15,7 +15,6 @@ from starlette.types import Scope, Send
 from okazu.api.errors import error_body
 from okazu.api.replies import EVENTS, LINES, json_line, server_events
 from okazu.cluster.calls import Call, Taken
-from okazu.cluster.changes import Journal
 from okazu.cluster.turns import Turns
 from okazu.generation import RequestError, queue_full, queue_timeout
 from okazu.settings import Settings
@@ -37,11 +36,11 @@ class Relay:
         self.waiting: Counter[str] = Counter()
         self.errors: Counter[tuple[str, str]] = Counter()
 
-    async def __call__(self, call: Call, journal: Journal, scope: Scope, send: Send) -> None:
+    async def __call__(self, call: Call, scope: Scope, send: Send) -> None:
         model, stream_kind, ticket, tokens = _model_of(call), "", None, 0
         try:
             [(ticket, turn)] = self.turns.admission.enter(None, 1, key=call.caller.key).items()
-            parts = await self._taken(call, model, journal, turn)
+            parts = await self._taken(call, model, turn)
             tokens = len(call.body) // _BYTES_PER_TOKEN  # if the client leaves before the count
             try:
                 with self.turns.taken():
@@ -73,24 +72,22 @@ class Relay:
             if ticket:
                 self.turns.admission.leave(ticket, tokens)
 
-    async def _taken(
-        self, call: Call, model: str | None, journal: Journal, turn: Awaitable[None]
-    ) -> Any:
+    async def _taken(self, call: Call, model: str | None, turn: Awaitable[None]) -> Any:
         name = self._names.get(model or "", "")
         self.waiting[name] += 1
         try:
             async with asyncio.timeout(self._patience):
                 await turn
-                return await self._offered(call, model, journal, name)
+                return await self._offered(call, model, name)
         except TimeoutError:
             raise queue_timeout(self._patience) from None
         finally:
             self.waiting[name] -= 1
 
-    async def _offered(self, call: Call, model: str | None, journal: Journal, name: str) -> Any:
-        """A call that went to a dead or unfit replica has not begun, so it goes to another."""
+    async def _offered(self, call: Call, model: str | None, name: str) -> Any:
+        """A call that went to a dead replica has not begun, so it goes to another."""
         for _ in range(_ATTEMPTS):
-            parts = self._answer.options(multiplexed_model_id=name).remote(call, model, journal)
+            parts = self._answer.options(multiplexed_model_id=name).remote(call, model)
             taken: Taken | None = None
             try:
                 taken = await anext(parts)
@@ -103,9 +100,6 @@ class Relay:
                     with suppress(RayError, RayServeException):  # It raises its refusal again.
                         parts.cancel()
             assert taken
-            if taken.refused:
-                name = ""
-                continue
             if model and taken.model:
                 self._names[model] = taken.model
             return parts

@@ -59,6 +59,10 @@ class Engine:
     connect: Callable[[Wire, ServedModel, Capacity], Session]
     """For a process that was launched with this model."""
 
+    own_program: Callable[[Settings], Path | None] = lambda settings: None
+    """The user's own build, which may change at the same path."""
+    patches: Callable[[], str] = lambda: ""
+    """A digest of okazu's changes to the pinned version."""
     sampling: Sequence[str] = USUAL_SAMPLING
     """The fields of `Sampling` that it honours. A request with another is refused."""
     refused_features: Sequence[Feature] = ()

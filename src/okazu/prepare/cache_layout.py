@@ -26,7 +26,7 @@ def cache_layout(weights: Entry, served: Entry, store: Store) -> CacheLayout | N
         if not layout or served.model.format != "gguf":
             return layout
     # llama.cpp ignores some families' windows, so its own file decides. That takes seconds to read.
-    memo = store.scratch / "layouts" / served.version
+    memo = store.cache / "layouts" / served.version
     if not memo.exists():
         layout = GgufFile(served.weights).cache_layout()
         memo.parent.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,11 @@
 """What every step of one `prepare` shares."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from okazu.catalog.declarations import split_version
 from okazu.catalog.sources import HubSource, Source
 from okazu.engines.installs.llamacpp import llama_source
 from okazu.host.hardware import Hardware
@@ -12,13 +13,15 @@ from okazu.prepare.job_runner import JobRunner
 from okazu.prepare.sources.hub import HubListing
 from okazu.prepare.sources.listing import Listing
 from okazu.prepare.sources.local import LocalListing
-from okazu.progress import warn
+from okazu.progress import step, warn
 from okazu.records.files import existing_file
 from okazu.settings import Settings
 from okazu.store.digests import remembered_digest
 from okazu.store.entries import Entry, Store
-from okazu.store.history import History
+from okazu.store.histories import Histories
 from okazu.store.lock import Lock
+from okazu.store.manifest import Ref
+from okazu.store.shared import Storage
 
 # Sixteen-bit weights double in float32, and the work on them needs room too.
 _WIDENED = 3
@@ -35,12 +38,15 @@ class Context:
     commits: dict[str, str]
     lock: Lock
     """As it was when this run began."""
+    histories: Histories
     elsewhere: bool = False
     """Whether another machine will serve, so that this one's driver and disk do not matter."""
-    is_settled: bool = True
-    """False after a failure that the next start may not have."""
-    histories: dict[str, History] = field(default_factory=dict)
-    """With the versions that this run has found, before they are written."""
+    weights: dict[str, Entry] = field(default_factory=dict)
+    """Of each model that this run has resolved."""
+    noted: set[str] = field(default_factory=set)
+    """The adapters whose declared version this run has put in their histories."""
+    wanted: set[tuple[str, int | None]] = field(default_factory=set)
+    """The versions that the command names, which are fetched if the store lacks them."""
     _listings: dict[Source, Listing] = field(default_factory=dict)
     _configs: set[Path] = field(default_factory=set)
     _warned: set[str] = field(default_factory=set)
@@ -51,8 +57,24 @@ class Context:
             self._warned.add(topic or message)
             warn(message.strip())
 
+    def want(self, names: Iterable[str]) -> None:
+        self.wanted.update(split_version(name.rpartition(":")[2]) for name in names)
+
+    @property
+    def storage(self) -> Storage | None:
+        return Storage(url, self.histories.project) if (url := self.settings.storage) else None
+
+    def pull(self, ref: Ref) -> Entry | None:
+        """From shared storage, if that has it. Other weights under its tag stay as they are."""
+        if not (storage := self.storage) or not storage.has(ref):
+            return None
+        here = self.store.find(ref)
+        tag = here.tag if here else ref.alias if self.store.has(ref.tag) else ref.tag
+        with step(f"Pulling {ref.tag}"):
+            return storage.pull(ref, self.store, tag)
+
     def digest(self, file: Path) -> str:
-        return remembered_digest(existing_file(file), self.store.scratch / "digests")
+        return remembered_digest(existing_file(file), self.store.cache / "digests")
 
     def listing(self, source: Source) -> Listing:
         if source not in self._listings:
@@ -67,7 +89,7 @@ class Context:
         """A folder with the model's config.json, which a GGUF file does not come with."""
         if model.model.format == "transformers":
             return model.path
-        folder = self.store.scratch / "configs" / model.version
+        folder = self.store.cache / "configs" / model.version
         if folder not in self._configs:
             self.jobs.run(
                 f"Reading the architecture of {model.tag}",
@@ -92,5 +114,6 @@ def open_context(project: Path, settings: Settings, *, serving: bool = False) ->
     hardware = Hardware.detect()
     target = hardware if serving else hardware.idle()
     with JobRunner(settings, hardware) as jobs:
-        lock = Lock.of(project)
-        yield Context(settings, hardware, target, Store.open(), jobs, dict(lock.commits), lock)
+        lock, store = Lock.of(project), Store.open()
+        stored = dict(lock.commits), lock, Histories(project, store)
+        yield Context(settings, hardware, target, store, jobs, *stored)

@@ -29,7 +29,7 @@ def model_form(name: str, model: Entry, dtype: str, context: Context) -> Entry:
     weight_type = FLOATS.get(model.model.weight_type if dtype == "auto" else dtype, "f32")
 
     # That llama.cpp does not know the model is noted. Any other failure gets another try.
-    failure = context.store.scratch / "unsupported" / f"{model.version}-{VERSION}"
+    failure = context.store.cache / "unsupported" / f"{model.version}-{VERSION}"
 
     def make(draft: Path) -> Description:
         if failure.exists():
@@ -44,10 +44,8 @@ def model_form(name: str, model: Entry, dtype: str, context: Context) -> Entry:
         ):
             message = f"llama.cpp cannot convert {name} ({cause['text']})"
             if cause["lasting"]:
-                failure.parent.mkdir(exist_ok=True)
+                failure.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(failure, message)
-            else:
-                context.is_settled = False
             raise Unconvertible(message)
         changes = {"format": "gguf", "weight_type": weight_type}
         return Description(model=model.model.model_copy(update=changes))

@@ -1,14 +1,14 @@
 """Import a declared model or adapter into the store."""
 
-import re
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from okazu.catalog.project import Adapter, Model
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
-from okazu.prepare.provenance import recorded_base
+from okazu.prepare.inputs import import_inputs, model_inputs
 from okazu.prepare.sources.gguf_file import GgufFile
 from okazu.prepare.sources.listing import (
     adapter_files,
@@ -18,14 +18,12 @@ from okazu.prepare.sources.listing import (
     stored_name,
 )
 from okazu.progress import note
+from okazu.store import migrations
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
-from okazu.store.manifest import AdapterFacts, Description, Kind, ModelFacts
+from okazu.store.manifest import AdapterFacts, Description, Kind, ModelFacts, Recipe
 
 # Raise one of these when the same source would give another entry than before.
 _MODEL_IMPORT, _ADAPTER_IMPORT = "import 2", "normalise 2"
-AGAIN = {"again": "1"}
-_ENCODERS = re.compile(r"(?i).*(bert(a?Model)?|ForSequenceClassification)")
-_OUTDATED = re.compile(r"it sets target_parameters|it ends .*, which the base does not stop at")
 
 
 def import_model(model: Model, context: Context, root: Entry | None = None) -> Entry:
@@ -60,12 +58,21 @@ def import_model(model: Model, context: Context, root: Entry | None = None) -> E
         run(f"Checking {model.name}", "checkpoints.check_weights")
         return description
 
-    recipe = listing.recipe(choose) | {"tool": _MODEL_IMPORT, "own_code": str(trusted).lower()}
-    kind: Kind = "variant" if root else "model"
-    entry = context.store.ensure(model.name, kind, recipe, make, root)
-    # An earlier release took every model for one that generates.
-    if not entry.model.pooler and _ENCODERS.fullmatch(entry.model.architecture):
-        entry = context.store.ensure(model.name, kind, recipe | AGAIN, make, root)
+    recipe = model_inputs(model, context) | {"tool": _MODEL_IMPORT}
+    return _imported(model.name, "variant" if root else "model", recipe, make, root, context)
+
+
+def _imported(
+    name: str,
+    kind: Kind,
+    recipe: Recipe,
+    make: Callable[[Path], Description],
+    parent: Entry | None,
+    context: Context,
+) -> Entry:
+    entry = context.store.ensure(name, kind, recipe, make, parent)
+    if migrations.is_misread(entry.manifest.model_dump()):
+        return context.store.ensure(name, kind, recipe | {"again": "1"}, make, parent)
     return entry
 
 
@@ -78,15 +85,7 @@ def _check_variant(facts: ModelFacts, base: ModelFacts, base_name: str) -> None:
             )
 
 
-def is_outdated(adapter: Entry) -> bool:
-    """Whether an earlier release set it aside for a merge, for a cause that holds no longer."""
-    return bool(_OUTDATED.fullmatch(adapter.adapter.merge_only or ""))
-
-
-def import_adapter(
-    adapter: Adapter, base: Model, root: Entry, context: Context, *, is_merged: bool
-) -> Entry:
-    """One that `is_merged` keeps its entry, on which the merge's own version depends."""
+def import_adapter(adapter: Adapter, base: Model, root: Entry, context: Context) -> Entry:
     listing = context.listing(adapter.source)
 
     def make(draft: Path) -> Description:
@@ -102,18 +101,8 @@ def import_adapter(
                 facts = normalise(adapter.name, Path(original), draft, base, root, context)
         return Description(origin=listing.origin, adapter=facts)
 
-    recipe = listing.recipe(adapter_files) | {"tool": _ADAPTER_IMPORT}
-    entry = context.store.ensure(adapter.name, "adapter", recipe, make, parent=root)
-    if is_outdated(entry) and not is_merged:
-        entry = context.store.ensure(adapter.name, "adapter", recipe | AGAIN, make, parent=root)
-    if adapter.declared.verify.check_base:
-        verdict, finding = recorded_base(entry.adapter.trained_on, base, root, context)
-        if verdict == "other":
-            context.warn(
-                f"{adapter.file}: {finding}. The shapes agree, yet its answers may be poor. Set "
-                "base to the model it was trained on."
-            )
-    return entry
+    recipe = import_inputs(adapter.source, context) | {"tool": _ADAPTER_IMPORT}
+    return _imported(adapter.name, "adapter", recipe, make, root, context)
 
 
 def normalise(

@@ -8,12 +8,10 @@ from okazu.errors import OkazuError
 from okazu.prepare.context import Context, exact_dtype
 from okazu.prepare.sources.checkpoint_files import TOKENIZER_FILES, add_side_files
 from okazu.store.entries import Entry
-from okazu.store.manifest import Description, ModelFacts
+from okazu.store.manifest import Description, ModelFacts, Recipe
 
 
-def merge(
-    model: Model, base: Entry, adapter: Entry, template: str | None, context: Context
-) -> Entry:
+def merge(model: Model, base: Entry, adapter: Entry, inputs: Recipe, context: Context) -> Entry:
     if base.model.quantized or base.model.format == "gguf" or adapter.adapter.format == "gguf":
         raise OkazuError(
             "a merge takes a PEFT adapter and an unquantized transformers model. Declare those as "
@@ -23,7 +21,7 @@ def merge(
 
     def make(draft: Path) -> Description:
         context.store.require_space(base.size)
-        if template:
+        if template := inputs["template"]:
             (draft / "chat_template.jinja").write_text(template, "utf-8")
         add_side_files(adapter, draft)
         has_tokenizer = any((draft / name).exists() for name in ("tokenizer.json", "vocab.json"))
@@ -45,5 +43,5 @@ def merge(
         )
         return Description(model=ModelFacts(**facts))
 
-    recipe = {"tool": TOOLS.version("peft"), "merge": adapter.version, "template": template or ""}
+    recipe = {"tool": TOOLS.version("peft"), **inputs}
     return context.store.ensure(model.name, "model", recipe, make, parent=base)

@@ -49,8 +49,8 @@ def rescaling_of(variant: Entry, root: Entry, context: Context) -> Rescaling | N
     if not _MAY_BE_RESCALED.fullmatch(variant.model.weight_type):
         return None
     # Empty if there are no factors. It lies outside the store, so that `prune` leaves it.
-    memo = context.store.scratch / "rescalings" / variant.version
-    with exclusive(context.store.scratch / "locks" / f"{memo.name}.scales", "comparing a variant"):
+    memo = context.store.state / "rescalings" / variant.version
+    with exclusive(context.store.state / "locks" / f"{memo.name}.scales", "comparing a variant"):
         if not memo.exists():
             memo.parent.mkdir(exist_ok=True)
             (draft := memo.with_suffix(".draft")).write_bytes(b"")

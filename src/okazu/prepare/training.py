@@ -13,34 +13,28 @@ from okazu.engines.installs.environments import TRAINING
 from okazu.errors import OkazuError
 from okazu.generation import Chat
 from okazu.prepare.context import Context
-from okazu.prepare.importing import AGAIN, is_outdated, normalise
+from okazu.prepare.importing import normalise
+from okazu.prepare.inputs import adapter_inputs, training_setup
 from okazu.progress import note, warn
-from okazu.records.columns import USUAL, Columns
+from okazu.records.columns import Columns
 from okazu.records.reading import Record, as_json, as_served, read_training_records
-from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
 from okazu.store.locking import exclusive
-from okazu.store.manifest import Description, Origin, TrainingFacts
+from okazu.store.manifest import UNREPEATABLE, Description, Origin, TrainingFacts
 
 _RESULT = "result.json"
 
 
-def train(
-    adapter: Adapter, how: Training, base: Model, root: Entry, context: Context, *, is_merged: bool
-) -> Entry:
+def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Context) -> Entry:
     if root.model.format == "gguf" or root.model.quantized or root.model.encoder_decoder:
         raise OkazuError(
             f"okazu trains on unquantized decoder-only models, which {base.name} is not. Set base "
             "to one; `qlora: true` quantizes it for the training."
         )
-    data, area = Path(str(adapter.source)), context.store.scratch / "training"
-    template = adapter.chat_template or base.options.chat_template or root.model.chat_template
-    behaviour = adapter.behaviour.over(base.behaviour)
-    template = template if how.chat and not behaviour.template else None
-    options = how.model_dump(exclude={"data", "prompt_column", "answer_column"})
+    data, area = Path(str(adapter.source)), context.store.state / "training"
+    behaviour, template, options = training_setup(adapter, how, base, root)
     columns, thought = Columns(how.prompt_column, how.answer_column), family_of(template).thought
-    options["max_length"] = min(how.max_length, root.model.context_length)
     from_hub = isinstance(base.source, HubSource) and not base.merged
     folder = area
 
@@ -87,15 +81,9 @@ def train(
         facts = facts.model_copy(update={"training": training})
         return Description(origin=Origin(source=str(data)), adapter=facts)
 
-    recipe = {"tool": TRAINING.version("trl"), "data": context.digest(data)}
-    recipe |= {"options": json.dumps(options), "template": digest_of(template)}
-    if behaviour.system or behaviour.template:
-        recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
-    if columns != USUAL:
-        recipe["columns"] = digest_of([columns.prompt, columns.answer])
+    recipe = adapter_inputs(adapter, base, root, context) | {"tool": TRAINING.version("trl")}
+    recipe |= UNREPEATABLE
     entry = context.store.ensure(adapter.name, "adapter", recipe, make, parent=root, ahead=run)
-    if is_outdated(entry) and not is_merged:
-        entry = context.store.ensure(adapter.name, "adapter", recipe | AGAIN, make, root, ahead=run)
     shutil.rmtree(area / entry.version, ignore_errors=True)
     return entry
 

@@ -1,59 +1,56 @@
-"""Number each set of weights that an adapter has had, and find the entries of earlier ones."""
+"""Number each set of weights that an adapter's declaration gives."""
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
-from okazu.catalog.project import Adapter, Catalog
-from okazu.errors import OkazuError
+from okazu.catalog.project import Adapter
+from okazu.catalog.sources import Source, parse_source
 from okazu.prepare.context import Context
+from okazu.store.digests import digest_of
 from okazu.store.entries import Entry
-from okazu.store.history import History, Version, editing
+from okazu.store.events import Made, Scored, Version
+from okazu.store.history import History
+
+_PROMPTS = {"system_prompt", "prompt_template"}
 
 
-def history_of(catalog: Catalog, name: str, context: Context) -> History:
-    """In a project from before there were versions, what the lock holds is the first."""
-    history = context.histories.get(name) or History.of(catalog.folder, name)
-    if not history.versions:
-        tags = (m.adapters[name].tag for m in context.lock.models.values() if name in m.adapters)
-        if tag := next(filter(context.store.has, tags), None):
-            history = context.histories[name] = _with(history, context.store.get(tag), None)
+def history_of(name: str, context: Context) -> History:
+    """Where the project has none, what the lock holds is its first version."""
+    if not (history := context.histories[name]).versions:
+        locked = (m.adapters[name] for m in context.lock.models.values() if name in m.adapters)
+        if entry := next(
+            filter(None, (context.store.find(r.stable.weights) for r in locked)), None
+        ):
+            history.add(Made(version=_version(history, entry)))
     return history
 
 
-def noted(catalog: Catalog, adapter: Adapter, entry: Entry, context: Context) -> History:
-    """The history with this entry, which the declaration gives, as its newest."""
-    before = history_of(catalog, adapter.name, context)
-    if (history := _with(before, entry, adapter)) != before:
-        context.histories[adapter.name] = history
-    return history
+def note_version(adapter: Adapter, entry: Entry, context: Context) -> None:
+    """That the declaration gives this entry. Once a run, so that a later command's word stands."""
+    history = history_of(adapter.name, context)
+    if adapter.name not in context.noted:
+        context.noted.add(adapter.name)
+        made, newest = _made(adapter, entry, history), history.versions.get(history.newest)
+        if (made.version, made.behaviour) != (newest, history.behaviour):
+            history.add(made)
+        loss = entry.adapter.training and entry.adapter.training.held_out_loss
+        if loss is not None and "held_out_loss" not in history.scores[made.version.id]:
+            history.add(Scored(id=made.version.id, scores={"held_out_loss": loss}))
 
 
-def save_histories(catalog: Catalog, context: Context) -> None:
-    """Another command may have promoted or scored one meanwhile, and that stays."""
-    while context.histories:
-        name, found = context.histories.popitem()
-        with editing(catalog.folder, name, context.store) as edit:
-            scores = {each.number: each.scores for each in edit.history.versions}
-            for each in found.versions:
-                kept = {"scores": each.scores | scores.get(each.number, {})}
-                edit.history = edit.history.with_version(each.model_copy(update=kept))
-            edit.history = edit.history.model_copy(update={"newest": found.newest})
-
-
-def stored_version(catalog: Catalog, name: str, number: int, context: Context) -> Entry:
-    tag = history_of(catalog, name, context).get(number).tag
-    if not context.store.has(tag):
-        raise OkazuError(
-            f"{name}@{number} is not in the store. Run `okazu pull`, or `okazu promote {name}` to "
-            "serve its newest version."
-        )
-    return context.store.checked(tag)
+def is_noted(adapter: Adapter, entry: Entry, context: Context) -> bool:
+    history = history_of(adapter.name, context)
+    made = _made(adapter, entry, history)
+    if made.version.id != history.newest:
+        return False
+    is_same = as_it_was(adapter, history.versions[history.newest]) == adapter
+    return not history.behaviour or (is_same and history.behaviour == made.behaviour)
 
 
 def as_it_was(adapter: Adapter, version: Version) -> Adapter:
-    """An earlier version keeps the prompts that it was trained or verified with."""
-    prompts = version.model_dump(include={"system_prompt", "prompt_template"})
-    behaviour = adapter.behaviour.model_copy(update=prompts)
+    """A version keeps the prompts that it was trained or verified with."""
+    behaviour = adapter.behaviour.model_copy(update=version.model_dump(include=_PROMPTS))
     return replace(adapter, chat_template=version.chat_template, behaviour=behaviour)
 
 
@@ -61,19 +58,30 @@ def spelt_source(adapter: Adapter) -> str | None:
     return adapter.declared.train.data if adapter.declared.train else adapter.declared.source
 
 
-def _with(history: History, entry: Entry, adapter: Adapter | None) -> History:
-    same = (each for each in history.versions if each.tag.endswith(f":{entry.version}"))
-    training = entry.adapter.training
-    loss = training.held_out_loss if training else None
-    version = next(same, None) or Version(
-        number=max((each.number for each in history.versions), default=0) + 1,
-        tag=entry.tag,
-        made=datetime.now(UTC).date().isoformat(),
+def source_of(version: Version, project: Path) -> Source | None:
+    """Where it was imported from. A trained one has none."""
+    if "hub" in version.recipe:
+        return parse_source(f"hf://{version.recipe['hub']}", version.recipe["commit"], project)
+    if "content" in version.recipe and version.source:
+        return (project / "adapters" / Path(version.source).expanduser()).resolve()
+    return None
+
+
+def _made(adapter: Adapter, entry: Entry, history: History) -> Made:
+    declared = adapter.behaviour.model_dump(include=_PROMPTS)
+    declared |= {"chat_template": adapter.chat_template, "source": spelt_source(adapter)}
+    behaviour = adapter.behaviour.model_dump(mode="json", exclude=_PROMPTS, exclude_defaults=True)
+    version = _version(history, entry).model_copy(update=declared)
+    return Made(version=version, behaviour=digest_of(behaviour)[:20])
+
+
+def _version(history: History, entry: Entry) -> Version:
+    known = history.versions.get(entry.identity)
+    return Version(
+        id=entry.identity,
+        number=known.number if known else history.next_number(),
+        weights=known.weights if known and known.weights.alias == entry.tag else entry.ref,
+        root=entry.manifest.root,
+        made=known.made if known else datetime.now(UTC).date().isoformat(),
         recipe=entry.manifest.recipe,
-        scores={} if loss is None else {"held_out_loss": loss},
     )
-    if adapter:
-        declared = adapter.behaviour.model_dump(include={"system_prompt", "prompt_template"})
-        declared |= {"chat_template": adapter.chat_template, "source": spelt_source(adapter)}
-        version = version.model_copy(update=declared | {"tag": entry.tag})
-    return history.with_version(version).model_copy(update={"newest": version.number})

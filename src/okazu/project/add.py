@@ -3,13 +3,13 @@
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import yaml
 
 from okazu.catalog.declarations import AdapterDeclaration, ModelDeclaration, checked_name, name_from
-from okazu.catalog.project import Adapter, Catalog, Declaration
+from okazu.catalog.project import Adapter, Catalog, Declaration, declaration_files
 from okazu.catalog.sources import HubSource, Source, is_gguf, parse_source
 from okazu.catalog.yaml_file import parse_declaration, validated, with_keys
 from okazu.errors import OkazuError, about, did_you_mean
@@ -113,9 +113,14 @@ def declare(
     else:
         declared = validated(values, AdapterDeclaration)
     (catalog.folder / kind).mkdir(exist_ok=True)
-    prepare_named(catalog.with_declaration(name, file, declared), name, context)
-    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-    write_atomically(catalog.folder / file, text)
+
+    def write() -> None:
+        if name in declaration_files(catalog.folder):
+            raise OkazuError(f"Another command has just declared {name}. Choose another --name.")
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        write_atomically(catalog.folder / file, text)
+
+    prepare_named(catalog.with_declaration(name, file, declared), name, context, write)
     return file
 
 
@@ -123,29 +128,35 @@ def redeclare(
     catalog: Catalog, adapter: Adapter, values: Mapping[str, object], context: Context
 ) -> Path:
     """Prepare, then change these keys in its file. Its other lines and its comments stay."""
-    before = adapter.declared.model_dump(mode="json", exclude_unset=True)
-    changes = {k: v or None for k, v in values.items() if (v or None) != before.get(k)}
     path = catalog.folder / adapter.file
-    text = with_keys(path.read_bytes(), changes)
-    declared = parse_declaration(text.encode(), AdapterDeclaration)
-    prepare_named(
-        catalog.with_declaration(adapter.name, adapter.file, declared), adapter.name, context
-    )
-    if changes:
-        write_atomically(path, text)
+
+    def changed() -> bytes:
+        content = path.read_bytes()
+        before = parse_declaration(content, AdapterDeclaration).model_dump(
+            mode="json", exclude_unset=True
+        )
+        changes = {k: v or None for k, v in values.items() if (v or None) != before.get(k)}
+        return with_keys(content, changes).encode() if changes else content
+
+    def write() -> None:  # From the file as it is by then
+        if (content := changed()) != path.read_bytes():
+            write_atomically(path, content.decode())
+
+    declared = parse_declaration(changed(), AdapterDeclaration)
+    catalog = catalog.with_declaration(adapter.name, adapter.file, declared)
+    prepare_named(catalog, adapter.name, context, write)
     return adapter.file
 
 
-def prepare_named(catalog: Catalog, name: str, context: Context) -> Lock:
+def prepare_named(
+    catalog: Catalog, name: str, context: Context, declare: Callable[[], None] = lambda: None
+) -> Lock:
     """For an adapter, that is its base and each of that base's prepared variants."""
     models = catalog.select([name])
     if adapter := catalog.adapters.get(name):
-        locked = Lock.of(catalog.folder).models
-        lineage = [
-            m for m in catalog.models.values() if m.root == adapter.root and m.name in locked
-        ]
-        models = lineage or models
-    return prepare_with(catalog, models, context)
+        lineage = (model for model in catalog.models.values() if model.root == adapter.root)
+        models = [model for model in lineage if model.name in context.lock.models] or models
+    return prepare_with(catalog, models, context, declare)
 
 
 def examples_section(catalog: Catalog, file: Path | None, old: Adapter | None) -> dict[str, object]:
@@ -165,8 +176,9 @@ def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:
 
 def likely_base(catalog: Catalog, listing: Listing | None) -> str:
     store, locked = Store.open(), Lock.of(catalog.folder).models
-    stored = {name: store.get(each.tag) for name, each in locked.items() if store.has(each.tag)}
-    poolers = {name for name, entry in stored.items() if entry.model.pooler}
+    poolers = {
+        name for name, m in locked.items() if (e := store.find(m.weights)) and e.model.pooler
+    }
     roots = [m for m in catalog.models.values() if not m.declared.base and m.name not in poolers]
     if len(roots) > 1 and listing and (is_peft(listing.names) or has_adapter(listing.names)):
         with tempfile.TemporaryDirectory() as folder:

@@ -10,11 +10,11 @@ from okazu.settings import Settings
 
 
 def draw_chart(catalog: Catalog, file: Path, settings: Settings) -> None:
-    proofs = [found.evidence for item in inventory(catalog, settings) for found in item.evidence]
+    runs = [run for item in inventory(catalog, settings) for run in item.evidence]
     points = [
-        {"name": each.model, "passed": each.passed, **each.figures}
-        for each in proofs
-        if not each.adapter and "kl" in each.figures
+        {"name": run.evidence.model, "passed": run.verdict != "failed", **run.evidence.figures}
+        for run in runs
+        if not run.evidence.adapter and "kl" in run.evidence.figures
     ]
     if not points:
         raise OkazuError("No model has a measured KL to draw. Run `okazu verify` first.")

@@ -10,11 +10,10 @@ from okazu.catalog.project import Catalog
 from okazu.errors import OkazuError, did_you_mean
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.resolve import adapter_of, variant_of, weights_of
+from okazu.prepare.versions import history_of
 from okazu.progress import size_text, step
 from okazu.settings import Settings
 from okazu.store.entries import Entry
-from okazu.store.history import History
-from okazu.store.lock import Lock
 
 
 def export_entry(catalog: Catalog, name: str, folder: Path, settings: Settings) -> Entry:
@@ -43,9 +42,9 @@ def export_entry(catalog: Catalog, name: str, folder: Path, settings: Settings) 
 
 def _entry(catalog: Catalog, name: str, context: Context) -> Entry:
     if adapter := catalog.adapter(name):
-        history = History.of(catalog.folder, adapter.name)
-        if adapter.version is None and history.served != history.newest:
-            adapter = replace(adapter, version=history.served)
+        history = history_of(adapter.name, context)
+        if adapter.version is None and history.traffic.stable != history.newest:
+            adapter = replace(adapter, version=history.versions[history.traffic.stable].number)
         return adapter_of(catalog, adapter, context)
     if name in catalog.models:
         weights = weights_of(catalog, name, context)
@@ -53,7 +52,7 @@ def _entry(catalog: Catalog, name: str, context: Context) -> Entry:
     stem, _, version = name.partition(":")
     entries = context.store.versions(stem) if re.fullmatch(r"\w[-.\w]*", stem) else []
     # The store is shared, and keeps old versions. A bare name means this project's own.
-    locked = Lock.of(catalog.folder).tags()
+    locked = context.lock.tags()
     for entry in sorted(entries, key=lambda entry: entry.tag not in locked):
         if version in ("", "latest", entry.version) and not entry.is_hollow:
             return context.store.get(entry.tag)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from okazu.catalog.project import declaration_files
 from okazu.errors import OkazuError
+from okazu.store.entries import Store
+from okazu.store.histories import FOLDER, Histories
 
 _SERVICE_FILES = ("bentofile.yaml", "service.py")
 _IGNORED = """\
@@ -41,4 +43,6 @@ def write_project(folder: Path, *, examples: bool) -> list[Path]:
     if not (folder / ".gitignore").exists():
         (folder / ".gitignore").write_text(_IGNORED)
         missing.append(Path(".gitignore"))
+    if not (folder / FOLDER).exists():  # Now, so that no two branches each make up an id.
+        Histories(folder, Store.open()).save()
     return missing

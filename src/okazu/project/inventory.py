@@ -1,21 +1,24 @@
 """What is declared, joined with what the store holds of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.catalog.sources import HubSource
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context, open_context
-from okazu.prepare.resolve import adapter_of
+from okazu.prepare.plan import plan
 from okazu.prepare.versions import history_of
-from okazu.project.shipping import NoNewWeights
+from okazu.progress import warn
+from okazu.project.promoting import adapter_named
+from okazu.project.sharing import last_decision
 from okazu.settings import Settings
 from okazu.store.entries import Entry
-from okazu.store.evidence import Found, find_evidence
+from okazu.store.events import Traffic
+from okazu.store.evidence import Run
 from okazu.store.history import History
-from okazu.store.lock import Lock
-from okazu.verify.subjects import subject_of
+from okazu.store.manifest import Ref
+from okazu.verify.subjects import run_on
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,11 @@ class Item:
     entries: tuple[Entry, ...]
     """Its own entry, then the forms made of it. Empty until it is prepared."""
     engine: str | None
-    evidence: tuple[Found, ...]
+    evidence: list[Run]
     """A model's own, or an adapter's on each model. Only what concerns the present weights."""
-    history: History | None = None
-    is_outdated: bool = False
-    """Whether `prepare` would make a new version, because its data or its source has changed."""
+    history: History
+    is_outdated: bool
+    """Whether its data, its source or its declaration has changed since it was prepared."""
 
     @property
     def kind(self) -> str:
@@ -43,36 +46,34 @@ class Item:
     def weights(self) -> str | None:
         if not self.entries:
             return None
-        manifest = self.entries[0].manifest
-        return (
-            f"rank {manifest.adapter.rank}"
-            if manifest.adapter
-            else self.entries[0].model.weight_type
-        )
+        facts = self.entries[0].manifest.adapter
+        return f"rank {facts.rank}" if facts else self.entries[0].model.weight_type
 
 
 def inventory(catalog: Catalog, settings: Settings, pins: Sequence[str] = ()) -> list[Item]:
     """Every declaration, each followed by those built on it."""
-    lock = Lock.of(catalog.folder)
-    lock = lock.model_copy(update={"models": {k: m.pinned(pins) for k, m in lock.models.items()}})
+    numbers = {each.name: each.version for each in map(catalog.adapter, pins) if each}
 
     def below(base: str | None, depth: int) -> list[Item]:
         items = []
         for each in catalog.children_of(base):
-            tags = dict.fromkeys(filter(context.store.has, _tags(each, lock, catalog)))
-            engine = lock.models[each.name].engine if each.name in lock.models else None
-            entries = tuple(map(context.store.get, tags))
-            item = Item(each, depth, entries, engine, _evidence(each, lock, catalog, context))
-            if isinstance(each, Adapter) and entries:
-                history = history_of(catalog, each.name, context)
-                is_outdated = _is_outdated(catalog, each, history, context)
-                item = replace(item, history=history, is_outdated=is_outdated)
-            items.append(item)
-            if isinstance(each, Model):
-                items += below(each.name, depth + 1)
+            history, id = history_of(each.name, context), None
+            if history.versions:
+                number = numbers.get(each.name)
+                id = history.traffic.stable if number is None else history.get(number).id
+            found = filter(None, map(context.store.find, _refs(each, id, catalog, context)))
+            entries = tuple({entry.tag: context.store.get(entry.tag) for entry in found}.values())
+            engine = locked.engine if (locked := context.lock.models.get(each.name)) else None
+            runs, is_outdated = runs_on(catalog, each.name, id, context), each.name in changed
+            items.append(
+                Item(each, depth, entries, engine, runs, history, is_outdated and bool(entries))
+            )
+            items += below(each.name, depth + 1) if isinstance(each, Model) else []
         return items
 
     with open_context(catalog.folder, settings) as context:
+        prepared = [model for model in catalog.models.values() if model.name in context.lock.models]
+        changed = {each.name for each in plan(catalog, prepared, context)}
         return below(None, 0)
 
 
@@ -81,46 +82,75 @@ def item_named(catalog: Catalog, name: str, settings: Settings) -> Item:
     return next(each for each in items if each.declaration.name == wanted)
 
 
-def _is_outdated(catalog: Catalog, adapter: Adapter, history: History, context: Context) -> bool:
-    """It goes as far as `prepare` would, but makes nothing and asks the Hub nothing."""
-    sources = adapter.source, catalog.models[adapter.root].source
-    if any(isinstance(each, HubSource) and each.ref not in context.commits for each in sources):
-        return True
-    unchecked = adapter.declared.verify.model_copy(update={"check_base": False})
-    adapter = replace(adapter, declared=adapter.declared.model_copy(update={"verify": unchecked}))
+def versions_of(
+    catalog: Catalog, name: str, settings: Settings
+) -> tuple[History, list[dict[str, Any]]]:
+    """What is served is what a server would follow: the history, or a later word in storage."""
+    name = adapter_named(catalog, name).name
+    with open_context(catalog.folder, settings) as context:
+        history, versions = history_of(name, context), []
+        shares = history.traffic.shares
+        if (later := _published_shares(history, context)) not in (None, shares):
+            warn(f"shared storage has a later decision on {name} than this history, and it wins.")
+            shares = later or {}
+        for version in history.in_order():
+            verdicts = {run.verdict for run in runs_on(catalog, name, version.id, context)}
+            verdict = "passed" if "passed" in verdicts else "not proven"
+            promotions = [
+                {"time": moment, "kind": what.kind, "share": what.traffic.shares[version.id]}
+                for moment, what in history.promotions
+                if version.id in what.traffic.shares
+            ]
+            is_stored = version.id not in history.removed and context.store.find(version.weights)
+            versions.append(
+                version.model_dump(exclude={"weights", "root"}, exclude_none=True)
+                | version.weights.model_dump()
+                | {"scores": history.scores[version.id], "promotions": promotions}
+                | {"served": shares.get(version.id, 0), "stored": bool(is_stored)}
+                | {"verdict": "failed" if history.failures(version.id) else verdict}
+            )
+    return history, versions
+
+
+def _published_shares(history: History, context: Context) -> dict[str, float] | None:
     try:
-        entry = adapter_of(
-            catalog, adapter, replace(context, store=NoNewWeights(context.store.folder))
-        )
-        return entry.tag != history.get(history.newest).tag
-    except OkazuError:
-        return True
+        decision = last_decision(history.name, context) if context.storage else None
+    except OkazuError as error:
+        warn(str(error))
+        return None
+    if not decision or decision.time <= history.decided:
+        return None
+    for release in (each for models in decision.releases.values() for each in models.values()):
+        canary = release.canary and release.canary.id
+        shares = Traffic(stable=release.stable.id, canary=canary, share=release.share).shares
+        failed = (moment for id in shares for moment in history.failures(id).values())
+        return None if max(failed, default=0) > decision.time else shares
+    return {}
 
 
-def _tags(declaration: Model | Adapter, lock: Lock, catalog: Catalog) -> list[str]:
-    name = declaration.name
-    if name in lock.models:
-        return [lock.models[name].tag, lock.models[name].served]
-    tags = []
-    for model_name, model in lock.models.items():
+def runs_on(catalog: Catalog, name: str, id: str | None, context: Context) -> list[Run]:
+    """A model's own evidence, or that of an adapter's version on each prepared model."""
+    runs = []
+    for model in catalog.models.values():
+        if (locked := context.lock.models.get(model.name)) and name == model.name:
+            runs.append(run_on(catalog, model, locked, None, None, context))
+        elif locked and name in locked.adapters:
+            versions = (each for each in locked.adapters[name].versions if each.id == id)
+            runs += (run_on(catalog, model, locked, name, each, context) for each in versions)
+    return list(filter(None, runs))
+
+
+def _refs(
+    declared: Model | Adapter, id: str | None, catalog: Catalog, context: Context
+) -> list[Ref]:
+    name, models = declared.name, context.lock.models
+    if name in models:
+        return [models[name].weights, models[name].served]
+    refs = [context.histories[name].versions[id].weights] if id else []
+    for key, model in models.items():
         if name in model.adapters:
-            tags += [model.adapters[name].tag, model.adapters[name].served]
-        elif model_name in catalog.models and catalog.models[model_name].root == name:
-            tags.append(model.root)
-    return tags
-
-
-def _evidence(
-    declaration: Model | Adapter, lock: Lock, catalog: Catalog, context: Context
-) -> tuple[Found, ...]:
-    name, adapter = declaration.name, declaration if isinstance(declaration, Adapter) else None
-    subjects = [
-        subject_of(
-            catalog, model, locked, (adapter, locked.adapters[name]) if adapter else None, context
-        )
-        for model in catalog.models.values()
-        if (locked := lock.models.get(model.name)) and name in (model.name, *locked.adapters)
-    ]
-    return tuple(
-        filter(None, (find_evidence(context.store, name, each, outdated=True) for each in subjects))
-    )
+            versions = (each for each in model.adapters[name].versions if each.id == id)
+            refs += (ref for each in versions for ref in (each.weights, each.served))
+        elif key in catalog.models and catalog.models[key].root == name:
+            refs.append(model.root)
+    return refs

@@ -1,165 +1,197 @@
-"""Follow what shared storage says is to be served. While it is away, the last word stands."""
+"""Make a running server serve what was last decided, by an admin call or in shared storage.
+
+While the storage is away, the last word stands.
+"""
 
 import asyncio
 import logging
-import math
-import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from okazu.catalog.declarations import checked_name
-from okazu.errors import OkazuError, file_errors_explained
+from okazu.errors import OkazuError
 from okazu.generation import RequestError
-from okazu.runner.live import put_adapter, remove_adapter
-from okazu.store.digests import digest_of, file_digest
-from okazu.store.documents import write_atomically
-from okazu.store.entries import MANIFEST, Entry, Store
-from okazu.store.lock import LockedAdapter
-from okazu.store.shared import FOLLOWED, Offer, Serving, Storage
+from okazu.runner.fetching import Fetched
+from okazu.runner.table import AdapterTable
+from okazu.store.entries import Entry
+from okazu.store.history import after
+from okazu.store.manifest import Ref
+from okazu.store.release import Release
+from okazu.store.shared import Decision, Storage
 from okazu.threads import in_own_thread
-
-if TYPE_CHECKING:
-    from okazu.runner.runner import Runner
 
 _log = logging.getLogger("bentoml.okazu")
 POLL_SECONDS = 1.0
-_LISTING_SECONDS, _FETCH_SECONDS, _MOST_RETRY_POLLS = 10, 600, 60
+_REMOTE_POLLS = 6
+"""An object store charges for each request, so it is asked only once in so many polls."""
+_LISTING_POLLS, _MOST_RETRY_POLLS = 120, 600
+_LISTING_SECONDS, _FETCH_SECONDS = 10, 600
 
 
 class Follower:
-    def __init__(self, runner: "Runner", storage: Storage) -> None:
-        self._runner, self._storage = runner, storage
-        self.has_tried = asyncio.Event()
-        """Set after the first look, so that a new replica is not ready on old versions."""
-        self._followed: dict[str, str] = {}
-        self._retries: dict[str, tuple[str, int, float]] = {}
-        """For a name that failed: its state then, how often, and when to try again."""
-        self._is_away, self._is_empty = False, True
-        self._folder = runner.store.scratch / FOLLOWED
-        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+    def __init__(self, table: AdapterTable, storage: Storage | None, *, lasting: bool) -> None:
+        self.table, self.storage = table, storage
+        self.fetched = Fetched(table.store, storage, lasting=lasting)
+        self.is_away = False
+        self.behind: dict[str, tuple[list[str], int, float]] = {}
+        """For a name that could not follow: its decisions, how often, and when to try again."""
+        self._followed: dict[str, list[str]] = {}
+        self._listed: dict[str, list[str]] = {}
+        self._mark: str | None = None
+        self._listing_due, self._has_announced, self._looking = 0.0, False, asyncio.Lock()
+
+    async def catch_up(self) -> None:
+        """At a start. What the storage cannot give now comes from what an earlier run followed."""
+        if self.storage:
+            await self.look()
+            mirror = self.storage.mirror(self.fetched.folder)
+            for name, paths in mirror.listed().items():
+                if name not in self._followed:
+                    with suppress(OkazuError, OSError):
+                        await self._follow(name, list(map(mirror.decision, paths)))
 
     async def run(self) -> None:
-        try:
-            self._notes.mkdir(parents=True, exist_ok=True)
-            (self._folder / "models").mkdir(exist_ok=True)
-        except OSError:  # The store is read-only, as in a container.
-            self._temporary = tempfile.TemporaryDirectory(prefix="okazu-")
-            self._folder = Path(self._temporary.name)
-            for each in (self._notes, self._folder / "models"):
-                each.mkdir(parents=True)
-        try:
-            while True:
-                await self._look()
-                if not self.has_tried.is_set():
-                    await self._recall()
-                    self.has_tried.set()
-                await asyncio.sleep(POLL_SECONDS)
-        finally:
-            if self._temporary:
-                self._temporary.cleanup()
+        while self.storage:
+            await asyncio.sleep(POLL_SECONDS * (_REMOTE_POLLS if "://" in self.storage.url else 1))
+            await self.look()
 
-    async def share(
-        self, name: str, locked: LockedAdapter | None, entries: dict[str, Entry], models: list[str]
-    ) -> None:
-        """Pass a change that this server has made on to the others. None is a removal."""
-        engines = {model: self._runner.locked[model].engine for model in models}
-        offers = [Offer(model=m, engine=e, adapter=locked) for m, e in engines.items() if locked]
-
-        def write() -> None:
-            manifests = {tag: self._storage.push(entry) for tag, entry in entries.items()}
-            gone, root = [] if locked else models, self._root_of(models[0])
-            serving = Serving(root=root, offers=offers, manifests=manifests, gone=gone)
-            if name in (self._storage.states() or ()):
-                serving = serving.over(self._storage.serving(name))
-            self._storage.publish(name, serving)
-
-        await in_own_thread(write, _FETCH_SECONDS)
-
-    @property
-    def _notes(self) -> Path:
-        return self._folder / "serving" / digest_of(self._storage.url)[:20]
-
-    async def _look(self) -> None:
-        try:
-            states = await in_own_thread(self._states, _LISTING_SECONDS)
-        except (OkazuError, TimeoutError) as error:
-            if not self._is_away:
-                _log.warning("Shared storage is away, so nothing changes here. %s", error)
-            self._is_away = True
-            return
-        self._is_away, self._is_empty = False, states is None
-        for name, state in (states or {}).items():
-            failed, count, due = self._retries.get(name, ("", 0, 0))
-            if self._followed.get(name) == state or (failed == state and time.monotonic() < due):
-                continue
+    async def look(self) -> None:
+        assert self.storage
+        async with self._looking:
             try:
-                serving = await in_own_thread(
-                    partial(self._storage.serving, name), _LISTING_SECONDS
-                )
-                await self._apply(name, serving)
-                self._followed[name] = state
-                with suppress(OSError):
-                    write_atomically(self._notes / f"{name}.json", serving.text())
-            except (OkazuError, OSError) as error:
-                count = count + 1 if failed == state else 0
-                pause = min(2**count, _MOST_RETRY_POLLS) * POLL_SECONDS
-                if isinstance(error, RequestError) and error.status != 503:
-                    pause = math.inf  # The engine has refused it, and would again.
-                self._retries[name] = state, count, time.monotonic() + pause
-                if not count:
-                    _log.error("%s stays as it is, unlike in shared storage: %s", name, error)
+                await in_own_thread(partial(self._list, self.storage), _LISTING_SECONDS)
+            except (OkazuError, TimeoutError) as error:
+                if not self.is_away:
+                    _log.warning("Shared storage is away, so nothing changes here. %s", error)
+                self.is_away, self._listing_due = True, 0
+                return
+            if self.is_away:
+                _log.info("Shared storage is back.")
+            self.is_away = False
+            self.behind = {name: self.behind[name] for name in self.behind.keys() & self._listed}
+            for name, paths in self._listed.items():
+                await self._look_at(self.storage, name, paths)
 
-    def _states(self) -> dict[str, str] | None:
-        if not self.has_tried.is_set():
-            with suppress(OkazuError):  # A server may have leave only to read.
-                for each in self._runner.locked.values():
-                    self._storage.announce(each.engine)
-        return self._storage.states()
+    async def put(
+        self, name: str, release: Release, models: Sequence[str], *, is_published: bool
+    ) -> list[str]:
+        """An admin call's change. Unless it `is_published`, the other servers are then told."""
+        if not is_published:
+            release = release.model_copy(update={"decided": self._now(name, models)})
+        entries = await self._entries(release)
+        models = await self.table.put(name, release, entries, models)
+        if not is_published:
+            releases: dict[str, dict[str, Release]] = {}
+            for model in models:
+                releases.setdefault(self.table.lock.models[model].engine, {})[model] = release
+            decision = Decision(time=release.decided, root="", releases=releases, only=models)
+            await self._publish(name, decision, models, list(entries.values()))
+        return models
 
-    async def _recall(self) -> None:
-        """What an earlier run followed, for the names that the storage could not give now."""
-        for file in self._notes.glob("*.json"):
-            if file.stem not in self._followed and (self._is_empty or file.stem in self._retries):
-                with suppress(OkazuError, OSError):
-                    await self._apply(file.stem, Serving.read(file, fix=""))
+    async def remove(self, name: str, models: Sequence[str]) -> list[str]:
+        if not (removed := self.table.remove(name, models, now := self._now(name, models))):
+            message = f"No adapter {name} is served here. GET /admin/adapters lists them."
+            raise RequestError(message, status=404, code="model_not_found")
+        await self._publish(name, Decision(time=now, root="", gone=removed), removed, [])
+        return removed
 
-    async def _apply(self, name: str, serving: Serving) -> None:
-        runner = self._runner
-        name = checked_name(name)
-        for model, own in runner.locked.items():
-            if self._root_of(model) != serving.root:
-                continue
-            if model in serving.gone:
-                if name in runner.supervisors[model].adapters:
-                    remove_adapter(runner, name, [model])
-                    _log.info("%s:%s is no longer served, as shared storage says.", model, name)
-                continue
-            offers = [each for each in serving.offers if each.engine == own.engine]
-            if not offers and serving.offers:
-                raise OkazuError(f"it is not there for {own.engine}. Promote it again now.")
-            for offer in sorted(offers, key=lambda each: each.model != model)[:1]:
-                fetch = partial(self._entries, offer.adapter, serving)
-                entries = await in_own_thread(fetch, _FETCH_SECONDS)
-                [route] = await put_adapter(runner, name, entries, offer.adapter, [model])
-                _log.info("%s serves %s, as shared storage says.", route.full_name, route.version)
+    async def entry(self, ref: Ref) -> Entry | None:
+        return await in_own_thread(partial(self.fetched.get, ref), _FETCH_SECONDS)
 
-    def _entries(self, locked: LockedAdapter, serving: Serving) -> dict[str, Entry]:
-        """Each is kept under its manifest's digest, since one tag may have had other weights."""
-        own, fetched, entries = self._runner.store, Store(self._folder / "models"), {}
-        with file_errors_explained():
-            for tag in (each.served for each in locked.versions):
-                if not (digest := serving.manifests.get(tag)):
-                    raise OkazuError(f"{tag} was not pushed. Promote it again.")
-                if own.is_sound(tag) and file_digest(own.get(tag).path / MANIFEST) == digest:
-                    entries[tag] = own.get(tag)
-                    continue
-                kept = f"{tag.partition(':')[0]}:{digest[:20]}"
-                again = fetched.has(kept) and not fetched.is_sound(kept)
-                entries[tag] = self._storage.pull(kept, digest, fetched, again=again)
+    async def _entries(self, release: Release) -> dict[Ref, Entry]:
+        entries = {}
+        for ref in (version.served for version in release.traffic):
+            if not (entry := await self.entry(ref)):
+                raise OkazuError(f"{ref.tag} was not pushed. Promote it again.")
+            entries[ref] = entry
+        self.fetched.tidy({*self.table.versions_in_use(), *(e.version for e in entries.values())})
         return entries
 
-    def _root_of(self, model: str) -> str:
-        return self._runner.store.get(self._runner.locked[model].served).manifest.root
+    def _now(self, name: str, models: Sequence[str]) -> float:
+        return after(max(self.table.decided(model, name) for model in models))
+
+    async def _publish(
+        self, name: str, decision: Decision, models: Sequence[str], entries: Sequence[Entry]
+    ) -> None:
+        def write(storage: Storage) -> None:
+            for entry in entries:
+                storage.push(entry)
+            for root in {self.table.weights[model].manifest.root for model in models}:
+                storage.publish(name, decision.model_copy(update={"root": root}))
+
+        try:
+            if self.storage:
+                await in_own_thread(partial(write, self.storage), _FETCH_SECONDS)
+        except (OkazuError, TimeoutError) as error:
+            message = f"Only this server has the change, because shared storage is away. {error}"
+            raise RequestError(message, status=502, code="storage_error") from None
+
+    def _list(self, storage: Storage) -> None:
+        """Most looks take one request. A listing now and then finds what a killed writer left."""
+        mark, now = storage.mark(), time.monotonic()
+        if mark == self._mark and now < self._listing_due and "://" in storage.url:
+            return
+        if mark is None:
+            storage.check_presence()
+        if not self._has_announced:
+            self._has_announced = True
+            with suppress(OkazuError):  # A server may have leave only to read.
+                for engine in {model.engine for model in self.table.lock.models.values()}:
+                    storage.announce(engine)
+        self._listed = storage.listed(unscoped=not self._listing_due)
+        self._mark, self._listing_due = mark, now + _LISTING_POLLS * POLL_SECONDS
+
+    async def _look_at(self, storage: Storage, name: str, paths: list[str]) -> None:
+        failed, count, due = self.behind.get(name, ([], 0, 0))
+        if self._followed.get(name) == paths or (failed == paths and time.monotonic() < due):
+            return
+        try:
+            decisions = await in_own_thread(
+                lambda: [*map(storage.decision, paths)], _LISTING_SECONDS
+            )
+            await self._follow(name, decisions)
+        except (OkazuError, OSError) as error:
+            count = count + 1 if failed == paths else 0
+            pause = min(2**count, _MOST_RETRY_POLLS) * POLL_SECONDS
+            self.behind[name] = paths, min(count, 30), time.monotonic() + pause
+            said = "%s stays as it is, unlike in shared storage, and is tried again in %g s: %s"
+            _log.error(said, name, pause, error)
+            return
+        self._followed[name] = paths
+        self.behind.pop(name, None)
+        with suppress(OkazuError):
+            for decision in sorted(decisions, key=lambda each: each.time):
+                storage.mirror(self.fetched.folder).publish(name, decision, keeps_time=True)
+
+    async def _follow(self, name: str, decisions: Sequence[Decision]) -> None:
+        name = checked_name(name)
+        for model, locked in self.table.lock.models.items():
+            root = self.table.weights[model].manifest.root
+            own = (each for each in decisions if each.root == root and each.concerns(model))
+            decision = max(own, key=lambda each: each.time, default=None)
+            if not decision or decision.time <= self.table.decided(model, name):
+                continue
+            if model in decision.gone:
+                if self.table.remove(name, [model], decision.time):
+                    _log.info("%s:%s is no longer served, as shared storage says.", model, name)
+                continue
+            if not (releases := decision.releases.get(locked.engine)):
+                raise OkazuError(f"it is not there for {locked.engine}. Promote it again now.")
+            release = releases.get(model) or _unproven(next(iter(releases.values())))
+            withheld = self.table.withheld(model, name)
+            if any(withheld.get(version.id, 0) > decision.time for version in release.traffic):
+                raise OkazuError("it has failed `okazu verify` since. Promote another version.")
+            release = release.model_copy(update={"decided": decision.time})
+            await self.table.put(name, release, await self._entries(release), [model])
+            version = self.table.routes.versions(model, name)[0].version
+            _log.info("%s:%s serves %s, as shared storage says.", model, name, version)
+
+
+def _unproven(release: Release) -> Release:
+    """Its evidence is from another model."""
+    stable, canary = (
+        v and v.model_copy(update={"evidence": None}) for v in (release.stable, release.canary)
+    )
+    return release.model_copy(update={"stable": stable, "canary": canary})

@@ -72,6 +72,12 @@ def metrics_text(models: Mapping[str, ModelTally]) -> str:
     return exposition(_Tallies(models).collect())
 
 
+def storage_text(is_away: bool, behind: int) -> str:
+    up = GaugeMetricFamily("okazu_storage_up", "1 while shared storage answers.", not is_away)
+    text = "Adapters that could not follow shared storage."
+    return exposition([up, GaugeMetricFamily("okazu_storage_behind", text, behind)])
+
+
 def exposition(families: Iterable[Metric]) -> str:
     """A limited key sees its own usage, and the series of what it may use."""
     if (caller := CALLER.get()).names is not None:

@@ -3,7 +3,7 @@
 It starts nothing, and refuses what could not start.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -19,7 +19,9 @@ from okazu.runner.filters import Filters
 from okazu.runner.routing import Route, Routes
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry, Store
-from okazu.store.lock import LockedAdapter, LockedModel
+from okazu.store.lock import LockedModel
+from okazu.store.manifest import Ref
+from okazu.store.release import Release
 
 
 @dataclass(frozen=True)
@@ -82,28 +84,34 @@ def plan_routes(
     for name, plan in plans.items():
         model = locked[name]
         behaviour = _behaviour(name, Behaviour(), model, settings)
-        base = Route(name, model.served, behaviour, None, model.evidence, plan.model.facts.task)
-        routes.put(base)
-        for adapter in plan.model.adapters:
-            own = model.adapters[adapter.name]
-            pairs = [(adapter, own)] + [
-                (served_adapter(adapter.name, store.get(each.served), each.chat_template), each)
-                for each in own.others or ()
-                if each.share or store.has(each.served)
-            ]
-            routes.put(*(adapter_route(base, model, *pair, settings) for pair in pairs))
+        routes.put(
+            Route(name, model.served.tag, behaviour, None, model.evidence, plan.model.facts.task)
+        )
+        for key, release in model.adapters.items():
+            routes.put(*release_routes(name, model, key, release, store.find, settings))
     return routes
 
 
-def adapter_route(
-    base: Route, model: LockedModel, adapter: ServedAdapter, own: LockedAdapter, settings: Settings
-) -> Route:
-    behaviour = base.behaviour
-    if own.behaviour:
-        behaviour = _behaviour(adapter.name, own.behaviour, model, settings)
-    return Route(
-        base.model, own.served, behaviour, adapter, own.evidence, number=own.number, share=own.share
-    )
+def release_routes(
+    name: str,
+    model: LockedModel,
+    key: str,
+    release: Release,
+    find: Callable[[Ref], Entry | None],
+    settings: Settings,
+) -> list[Route]:
+    """For each version of the adapter `key` whose weights are at hand, the stable one first."""
+    routes = []
+    for version in release.versions:
+        if entry := find(version.served):
+            behaviour = _behaviour(key, version.behaviour or Behaviour(), model, settings)
+            adapter = served_adapter(key, entry, version.chat_template)
+            share = release.share if version is release.canary else None
+            route = Route(name, entry.tag, behaviour, adapter, version.evidence)
+            routes.append(replace(route, id=version.id, number=version.number, share=share))
+        elif version in release.traffic:
+            raise OkazuError(f"{version.served.tag} has left the store. Run `okazu prepare`.")
+    return routes
 
 
 def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
@@ -116,10 +124,10 @@ def served_adapter(name: str, entry: Entry, chat_template: str | None) -> Served
 
 def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
     adapters = tuple(
-        served_adapter(key, store.get(each.served), each.chat_template)
-        for key, each in locked.adapters.items()
+        served_adapter(key, store.get(release.stable.served.tag), release.stable.chat_template)
+        for key, release in locked.adapters.items()
     )
-    entry = store.get(locked.served)
+    entry = store.get(locked.served.tag)
     weights = entry.weights, entry.size, entry.model
     return ServedModel(name, *weights, locked.options, adapters, cache_layout=locked.cache_layout)
 

@@ -28,7 +28,7 @@ def as_requests(texts: Sequence[str], query: str | None, context: int) -> list[G
 def submit_texts(
     runner: Runner, route: Route, texts: Sequence[str], query: str | None = None
 ) -> Sequences:
-    return runner.submit(route, as_requests(texts, query, runner.supervisors[route.model].context))
+    return runner.submit(route, as_requests(texts, query, runner.context(route)))
 
 
 async def pooled(

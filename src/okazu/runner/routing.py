@@ -13,7 +13,7 @@ from okazu.engines.contract import ServedAdapter
 from okazu.errors import did_you_mean
 from okazu.generation import RequestError, Task
 from okazu.runner.callers import CALLER
-from okazu.store.lock import EvidenceLink
+from okazu.store.evidence import Proof
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,11 @@ class Route:
     tag: str
     behaviour: Behaviour
     adapter: ServedAdapter | None = None
-    evidence: EvidenceLink | None = None
+    evidence: Proof | None = None
     task: Task = "generate"
-    number: int = 0
-    """The adapter's version, or 0 for weights that came with none."""
+    id: str = ""
+    number: int | None = None
+    """Like `id`, of the adapter's version. An admin call may bring weights without one."""
     share: float | None = None
     """Of the requests for the adapter's bare name, if it is a canary."""
 
@@ -87,7 +88,15 @@ class Routes:
         return next(iter(versions), None)
 
     def find(self, name: str | None, task: Task = "generate", user: object = None) -> Route:
-        """With no name, it is the first model for this task. One `user` keeps to one version."""
+        """One `user` keeps to one version, of the stable one and the canary."""
+        route = self.stable(name, task)
+        canary = next(
+            (each for each in self._named((name or route.full_name).lower()) if each.share), None
+        )
+        return canary if canary and _draw(canary, user) < (canary.share or 0) else route
+
+    def stable(self, name: str | None, task: Task = "generate") -> Route:
+        """With no name, it is the first model for this task."""
         if name is None:
             usable = (
                 self.listed if CALLER.get().names else [r[None][0] for r in self._models.values()]
@@ -98,8 +107,7 @@ class Routes:
             name = first.full_name if first else ""
         if not (route := self.get(name)):
             raise self._unknown(name)
-        canary = next((each for each in self._named(name.lower()) if each.share), None)
-        return canary if canary and _draw(canary, user) < (canary.share or 0) else route
+        return route
 
     def _named(self, name: str) -> Sequence[Route]:
         model, colon, adapter = name.partition(":")

@@ -1,12 +1,12 @@
 """Every served model, behind one way in."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import Self
 
-from okazu.engines.contract import ServedAdapter, Session
+from okazu.engines.contract import ServedModel, Session
 from okazu.engines.table import ENGINES, check_fields
 from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
@@ -15,17 +15,18 @@ from okazu.runner.callers import CALLER
 from okazu.runner.capture import Capture, capturing
 from okazu.runner.checks import check_request, check_task
 from okazu.runner.following import Follower
-from okazu.runner.metrics import metrics_text
-from okazu.runner.plan import adapter_route, plan_models, plan_routes
+from okazu.runner.metrics import metrics_text, storage_text
+from okazu.runner.plan import plan_models, plan_routes
 from okazu.runner.routing import Route
 from okazu.runner.sequences import Sequences, error_code
 from okazu.runner.shaping import shaped
 from okazu.runner.supervisor import Supervisor
+from okazu.runner.table import AdapterTable
 from okazu.settings import Settings
 from okazu.store.entries import Store
-from okazu.store.lock import LockedAdapter, LockedModel
+from okazu.store.lock import Lock
 from okazu.store.shared import Storage
-from okazu.store.users import Lease
+from okazu.threads import in_background
 
 _COUNTED_CONTEXTS = 4
 
@@ -33,84 +34,61 @@ _COUNTED_CONTEXTS = 4
 class Runner:
     def __init__(
         self,
-        locked: Mapping[str, LockedModel],
+        lock: Lock,
         store: Store,
         settings: Settings,
-        hardware: Hardware | None = None,
+        hardware: Hardware,
+        storage: Storage | None,
+        *,
+        checking: bool,
     ) -> None:
-        """It starts nothing, and refuses what could not start."""
-        self.locked, self.store, self.settings = locked, store, settings
-        hardware = hardware or Hardware.detect()
-        plans = plan_models(locked, store, settings, hardware)
-        self.routes, self.supervisors = plan_routes(locked, plans, store, settings), {}
+        """Get one from `open_runner`."""
+        self.locked, self.settings = lock.models, settings
+        plans = plan_models(lock.models, store, settings, hardware)
+        self.routes, self.supervisors = plan_routes(lock.models, plans, store, settings), {}
         for name, plan in plans.items():
             with about(name):
                 program = ENGINES[plan.engine].install(settings, hardware)
-            self.supervisors[name] = Supervisor(plan, program, settings)
+            self.supervisors[name] = Supervisor(plan, program, settings, checking=checking)
         self.capture: Capture | None = None
-        self._lease = Lease(store)
-        self.follower = Follower(self, Storage(settings.storage)) if settings.storage else None
+        self.table = AdapterTable(lock, self.routes, self.supervisors, store, settings)
+        self.follower = Follower(self.table, storage, lasting=bool(settings.storage))
+        self._is_current = False
 
     @property
     def ready(self) -> bool:
-        is_current = not self.follower or self.follower.has_tried.is_set()
-        return is_current and all(each.tally.up for each in self.supervisors.values())
+        """A new replica is not, until it has looked for newer versions than its own."""
+        return self._is_current and all(each.tally.up for each in self.supervisors.values())
+
+    def model(self, route: Route) -> ServedModel:
+        return self.supervisors[route.model].model
+
+    def context(self, route: Route) -> int:
+        return self.supervisors[route.model].context
 
     def metrics(self) -> str:
-        return metrics_text({name: each.tally for name, each in self.supervisors.items()})
-
-    async def run(self, started: asyncio.Event | None = None) -> None:
-        """Keep the engines up until cancelled. An engine that fails its first start ends this."""
-        with self._lease.held(self._tags()), capturing(self.settings) as self.capture:
-            await self._run(started)
-
-    def claim_entries(self) -> None:
-        """After a change of the routes, so that `prune` and `remove` leave their entries alone."""
-        self._lease.claim(self._tags())
-
-    def _tags(self) -> set[str]:
-        routes = self.routes.every_version()
-        return {each.tag for each in routes} | {
-            each.evidence.tag for each in routes if each.evidence
-        }
-
-    async def _run(self, started: asyncio.Event | None) -> None:
-        supervisors, watching = self.supervisors.values(), []
-        try:
-            for each in supervisors:  # In turn, because vLLM sizes its cache by the free memory.
-                await each.start()
-                watching.append(asyncio.create_task(each.keep_running()))
-            if self.follower:
-                watching.append(asyncio.create_task(self.follower.run()))
-                await self.follower.has_tried.wait()
-            if started:
-                started.set()
-            await asyncio.gather(*watching)
-        finally:
-            for task in watching:
-                task.cancel()
-            await asyncio.gather(*watching, return_exceptions=True)
-            stopped = RequestError("The server is stopping.", status=503, code="engine_stopped")
-            for each in supervisors:
-                each.tally.up = False
-                each.admission.close(stopped)
-                each.admission.reject(stopped)
-            await asyncio.gather(*(each.stop() for each in supervisors))
+        text, follower = (
+            metrics_text({k: s.tally for k, s in self.supervisors.items()}),
+            self.follower,
+        )
+        return text + (
+            storage_text(follower.is_away, len(follower.behind)) if follower.storage else ""
+        )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        """For a caller with nothing to do until the engines are ready."""
-        started = asyncio.Event()
-        task, waiting = asyncio.create_task(self.run(started)), asyncio.create_task(started.wait())
-        try:
-            await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                task.result()
+        """The engines are up inside it. One that fails its first start raises."""
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self.table.lease.held(self.table.tags()))
+            stack.callback(self.follower.fetched.close)
+            self.capture = stack.enter_context(capturing(self.settings))
+            # In turn, because vLLM sizes its cache by the free memory.
+            for supervisor in self.supervisors.values():
+                await stack.enter_async_context(supervisor.running())
+            await self.follower.catch_up()
+            await stack.enter_async_context(in_background(self.follower.run()))
+            self._is_current = True
             yield self
-        finally:
-            task.cancel()
-            waiting.cancel()
-            await asyncio.gather(task, return_exceptions=True)
 
     def submit(self, route: Route, requests: Sequence[GenerationRequest]) -> Sequences:
         supervisor = self.supervisors[route.model]
@@ -182,7 +160,3 @@ class Runner:
             raise queue_timeout(self.settings.queue_timeout) from None
         finally:
             supervisor.admission.leave(ticket)
-
-    def adapter_route(self, model: str, adapter: ServedAdapter, locked: LockedAdapter) -> Route:
-        base = self.routes.find(model)
-        return adapter_route(base, self.locked[model], adapter, locked, self.settings)

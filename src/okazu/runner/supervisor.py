@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 
-from okazu.engines.contract import ServedAdapter, Session
+from okazu.engines.contract import Passage, Scores, ServedAdapter, Session
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, NeverSent
 from okazu.errors import OkazuError
@@ -20,6 +20,7 @@ from okazu.runner.plan import ModelPlan, loaded_with
 from okazu.runner.probe import Probes
 from okazu.runner.process import Process
 from okazu.settings import Settings
+from okazu.threads import in_background
 
 _log = logging.getLogger("bentoml.okazu")
 _MOST_BACKOFF_SECONDS, _STABLE_SECONDS = 30, 60
@@ -29,11 +30,11 @@ _PROBED_AT_START, _PROBING_SECONDS = 8, 2
 
 class Supervisor:
     def __init__(
-        self, plan: ModelPlan, program: Path, settings: Settings, *, probing: bool = True
+        self, plan: ModelPlan, program: Path, settings: Settings, *, checking: bool = False
     ) -> None:
-        """Without `probing`, it serves an adapter that has no effect too."""
+        """While `checking`, it serves an adapter that has no effect too, and restarts nothing."""
         self.model, self.engine_name, self.settings = plan.model, plan.engine, settings
-        self._plan, self._program, self._probing = plan, program, probing
+        self._plan, self._program, self._checking = plan, program, checking
         self.adapters = {adapter.name: adapter for adapter in plan.model.adapters}
         """All that are served. Only `max_resident` of them are loaded at once."""
         self.capacity, self.context = plan.launch.capacity, plan.launch.context
@@ -42,8 +43,6 @@ class Supervisor:
         self.tally = ModelTally()
         self.changes = 0
         """Live changes under way, for which the queue may be held past its deadline."""
-        self.changed: dict[str, float] = {}
-        """For each adapter's name, when the latest change that took effect was asked for."""
         self._process: Process | None = None
         self._backoff = 0.0
         self.broken: dict[ServedAdapter, float] = {}
@@ -64,7 +63,30 @@ class Supervisor:
         if adapter and self.broken.get(adapter, 0) > time.monotonic():
             raise _not_loaded(adapter)
 
-    async def start(self) -> None:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The engine runs inside it, watched, and nowhere else."""
+        try:
+            await self._start()
+            async with in_background(self._keep_running()):
+                yield
+        finally:
+            stopped = RequestError("The server is stopping.", status=503, code="engine_stopped")
+            self.tally.up = False
+            self.admission.close(stopped)
+            self.admission.reject(stopped)
+            await self._stop()
+
+    async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        process = self._process
+        assert process
+        process.in_flight += 1
+        try:
+            return await process.session.score(adapter, passage)
+        finally:
+            process.in_flight -= 1
+
+    async def _start(self) -> None:
         began = time.monotonic()
         try:
             await self._launch([], first=True)
@@ -85,7 +107,7 @@ class Supervisor:
             for each in self.adapters.values()
             if each not in self.broken and each.version in str(error)
         ]:
-            if not self._probing or len(bad) + len(self.broken) == len(self.adapters):
+            if self._checking or len(bad) + len(self.broken) == len(self.adapters):
                 break
             for each in bad:
                 self._give_up(each, error)
@@ -96,7 +118,7 @@ class Supervisor:
                 error = later
         return False
 
-    async def keep_running(self) -> None:
+    async def _keep_running(self) -> None:
         while process := self._process:
             began = time.monotonic()
             tasks = (
@@ -118,10 +140,14 @@ class Supervisor:
             else:
                 self.tally.up = False
                 what = f"{self.model.name}: the engine {cause}"
+                if self._checking:
+                    raise await process.explained(
+                        what, "Run the command again, or try another engine."
+                    )
                 _log.error("%s", await process.explained(what, "It is being restarted."))
                 await self._recover()
 
-    async def stop(self) -> None:
+    async def _stop(self) -> None:
         self.admission.close()
         if self._process:
             await self._process.stop()
@@ -167,7 +193,7 @@ class Supervisor:
             process.in_flight -= 1
 
     async def _probe(self, adapter: ServedAdapter, process: Process) -> None:
-        if self._probing:
+        if not self._checking:
             base = process.base_logprobs
             await self.probes.run(adapter, process.session, base, lambda: not process.generating)
 
@@ -175,7 +201,7 @@ class Supervisor:
         """So that the log names a bad adapter at once. The rest wait for their first request."""
         assert self._process
         deadline = time.monotonic() + _PROBING_SECONDS
-        with suppress(RequestError, TimeoutError):  # `keep_running` mends a broken engine.
+        with suppress(RequestError, TimeoutError):  # `_keep_running` mends a broken engine.
             for adapter in self._process.session.model.adapters[:_PROBED_AT_START]:
                 if time.monotonic() < deadline:
                     async with asyncio.timeout(self.settings.hang_timeout):
@@ -198,7 +224,7 @@ class Supervisor:
         if not self._plan.launch.may_shorten:  # Requests were checked against this context.
             options = model.options.model_copy(update={"context_length": self.context})
             model = replace(model, options=options)
-        await self.stop()
+        await self._stop()
         process = Process(ENGINES[self.engine_name], self._program, model, self._plan.hardware)
         try:
             what = f"{self.model.name}: {self.engine_name} did not start"

@@ -9,12 +9,11 @@ from pathlib import Path
 import click
 
 from okazu.bentoml_internals import BentoMLContainer
-from okazu.engines.table import ENGINES
-from okazu.errors import OkazuError, about, shown_plainly
+from okazu.errors import OkazuError, shown_plainly
 from okazu.host.hardware import Hardware
 from okazu.progress import warn
-from okazu.project.start import ready_to_serve, warn_of_failures
-from okazu.runner.plan import plan_models, plan_routes
+from okazu.project.start import ready_to_serve
+from okazu.runner.opening import open_runner
 from okazu.service.logs import format_logs
 from okazu.service.parent_watch import accept_failure_reports
 from okazu.service.startup_state import hand_over
@@ -23,8 +22,7 @@ from okazu.store.captures import check_folder
 from okazu.store.contents import Contents
 from okazu.store.entries import Store
 from okazu.store.keys import Keys
-from okazu.store.lock import Lock, LockedModel
-from okazu.store.shared import Storage
+from okazu.store.lock import Lock
 
 
 def deploy(project: Path, *, frozen: bool, workers: object) -> None:
@@ -44,24 +42,17 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
             Keys.of(settings.keys_file)
         if settings.capture:
             check_folder(settings.capture)
-        if settings.storage:
-            Storage(settings.storage).check_kind()
         served = served_by_bento(project, settings) if frozen else ready_to_serve(project, settings)
-        hardware = Hardware.detect()
-        # Here, a refusal ends the command with its message alone.
-        store = Store.open()
-        plan_routes(served, plan_models(served, store, settings, hardware), store, settings)
-        for name, model in served.items():  # A Bento has had no `prepare` on this machine.
-            with about(name):
-                ENGINES[model.engine].install(settings, hardware)
-    os.environ["OKAZU_MODELS"] = ",".join(served)
+        # Here, a refusal ends the command with its message alone. A Bento's engines install now.
+        open_runner(served, settings).follower.fetched.close()
+    os.environ["OKAZU_MODELS"] = ",".join(served.models)
     hand_over(served)
     accept_failure_reports()
 
 
-def served_by_bento(project: Path, settings: Settings) -> dict[str, LockedModel]:
+def served_by_bento(project: Path, settings: Settings) -> Lock:
     served = Lock.of(project).select(settings.models)
-    for name, model in served.items():
+    for name, model in served.models.items():
         if settings.engine not in (None, model.engine):
             raise OkazuError(
                 f"OKAZU_ENGINE is {settings.engine}, but this Bento holds {name} for "
@@ -74,7 +65,11 @@ def served_by_bento(project: Path, settings: Settings) -> dict[str, LockedModel]
             "build the Bento again with --engine llamacpp."
         )
     contents.check(Store.open())
-    warn_of_failures(served, Store.open())
+    for proof in (proof for model in served.models.values() for proof in model.proofs()):
+        if proof.verdict == "failed":
+            warn(
+                f"{proof.tag.partition('.proof:')[0]} failed `okazu verify`, and is served anyway."
+            )
     return served
 
 

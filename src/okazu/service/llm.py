@@ -13,11 +13,14 @@ from typing import Any, Self, TypeVar
 from okazu.api.bodies import checked
 from okazu.api.prompt import PromptRequest
 from okazu.bentoml_internals import server_context
+from okazu.catalog.project import project_folder
 from okazu.errors import OkazuError, file_errors_explained
 from okazu.generation import Delta
+from okazu.runner.opening import open_runner
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
 from okazu.service import worker
+from okazu.settings import load_settings
 
 Question = str | Sequence[Mapping[str, Any]]
 _Result = TypeVar("_Result")
@@ -30,6 +33,8 @@ class Answer:
     prompt_tokens: int
     completion_tokens: int
     reasoning: str = ""
+    version: str = ""
+    """The weights that answered, such as `router@2`."""
 
     def __str__(self) -> str:
         return self.text
@@ -117,9 +122,7 @@ class LLM:
             )
         with self._starting, file_errors_explained():
             if not self._own:
-                from okazu.service.standalone import runner_for
-
-                runner, loop = runner_for(self._project, self._names), asyncio.new_event_loop()
+                runner, loop = local_runner(self._project, self._names), asyncio.new_event_loop()
                 threading.Thread(target=loop.run_forever, daemon=True).start()
                 try:
                     _wait(self._stack.enter_async_context(runner.running()), loop)
@@ -128,6 +131,13 @@ class LLM:
                     raise
                 self._own = runner, loop
             return self._own
+
+
+def local_runner(folder: Path, names: Sequence[str]) -> Runner:
+    from okazu.project.start import ready_to_serve  # The worker needs none of its imports.
+
+    settings = load_settings()
+    return open_runner(ready_to_serve(project_folder(folder), settings, names), settings, "local")
 
 
 def _on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
@@ -152,8 +162,9 @@ async def _submitted(runner: Runner, body: PromptRequest) -> Sequences:
 
 
 async def _answer(runner: Runner, body: PromptRequest) -> Answer:
-    [(delta, end)] = await body.submit(runner).whole()
-    return Answer(delta.text, end.reason, end.prompt_tokens, end.completion_tokens, delta.reasoning)
+    [(delta, end)] = await (sequences := body.submit(runner)).whole()
+    counts = end.prompt_tokens, end.completion_tokens
+    return Answer(delta.text, end.reason, *counts, delta.reasoning, sequences.route.version)
 
 
 async def _next_piece(sequences: Sequences) -> str:

@@ -6,19 +6,19 @@ import tempfile
 from pathlib import Path
 
 from okazu.settings import Settings
-from okazu.store.lock import Lock, LockedModel
+from okazu.store.lock import Lock
 
 _FILE = "_OKAZU_SERVED"
 
 
-def hand_over(served: dict[str, LockedModel]) -> None:
+def hand_over(served: Lock) -> None:
     handle, os.environ[_FILE] = tempfile.mkstemp(prefix="okazu-", suffix=".json")
     atexit.register(Path(os.environ[_FILE]).unlink, missing_ok=True)
     with os.fdopen(handle, "w", encoding="utf-8") as file:
-        file.write(Lock(models=served).text())
+        file.write(served.text())
 
 
-def handed_over(project: Path, settings: Settings) -> dict[str, LockedModel]:
+def handed_over(project: Path, settings: Settings) -> Lock:
     if (name := os.environ.get(_FILE)) and Path(name).exists():
-        return Lock.read(Path(name), fix="Start the service again.").models
+        return Lock.read(Path(name), fix="Start the service again.")
     return Lock.of(project).select(settings.models)

@@ -11,13 +11,12 @@ from pathlib import Path
 
 from starlette.applications import Starlette
 
-from okazu.api.admin import UPLOADS
 from okazu.errors import OkazuError, file_errors_explained
+from okazu.runner.opening import open_runner
 from okazu.runner.runner import Runner
 from okazu.service.parent_watch import leave_hangups_to_the_supervisor, orphaned, report_failure
 from okazu.service.startup_state import handed_over
 from okazu.settings import load_settings
-from okazu.store.entries import Store
 
 _log = logging.getLogger("bentoml.okazu")
 hosted: tuple[Runner, asyncio.AbstractEventLoop] | None = None
@@ -29,7 +28,7 @@ async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
     """The engines start in the background, so that /livez answers while they load."""
     global hosted
     settings = load_settings()
-    runner = Runner(handed_over(project, settings), Store.open(), settings)
+    runner = open_runner(handed_over(project, settings), settings)
     app.state.runner, hosted = runner, (runner, asyncio.get_running_loop())
     running = asyncio.create_task(_run(runner))
     watching = asyncio.create_task(_exit_when_orphaned(running))
@@ -44,13 +43,13 @@ async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
         hosted = None
         watching.cancel()
         await _stop(running)
-        UPLOADS.close()  # uvicorn ends by its signal, and so runs no exit hook.
 
 
 async def _run(runner: Runner) -> None:
     try:
         with file_errors_explained():
-            await runner.run()
+            async with runner.running():
+                await asyncio.Future()
     except Exception as error:
         _log.error("%s", error, exc_info=not isinstance(error, OkazuError))
         report_failure()

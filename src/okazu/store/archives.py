@@ -3,13 +3,13 @@
 import re
 import shutil
 import tarfile
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from okazu.errors import OkazuError
 from okazu.store.digests import file_digest
+from okazu.store.documents import NewerFormat
 from okazu.store.entries import MANIFEST, Entry
 from okazu.store.manifest import Manifest
 
@@ -40,21 +40,14 @@ class _Metered:
 
 
 def unpack(read: Callable[[int], bytes], folder: Path) -> Entry:
-    """Into `folder`, under a version that is the digest of its content."""
-    folder.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        draft = Path(scratch, "entry")
-        draft.mkdir()
-        try:
-            _extract(_Metered(read), draft)
-        except (tarfile.TarError, RecursionError, ValueError) as error:
-            raise OkazuError(f"The upload is not a plain tar archive ({error}). {_FIX}") from None
-        manifest = _checked(draft)
-        path = folder / file_digest(draft / MANIFEST)[:20]
-        if not path.exists():
-            draft.rename(path)
-        path.touch()
-    return Entry(path, manifest)
+    """Into the empty `folder`, under a version that is the digest of its content."""
+    (draft := folder / "upload" / "draft").mkdir(parents=True)
+    try:
+        _extract(_Metered(read), draft)
+    except (tarfile.TarError, RecursionError, ValueError) as error:
+        raise OkazuError(f"The upload is not a plain tar archive ({error}). {_FIX}") from None
+    manifest = _checked(draft)
+    return Entry(draft.rename(draft.with_name(manifest.digest[:20])), manifest)
 
 
 def _extract(stream: _Metered, draft: Path) -> None:
@@ -83,6 +76,8 @@ def _extract(stream: _Metered, draft: Path) -> None:
 def _checked(draft: Path) -> Manifest:
     try:
         manifest = Manifest.read(draft / MANIFEST, fix=_FIX)
+    except NewerFormat:
+        raise OkazuError("The upload comes from a newer okazu. Upgrade the server.") from None
     except (OkazuError, FileNotFoundError, RecursionError):
         raise OkazuError(f"The upload has no {MANIFEST} that this server reads. {_FIX}") from None
     if not manifest.adapter or not manifest.files:

@@ -3,14 +3,17 @@
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from okazu.errors import OkazuError
+from okazu.store import migrations
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class NewerFormat(OkazuError):
@@ -35,18 +38,33 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+@contextmanager
+def explained(where: object, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise OkazuError(f"{where} is damaged. {fix}") from None
+
+
+def loaded(text: str | bytes, where: object) -> dict[str, Any]:
+    if (values := dict(json.loads(text)))["format_version"] > FORMAT_VERSION:
+        raise NewerFormat(f"{where} was written by a newer okazu. Upgrade okazu to read it.")
+    return values
+
+
 class Document(Record):
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def read(cls, path: Path, *, fix: str) -> Self:
-        try:
-            values = json.loads(path.read_bytes())
-            if values["format_version"] > FORMAT_VERSION:
-                raise NewerFormat(f"{path} was written by a newer okazu. Upgrade okazu to read it.")
+        return cls.parse(path.read_bytes(), path, fix=fix)
+
+    @classmethod
+    def parse(cls, text: str | bytes, where: object, *, fix: str) -> Self:
+        with explained(where, fix):
+            if (values := loaded(text, where))["format_version"] == 1:
+                values = migrations.upgraded(cls.__name__, values)
             return cls.model_validate(values)
-        except (ValueError, KeyError, TypeError):
-            raise OkazuError(f"{path} is damaged. {fix}") from None
 
     def text(self) -> str:
         return self.model_dump_json(indent=2, exclude_none=True) + "\n"

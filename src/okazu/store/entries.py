@@ -7,6 +7,7 @@ BentoML's own `models.create` writes in place, and one half-written entry breaks
 import errno
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -21,9 +22,10 @@ from okazu.bentoml_internals import MODEL_YAML_FILENAME, ModelInfo, model_store_
 from okazu.errors import DISK_FIX, OkazuError
 from okazu.progress import size_text, warn
 from okazu.store.digests import digest_of, file_digest, remember, remembered_digest
-from okazu.store.documents import NewerFormat, write_atomically
+from okazu.store.documents import write_atomically
 from okazu.store.locking import exclusive
 from okazu.store.manifest import (
+    UNREPEATABLE,
     AdapterFacts,
     Description,
     FileDigest,
@@ -31,10 +33,12 @@ from okazu.store.manifest import (
     Manifest,
     ModelFacts,
     Recipe,
+    Ref,
 )
 
 MANIFEST = "okazu.json"
 HOLLOW = "weights-pruned"
+_DELETE_FIX = "Run `bentoml models delete {tag}`, then `okazu prepare`."
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 
@@ -50,6 +54,29 @@ class Entry:
     @property
     def version(self) -> str:
         return self.path.name
+
+    @property
+    def digest(self) -> str:
+        return self.manifest.digest
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(tag=self.tag, digest=self.digest)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not UNREPEATABLE.keys() & self.manifest.recipe.keys()
+
+    @property
+    def parent_version(self) -> str | None:
+        """It stays the same when the parent gets another name."""
+        return self.manifest.parent and self.manifest.parent.partition(":")[2]
+
+    @property
+    def identity(self) -> str:
+        """The same for the same weights, under any tag and in any store."""
+        inputs = version_of(self.manifest.kind, self.manifest.recipe, self.parent_version)
+        return inputs if self.is_repeatable else self.digest[:20]
 
     @property
     def size(self) -> int:
@@ -80,8 +107,10 @@ class Entry:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
-        self.scratch = self.folder.parent / "okazu"
-        """For unfinished work. BentoML reads every folder inside the store as a model."""
+        self.state = self.folder.parent / "okazu"
+        """Beside the store, because BentoML reads every folder inside it as a model."""
+        self.cache = self.state / "cache"
+        """What costs only time to lose."""
         self.mends = False
         """Whether `ensure` makes an altered entry again, which it otherwise refuses."""
         self._makers: dict[str, Callable[[], Entry]] = {}
@@ -99,7 +128,7 @@ class Store:
         path = self._path(tag)
         if not (listing := path / MANIFEST).exists():
             raise OkazuError(f"{listing} is missing. {fix or 'Run `okazu prepare`.'}")
-        fix = fix or f"Run `bentoml models delete {tag}`, then `okazu prepare`."
+        fix = fix or _DELETE_FIX.format(tag=tag)
         manifest, is_hollow = Manifest.read(listing, fix=fix), (path / HOLLOW).exists()
         for name, file in manifest.files.items():
             if is_hollow and name.endswith(WEIGHT_SUFFIXES):
@@ -108,16 +137,34 @@ class Store:
                 raise OkazuError(f"{path / name} is missing or was altered. {fix}")
         return Entry(path, manifest)
 
+    def find(self, ref: Ref) -> Entry | None:
+        """These very weights, if they are here. Their files are not checked."""
+        for tag in filter(self.has, (ref.tag, ref.alias)):
+            listing = self._path(tag) / MANIFEST
+            entry = Entry(listing.parent, Manifest.read(listing, fix=_DELETE_FIX.format(tag=tag)))
+            if ref.digest in (None, entry.digest) or ref.digest == file_digest(listing):
+                return entry
+        return None
+
     def checked(self, tag: str) -> Entry:
         """Its files are checked by their digests, but read only if they were touched since."""
         fix = "Run `okazu prepare` to make it again, or `okazu pull` to fetch it again."
         entry = self.get(tag, fix=fix)
         for name, file in entry.manifest.files.items():
             if (path := entry.path / name).exists() and (
-                remembered_digest(path, self.scratch / "digests") != file.sha256
+                remembered_digest(path, self.cache / "digests") != file.sha256
             ):
                 raise OkazuError(f"{path} was altered. {fix}")
         return entry
+
+    def keeps(self, entry: Entry) -> bool:
+        """An altered entry is refused, unless it is to be made again."""
+        try:
+            return bool(self.checked(entry.tag))
+        except OkazuError:
+            if not self.mends:
+                raise
+            return False
 
     def is_sound(self, tag: str) -> bool:
         try:
@@ -126,7 +173,13 @@ class Store:
             return False
 
     def whole(self, entry: Entry) -> Entry:
-        """With its weights, for one that `ensure` has returned."""
+        """With its weights, which are made again if `ensure` has been told how."""
+        if entry.is_hollow and entry.tag not in self._makers:
+            source = entry.manifest.origin.source if entry.manifest.origin else "their source"
+            raise OkazuError(
+                f"this needs the weights of {entry.tag}, which `okazu prune` has freed. Bring "
+                f"back {source}."
+            )
         return self._makers[entry.tag]() if entry.is_hollow else entry
 
     def everything(self) -> list[Entry]:
@@ -151,7 +204,9 @@ class Store:
 
         Before that, `ahead` is given the version, for long work that need not hold up the store.
         """
-        version = version_of(kind, recipe, parent)
+        if parent and not parent.is_repeatable:
+            recipe = recipe | {"of": parent.digest}
+        version = version_of(kind, recipe, parent.version if parent else None)
         tag = f"{name}:{version}"
 
         def made() -> Entry:
@@ -177,14 +232,11 @@ class Store:
             return self.get(tag)
 
         self._makers[tag] = made
-        if self.has(tag):
-            try:
-                return self.checked(tag)
-            except OkazuError as error:
-                if not self.mends or isinstance(error, NewerFormat):
-                    raise
-                warn(f"{str(error).partition('. Run ')[0]}, so {tag} is made again.")
-                self.delete(tag)
+        if entry := self.find(Ref(tag=tag)):
+            if self.keeps(entry):
+                return entry
+            warn(f"{entry.path} was altered, so {tag} is made again.")
+            self.delete(tag)
         return made()
 
     def adopt(self, tag: str, copy: Callable[[Path], None], *, again: bool = False) -> None:
@@ -211,6 +263,13 @@ class Store:
                 if name.endswith(WEIGHT_SUFFIXES):
                     (entry.path / name).unlink(missing_ok=True)
 
+    def trim_cache(self, seconds: float) -> None:
+        """Only of files that are older than this, and so in no command's hands."""
+        for file in self.cache.rglob("*"):
+            with suppress(OSError):
+                if file.lstat().st_mtime < time.time() - seconds:
+                    file.unlink()
+
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self.folder).free
         if size > free:
@@ -225,7 +284,7 @@ class Store:
     @contextmanager
     def _staging(self, version: str) -> Iterator[Path]:
         """Each entry has a lock of its own, so that a long download holds up no other."""
-        areas, locks = self.scratch / "drafts", self.scratch / "locks"
+        areas, locks = self.state / "drafts", self.state / "locks"
         with exclusive(locks / version, "making the same entry"):
             for left in areas.glob("*"):  # what killed writers left
                 with (
@@ -242,7 +301,7 @@ class Store:
                 shutil.rmtree(draft.parent, ignore_errors=True)
 
     def _naming(self) -> AbstractContextManager[None]:
-        return exclusive(self.scratch / "store.lock", "writing to the model store")
+        return exclusive(self.state / "store.lock", "writing to the model store")
 
     def _publish(self, draft: Path, tag: str, manifest: Manifest) -> None:
         info = ModelInfo(
@@ -261,7 +320,7 @@ class Store:
         with self._naming():
             self._move_in(draft, self._path(tag))
         for name, file in manifest.files.items():
-            remember(self._path(tag) / name, file.sha256, self.scratch / "digests")
+            remember(self._path(tag) / name, file.sha256, self.cache / "digests")
 
     def _move_in(self, draft: Path, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -279,8 +338,8 @@ class Store:
         write_atomically(path.parent / "latest", path.name)
 
 
-def version_of(kind: Kind, recipe: Recipe, parent: Entry | None) -> str:
-    return digest_of([kind, recipe, parent and parent.version])[:20]
+def version_of(kind: Kind, recipe: Recipe, parent: str | None) -> str:
+    return digest_of([kind, recipe, parent])[:20]
 
 
 def _link(twin: Entry, draft: Path) -> Manifest:

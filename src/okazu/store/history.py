@@ -1,124 +1,181 @@
-"""history/NAME.json: each set of weights that an adapter has had, and which of them is served."""
+"""What follows from a name's events: its versions, their failures, and which of them get traffic.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+It reads and writes nothing.
+"""
 
-from pydantic import Field
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from itertools import count
 
 from okazu.errors import OkazuError
-from okazu.store.documents import Document, Record, write_atomically
-from okazu.store.entries import Store
-from okazu.store.locking import exclusive
-from okazu.store.manifest import Recipe
-
-FOLDER = "history"
+from okazu.store.events import Change, Event, Made, Promoted, Scored, Traffic, Verified, Version
+from okazu.store.evidence import verdict_of
 
 
-class Version(Record):
-    number: int
-    tag: str
-    made: str
-    source: str | None = None
-    """Its source or its data, as the declaration spelt it."""
-    recipe: Recipe
-    """It holds the digest of the data or of the source's files, and the training's options."""
-    scores: dict[str, float] = Field(default_factory=dict)
-    system_prompt: str | None = None
-    prompt_template: str | None = None
-    chat_template: str | None = None
-    """Like the two above, as declared while this version was the newest."""
+def after(moment: float) -> float:
+    """Now, or just after `moment` if that came from a clock that runs ahead."""
+    return max(time.time(), moment + 0.001)
 
 
-class Promotion(Record):
-    number: int
-    share: float | None = None
-    """With one, it is a canary beside the promotion before it."""
+class History:
+    def __init__(self, name: str, events: Iterable[Event], models: Collection[str]) -> None:
+        """`models` are those that the project declares."""
+        self.name, self._models, self._last = name, models, 0.0
+        self.unsaved: list[Event] = []
+        self.decided = 0.0
+        """When what the name serves last changed."""
+        self._failing: dict[str, dict[str, tuple[float, set[str]]]] = defaultdict(dict)
+        """By version and model: when it last failed, and which checks."""
+        self._passed: dict[str, set[str]] = defaultdict(set)
+        self._reset()
+        for event in sorted(events, key=lambda event: event.time):
+            self._apply(event)
+        self._renumber()
 
+    def _reset(self) -> None:
+        self.versions: dict[str, Version] = {}
+        self.newest = ""
+        self.behaviour: str | None = None
+        self.scores: dict[str, dict[str, float]] = defaultdict(dict)
+        self.promotions: list[tuple[float, Promoted]] = []
+        self.removed: set[str] = set()
+        self._worse_than: dict[str, dict[str, bool]] = defaultdict(dict)
+        self._stables: list[str] = []
+        """The way back. Its last is the stable version."""
 
-class History(Document):
-    versions: list[Version] = Field(default_factory=list)
-    newest: int = 0
-    """The one that the declaration gives. After a return to earlier data, it is not the last."""
-    promotions: list[Promotion] = Field(default_factory=list)
+    def add(self, what: Change) -> Event:
+        self.unsaved.append(event := Event(time=after(self._last), what=what))
+        self._apply(event)
+        return event
 
-    @classmethod
-    def of(cls, project: Path, name: str) -> Self:
-        file = history_file(project, name)
-        return cls.read(file, fix="Restore it from git.") if file.exists() else cls()
+    def _apply(self, event: Event) -> None:
+        what, before, behaviour, self._last = event.what, self._served(), self.behaviour, event.time
+        if isinstance(what, Made):
+            self.versions[what.version.id] = self._numbered(what.version)
+            self.newest, self.behaviour = what.version.id, what.behaviour
+            self.removed.discard(self.newest)
+        elif isinstance(what, Verified):
+            self._judge(what, event.time)
+        elif isinstance(what, Scored):
+            self.scores[what.id] |= what.scores
+            self._worse_than[what.id] |= what.worse_than
+        elif isinstance(what, Promoted):
+            self._move(what, event.time)
+        elif what.id:
+            self.removed.add(what.id)
+        else:
+            self._reset()
+        if before != self._served() or behaviour not in (None, self.behaviour):
+            self.decided = event.time
+
+    def _served(self) -> object:
+        prompts = {"id", "system_prompt", "prompt_template", "chat_template"}
+        ids = self.traffic.shares if self.versions else ()
+        return [self.versions[each].model_dump(include=prompts) for each in ids]
+
+    def _numbered(self, version: Version) -> Version:
+        known = self.versions.get(version.id, version)
+        return version.model_copy(update={"number": known.number})
+
+    def _renumber(self) -> None:
+        """Where two branches gave out one number, the later version takes the next free one."""
+        taken, seen = {version.number for version in self.versions.values()}, set()
+        for version in list(self.versions.values()):
+            if version.number in seen:
+                taken.add(number := next(n for n in count(version.number) if n not in taken))
+                self.versions[version.id] = version.model_copy(update={"number": number})
+            seen.add(version.number)
+
+    def _judge(self, what: Verified, moment: float) -> None:
+        """A failure stands until a whole pass, or until each check that failed has passed."""
+        verdict, failing = verdict_of(what.checks), self._failing[what.id]
+        since, checks = failing.pop(what.model, (0, set()))
+        checks = {name for name in {*checks, *what.checks} if not what.checks.get(name)}
+        self._passed[what.id].discard(what.model)
+        if verdict == "passed":
+            self._passed[what.id].add(what.model)
+        elif checks:
+            failing[what.model] = moment if verdict == "failed" else since, checks
+        if what.pass_rate is not None:
+            self.scores[what.id][f"examples on {what.model}"] = what.pass_rate
+
+    def _move(self, what: Promoted, moment: float) -> None:
+        if not what.traffic.shares.keys() <= self.versions.keys():
+            return  # Another branch has removed the name.
+        stable, way = what.traffic.stable, self._stables
+        if what.kind == "promoted":
+            way = way or [self.traffic.stable] * (self.traffic.stable != what.traffic.canary)
+        else:
+            way = way[: len(way) - way[::-1].index(stable)] if stable in way else []
+        self._stables = way if way[-1:] == [stable] else [*way, stable]
+        self.promotions.append((moment, what))
+        self.decided = moment
+
+    def failures(self, id: str, model: str | None = None) -> dict[str, float]:
+        """On which models these weights have failed, and when.
+
+        For one `model`, a failure elsewhere counts unless they have passed there. One on a model
+        that is no longer declared counts unless they have passed on any.
+        """
+        passed = self._passed[id]
+        found = {on: since for on, (since, _) in self._failing[id].items()}
+        found = {on: since for on, since in found.items() if on in self._models or not passed}
+        return {} if model in passed else found
+
+    def is_proven(self, id: str) -> bool:
+        """Whether its last run on any model passed."""
+        return bool(self._passed[id])
+
+    def regressions(self, id: str) -> list[Version]:
+        """The served and the earlier versions that `compare` last found better than this one."""
+        rivals = [*self.before(id), self.versions[self.traffic.stable]]
+        return [version for version in rivals if self._worse_than[id].get(version.id)]
 
     @property
-    def served(self) -> int:
-        return next((each.number for each in self.promotions[::-1] if not each.share), self.newest)
+    def traffic(self) -> Traffic:
+        """Until a promotion, it is on the newest version that has not failed."""
+        if self.promotions:
+            return self.promotions[-1][1].traffic
+        if not self.failures(self.newest):
+            return Traffic(stable=self.newest)
+        sound = (each.id for each in self.before(self.newest) if not self.failures(each.id))
+        return Traffic(stable=next(sound, self.newest))
 
     @property
-    def canary(self) -> Promotion | None:
-        return self.promotions[-1] if self.promotions and self.promotions[-1].share else None
+    def in_use(self) -> set[str]:
+        return {self.newest, *self.traffic.shares} if self.versions else set()
 
-    @property
-    def in_use(self) -> set[int]:
-        return {self.newest, self.served, *([self.canary.number] if self.canary else [])}
+    def before(self, id: str) -> list[Version]:
+        """The earlier versions for the same base that have not been removed, the latest first."""
+        own = self.versions[id]
+        return [
+            version
+            for version in self.in_order()[::-1]
+            if version.number < own.number
+            and version.root in (None, own.root or version.root)
+            and version.id not in self.removed
+        ]
+
+    def way_back(self) -> list[str]:
+        """Where a rollback may go, the nearest first."""
+        traffic, way = self.traffic, self._stables or [self.traffic.stable]
+        earlier = [*way[::-1], *(version.id for version in self.before(way[0]))]
+        left = self.removed | {traffic.canary or traffic.stable}
+        return [each for each in dict.fromkeys(earlier) if each not in left]
+
+    def in_order(self) -> list[Version]:
+        return sorted(self.versions.values(), key=lambda version: version.number)
 
     def get(self, number: int) -> Version:
-        if found := next((each for each in self.versions if each.number == number), None):
+        if found := next((each for each in self.in_order() if each.number == number), None):
             return found
-        numbers = ", ".join(str(each.number) for each in self.versions)
+        numbers = ", ".join(str(version.number) for version in self.in_order())
         fix = f"Choose from: {numbers}." if numbers else "Run `okazu prepare` first."
-        raise OkazuError(f"there is no version {number}. {fix}")
+        raise OkazuError(f"{self.name} has no version {number}. {fix}")
 
-    def with_version(self, version: Version) -> Self:
-        others = [each for each in self.versions if each.number != version.number]
-        versions = sorted([*others, version], key=lambda each: each.number)
-        return self.model_copy(update={"versions": versions})
+    def label(self, id: str) -> str:
+        return f"{self.name}@{self.versions[id].number}" if id in self.versions else self.name
 
-    def promoted(self, number: int, share: float | None) -> Self:
-        """What is served now is recorded too, so that a rollback can return to it."""
-        stable = [each for each in self.promotions if not each.share]
-        if not stable:
-            earlier = [each.number for each in self.versions if each.number < number]
-            is_served = number == self.served
-            stable = [Promotion(number=n) for n in (earlier[-1:] if is_served else [self.served])]
-        if share and (not stable or stable[-1].number == number):
-            raise OkazuError(
-                f"version {number} would have all the other requests too. Leave out --share, or "
-                "promote another version first."
-            )
-        is_repeat = bool(stable) and stable[-1].number == number
-        promotions = stable + [Promotion(number=number, share=share)] * (not is_repeat)
-        return self.model_copy(update={"promotions": promotions})
-
-    def rolled_back(self) -> Self | None:
-        """Without its last promotion. If there is none to undo, to the version before."""
-        earlier = [each.number for each in self.versions if each.number < self.served]
-        promotions = self.promotions[:-1] or [Promotion(number=n) for n in earlier[-1:]]
-        return self.model_copy(update={"promotions": promotions}) if promotions else None
-
-
-def history_file(project: Path, name: str) -> Path:
-    return project / FOLDER / f"{name}.json"
-
-
-@dataclass
-class Edit:
-    history: History
-
-
-@contextmanager
-def editing(project: Path, name: str, store: Store) -> Iterator[Edit]:
-    with exclusive(store.scratch / "projects.lock", f"writing {FOLDER}/"):
-        edit = Edit(before := History.of(project, name))
-        yield edit
-        if edit.history != before:
-            (project / FOLDER).mkdir(exist_ok=True)
-            write_atomically(history_file(project, name), edit.history.text())
-
-
-def record_scores(
-    project: Path, name: str, number: int, scores: dict[str, float], store: Store
-) -> None:
-    with editing(project, name, store) as edit:
-        version = edit.history.get(number)
-        scored = version.model_copy(update={"scores": version.scores | scores})
-        edit.history = edit.history.with_version(scored)
+    def next_number(self) -> int:
+        return max((version.number for version in self.versions.values()), default=0) + 1

@@ -34,6 +34,8 @@ class Key(Record):
 
 
 class Keys(Document):
+    format_version: int = 1
+    """Its shape is that of version 1, so a server in an earlier Bento reads it too."""
     okazu_keys: dict[str, Key]
 
     @classmethod

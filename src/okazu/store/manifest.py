@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from okazu.generation import Task
+from okazu.store.digests import digest_of
 from okazu.store.documents import Document, Record
 
 Kind = Literal["model", "variant", "adapter", "form", "evidence"]
@@ -15,6 +16,29 @@ Recipe = dict[str, str]
 
 RESCALED_FOR = "rescaled_for"
 """In the recipe of an adapter's form: the version of the only variant that it fits."""
+
+
+UNREPEATABLE = {"repeatable": "no"}
+"""In the recipe of a trained adapter, of which two runs give other bytes under one tag."""
+TAG = r"^[a-z0-9][-._a-z0-9]*:[0-9a-f]{20}$"
+
+
+def inputs_of(recipe: Recipe) -> Recipe:
+    """The user's part of it, which no upgrade of okazu changes."""
+    return {key: v for key, v in recipe.items() if key not in ("tool", "again", *UNREPEATABLE)}
+
+
+class Ref(Record):
+    """These very weights. A tag alone names only their inputs."""
+
+    tag: str = Field(pattern=TAG)
+    digest: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    """Without one, whatever has the tag will do."""
+
+    @property
+    def alias(self) -> str:
+        """Their tag in a store in which other weights may have theirs."""
+        return f"{self.tag.partition(':')[0]}:{self.digest[:20]}" if self.digest else self.tag
 
 
 class Pooler(Record):
@@ -96,9 +120,16 @@ class Description(Record):
 
 
 class Manifest(Description, Document):
+    format_version: int = 1
+    """Its shape is that of version 1, so an earlier Bento serves from an entry made today."""
     kind: Kind
     parent: str | None = None
     root: str
     """The fingerprint of the weights at the top of the lineage."""
     recipe: Recipe
     files: dict[str, FileDigest]
+
+    @property
+    def digest(self) -> str:
+        """It leaves out where the files came from, so that it is the same in every clone."""
+        return digest_of([self.root, self.recipe, {n: f.sha256 for n, f in self.files.items()}])

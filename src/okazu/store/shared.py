@@ -1,9 +1,10 @@
-"""Shared storage, a folder or an fsspec URL, which carries entries to other machines.
+"""Shared storage, a folder or an fsspec URL, which carries entries and decisions to other machines.
 
-    blobs/DIGEST            every file, manifests too, under its SHA-256
-    entries/NAME/VERSION    the digest of that entry's manifest, written after all its files
-    serving/ADAPTER.json    what servers are to serve under that name
-    engines/ENGINE          an empty file for each engine that a server has said it runs
+    blobs/DIGEST                     every file, manifests too, under its SHA-256
+    entries/NAME/VERSION[.DIGEST]    the blob of that entry's manifest, written after all its files
+    projects/ID/decisions/NAME@TIME  what that project's servers are to serve under a name
+    projects/ID/changed              rewritten after each decision, so that one request tells of it
+    projects/ID/engines/ENGINE       an empty file for each engine that a server has said it runs
 
 So two writers never disagree on a file, and a reader checks all that it takes.
 """
@@ -12,64 +13,55 @@ import hashlib
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import fsspec
+from pydantic import Field
 
 from okazu.errors import OkazuError
 from okazu.settings import EngineName
-from okazu.store.digests import file_digest
-from okazu.store.documents import Document, Record
+from okazu.store import migrations
+from okazu.store.digests import digest_of, file_digest
+from okazu.store.documents import Document
 from okazu.store.entries import MANIFEST, Entry, Store
-from okazu.store.lock import LockedAdapter
-from okazu.store.manifest import Manifest
+from okazu.store.manifest import Manifest, Ref
+from okazu.store.release import Release
 
 FOLLOWED = "followed"
 """The folder beside the store in which servers keep what they have fetched."""
 _FIX = "Check OKAZU_STORAGE, and that this machine may read and write there."
-_TAG = re.compile(r"[a-z0-9][-._a-z0-9]*:[0-9a-f]{20}")
 _FILE = re.compile(r"(\w+/)?\w[^/\\]*")
-_WHOLE_OBJECTS = {"s3", "gs", "gcs", "abfs"}
-"""Where an object appears only once all of it has arrived."""
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs"}
+"""Where an object appears only once all of it has arrived, and no folder is there before it."""
 
 
-class Offer(Record):
-    model: str
-    engine: EngineName
-    adapter: LockedAdapter
+class Decision(Document):
+    """A change to what one name serves. For each model, the latest that concerns it counts."""
 
-    @property
-    def traffic(self) -> list[tuple[int, float | None]]:
-        return [(each.number, each.share) for each in self.adapter.versions]
-
-
-class Serving(Document):
+    time: float = 0
     root: str
-    """The fingerprint of its base, since several projects may share the storage."""
-    offers: list[Offer]
-    manifests: dict[str, str]
-    """For each tag in the offers, its manifest's digest."""
-    gone: list[str]
+    """The fingerprint of the base that it is for."""
+    releases: dict[str, dict[str, Release]] = Field(default_factory=dict)
+    """By engine and model. A model that is not named takes another's."""
+    gone: list[str] = Field(default_factory=list)
     """The models that are to stop serving it."""
+    only: list[str] | None = None
+    """The models that take the releases, if not all do."""
 
-    def over(self, before: "Serving") -> "Serving":
-        """With what `before` says of other models and engines, unless that is of other versions."""
-        if before.root != self.root:
-            return self
-        changed = {(each.model, each.engine) for each in self.offers}
-        kept = [
-            each
-            for each in before.offers
-            if (each.model, each.engine) not in changed
-            and each.model not in self.gone
-            and all(own.traffic == each.traffic and own.adapter.number for own in self.offers)
-        ]
-        gone = {*self.gone, *before.gone} - {each.model for each in self.offers}
-        manifests = (before.manifests if kept else {}) | self.manifests
-        offers = [*self.offers, *kept]
-        return Serving(root=self.root, offers=offers, manifests=manifests, gone=sorted(gone))
+    def concerns(self, model: str) -> bool:
+        return model in self.gone or (bool(self.releases) and model in (self.only or [model]))
+
+    def supersedes(self, other: "Decision") -> bool:
+        if other.root != self.root or other.time >= self.time:
+            return False
+        is_for_all = other.releases and not other.only
+        return all(map(self.concerns, ["*"] if is_for_all else [*other.gone, *(other.only or ())]))
+
+    def served(self) -> list[Ref]:
+        releases = (release for models in self.releases.values() for release in models.values())
+        return [version.served for release in releases for version in release.traffic]
 
 
 @contextmanager
@@ -89,8 +81,20 @@ def opened(url: str, fix: str) -> Iterator[tuple[Any, str]]:
 
 
 class Storage:
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, project: str) -> None:
+        self.url, self.project, self._own = url, project, f"projects/{project}"
+
+    def mirror(self, folder: Path) -> "Storage":
+        """Where a server keeps the decisions that it has followed, for when this is away."""
+        mirror = folder / "mirrors" / digest_of(self.url)[:20]
+        migrations.copy_notes(folder, mirror)
+        return Storage(str(mirror), self.project)
+
+    @staticmethod
+    def mirrors(folder: Path) -> Iterator[Decision]:
+        """The decisions of every mirror in `folder`."""
+        files = (*folder.glob("mirrors/**/*.json"), *folder.glob(f"{migrations.SERVING}/*/*.json"))
+        return (Decision.read(file, fix="Delete it.") for file in files)
 
     def check_kind(self) -> None:
         """Without a connection, because a server starts while its storage is away too."""
@@ -99,8 +103,13 @@ class Storage:
         except (ImportError, ValueError) as error:
             raise OkazuError(f"OKAZU_STORAGE: {error}. Correct it, or install that.") from None
 
-    def push(self, entry: Entry) -> str:
-        """Return the digest of its manifest."""
+    def check_presence(self) -> None:
+        with opened(self.url, _FIX) as (files, root):
+            files.invalidate_cache()
+            if not files.exists(root.partition("/")[0] if _is_object_store(files) else root):
+                raise FileNotFoundError("there is no such folder or bucket")
+
+    def push(self, entry: Entry) -> None:
         digest = file_digest(entry.path / MANIFEST)
         listed = {name: file.sha256 for name, file in entry.manifest.files.items()}
         with opened(self.url, _FIX) as (files, root):
@@ -113,92 +122,125 @@ class Storage:
                 if file_digest(path) != wanted:
                     raise OkazuError(f"{path} was altered. Run `okazu prepare` to make it again.")
                 _write(files, blob, lambda to, path=path: files.put_file(str(path), to))  # type: ignore[misc]
-            self._put_text(f"entries/{entry.tag.replace(':', '/')}", digest)
-        return digest
+        for listing in (f"{_listing(entry.ref)}.{entry.digest}", _listing(entry.ref)):
+            self._put(listing, digest)
 
-    def find(self, tag: str) -> str | None:
-        """The manifest's digest of what was last pushed under this tag."""
+    def has(self, ref: Ref) -> bool:
+        """Whether every file of these very weights is there."""
+        if not (found := self._located(ref)):
+            return False
         with opened(self.url, _FIX) as (files, root):
-            path = f"{root}/entries/{tag.replace(':', '/')}"
-            return str(files.cat_file(path).decode()) if files.exists(path) else None
+            blobs = {f"{root}/blobs/{f.sha256}": f.size for f in found[1].files.values()}
+            return all(files.exists(blob) and files.size(blob) == n for blob, n in blobs.items())
 
-    def manifest(self, digest: str) -> Manifest:
-        with opened(self.url, _FIX) as (files, root):
-            text = files.cat_file(f"{root}/blobs/{digest}")
-            if hashlib.sha256(text).hexdigest() != digest:
-                raise self._altered(digest)
-            return Manifest.model_validate_json(text)
-
-    def pull(self, tag: str, digest: str, store: Store, *, again: bool = False) -> Entry:
-        """It enters the store only once every file is checked."""
+    def pull(self, ref: Ref, store: Store, tag: str) -> Entry | None:
+        """It enters the store as `tag` only once every file is checked."""
+        if not (found := self._located(ref)):
+            return None
 
         def copy(draft: Path) -> None:
-            manifest = self.manifest(digest)
+            digest, manifest = found
             store.require_space(sum(file.size for file in manifest.files.values()))
             listed = {name: file.sha256 for name, file in manifest.files.items()}
             for name, wanted in (*listed.items(), (MANIFEST, digest)):
                 if not _FILE.fullmatch(name):
-                    raise self._altered(digest)
+                    raise _altered(digest)
                 (draft / name).parent.mkdir(exist_ok=True)
                 with opened(self.url, _FIX) as (files, root):
                     files.get_file(f"{root}/blobs/{wanted}", str(draft / name))
                 if file_digest(draft / name) != wanted:
-                    raise self._altered(wanted)
+                    raise _altered(wanted)
 
-        if not _TAG.fullmatch(tag):
-            raise OkazuError(f"{tag[:100]!r} is not a tag. Push again.")
-        store.adopt(tag, copy, again=again)
+        store.adopt(tag, copy, again=store.has(tag))
         return store.get(tag)
 
-    def publish(self, name: str, serving: Serving) -> None:
-        self._put_text(f"serving/{name}.json", serving.text())
+    def _located(self, ref: Ref) -> tuple[str, Manifest] | None:
+        """A ref without a digest stands for what was last pushed under its tag."""
+        exact = ref.digest and self._get(f"{_listing(ref)}.{ref.digest}")
+        for digest in filter(None, [exact] if exact else [ref.digest, self._get(_listing(ref))]):
+            if text := self._get(f"blobs/{digest}"):
+                if hashlib.sha256(text.encode()).hexdigest() != digest:
+                    raise _altered(digest)
+                manifest = Manifest.parse(text, f"blobs/{digest} in shared storage", fix=_FIX)
+                if ref.digest in (None, digest, manifest.digest):
+                    return digest, manifest
+        return None
 
-    def states(self) -> dict[str, str] | None:
-        """For each published name, a text that changes whenever its file does.
+    def publish(self, name: str, decision: Decision, *, keeps_time: bool = False) -> Decision:
+        """Its time is put after those of all that are there, whatever the clocks say."""
+        earlier = {}
+        for path in self.listed(unscoped=False).get(name, ()):
+            with suppress(OkazuError):  # It was damaged, or superseded just now.
+                earlier[path] = self.decision(path)
+        latest = max((each.time for each in earlier.values()), default=0)
+        if not keeps_time:
+            decision = decision.model_copy(update={"time": max(decision.time, latest + 0.001)})
+        self._put(f"{self._own}/decisions/{name}@{decision.time:.6f}.json", decision.text())
+        self._put(f"{self._own}/changed", secrets.token_hex(8))
+        with opened(self.url, _FIX) as (files, root), suppress(OSError):
+            for path in (path for path, each in earlier.items() if decision.supersedes(each)):
+                files.rm_file(f"{root}/{path}")
+        return decision
 
-        None if nothing was ever published here, which is also how a lost mount looks.
-        """
-        if (listed := self._listed("serving")) is None:
-            return None
-        marks = ("size", "ino", "mtime", "created", "updated", "ETag", "etag", "LastModified")
-        return {
-            name.removesuffix(".json"): str([info.get(mark) for mark in marks])
-            for name, info in listed.items()
-            if name.endswith(".json")
-        }
+    def mark(self) -> str | None:
+        """A text that changes with each decision, for one request."""
+        return self._get(f"{self._own}/changed")
 
-    def serving(self, name: str) -> Serving:
-        with opened(self.url, f"Promote {name} again.") as (files, root):
-            return Serving.model_validate_json(files.cat_file(f"{root}/serving/{name}.json"))
+    def listed(self, *, unscoped: bool = True) -> dict[str, list[str]]:
+        """The paths of each name's decisions."""
+        found: dict[str, list[str]] = {}
+        old = [migrations.SERVING] if unscoped and migrations.follows_unscoped(self.project) else []
+        for folder in (f"{self._own}/decisions", *old):
+            for file in self._names(folder):
+                if file.endswith(".json"):
+                    name = file.removesuffix(".json").partition("@")[0]
+                    found.setdefault(name, []).append(f"{folder}/{file}")
+        return found
+
+    def decision(self, path: str) -> Decision:
+        where = f"{path} in shared storage"
+        return Decision.parse(self._get(path) or "", where, fix="Promote it again.")
 
     def announce(self, engine: EngineName) -> None:
-        self._put_text(f"engines/{engine}", "")
+        self._put(f"{self._own}/engines/{engine}", "")
 
     def engines(self) -> list[str]:
-        return [name for name in self._listed("engines") or () if "." not in name]
+        return [name for name in self._names(f"{self._own}/engines") if "." not in name]
 
-    def _listed(self, folder: str) -> dict[str, dict[str, Any]] | None:
-        with opened(self.url, _FIX) as (files, root):
+    def _names(self, folder: str) -> list[str]:
+        with opened(self.url, _FIX) as (files, root), suppress(FileNotFoundError):
             files.invalidate_cache()
-            if not files.exists(f"{root}/{folder}"):
-                return None
-            found = files.ls(f"{root}/{folder}", detail=True)
-            return {info["name"].rpartition("/")[2]: info for info in found}
+            return sorted(p.rpartition("/")[2] for p in files.ls(f"{root}/{folder}", detail=False))
+        return []
 
-    def _put_text(self, path: str, text: str) -> None:
+    def _get(self, path: str) -> str | None:
+        with opened(self.url, _FIX) as (files, root), suppress(FileNotFoundError):
+            return str(files.cat_file(f"{root}/{path}").decode(errors="replace"))
+        return None
+
+    def _put(self, path: str, text: str) -> None:
         with opened(self.url, _FIX) as (files, root):
             _write(files, f"{root}/{path}", lambda to: files.pipe_file(to, text.encode()))
 
-    def _altered(self, digest: str) -> OkazuError:
-        return OkazuError(
-            f"blobs/{digest} in shared storage was altered. Delete it there, and run `okazu push` "
-            "where the weights were made."
-        )
+
+def _listing(ref: Ref) -> str:
+    return f"entries/{ref.tag.replace(':', '/')}"
+
+
+def _altered(digest: str) -> OkazuError:
+    return OkazuError(
+        f"blobs/{digest} in shared storage was altered. Delete it there, and run `okazu push` "
+        "where the weights were made."
+    )
+
+
+def _is_object_store(files: Any) -> bool:
+    protocols = [files.protocol] if isinstance(files.protocol, str) else files.protocol
+    return bool(_OBJECT_STORES.intersection(protocols))
 
 
 def _write(files: Any, path: str, put: Callable[[str], object]) -> None:
-    protocols = [files.protocol] if isinstance(files.protocol, str) else files.protocol
-    if _WHOLE_OBJECTS.intersection(protocols):
+    if _is_object_store(files):
         put(path)
         return
     files.makedirs(path.rpartition("/")[0], exist_ok=True)

@@ -1,11 +1,13 @@
 """Who uses the store: projects, and servers that are running. `prune` and `remove` ask."""
 
+import os
 import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 
 from okazu.errors import OkazuError
 from okazu.store.digests import digest_of
@@ -15,29 +17,49 @@ from okazu.store.entries import Store
 
 class Use(Document):
     folder: str = ""
+    inode: int | None = None
+    """Of the folder, by which one that has moved is known again."""
     tags: list[str]
-    """All that a project has ever had in its lock, or all that a server may need."""
+    """All that a project has had on any branch, or all that a server may need."""
+    promoted: list[str] = Field(default_factory=list)
+    """The versions that it has promoted on any branch."""
 
 
-def register_project(store: Store, folder: Path, tags: Collection[str]) -> None:
-    file = store.scratch / "projects" / f"{digest_of(str(folder))[:20]}.json"
-    known = None
-    with suppress(OkazuError, FileNotFoundError):
-        known = set(Use.read(file, fix="").tags)
-    if known is None or not known.issuperset(tags):
+def register_project(
+    store: Store,
+    folder: Path,
+    tags: Collection[str],
+    promoted: Collection[str],
+    *,
+    without: Collection[str] = (),
+) -> None:
+    """The caller holds `deciding`."""
+    inode, before = folder.stat().st_ino, {}
+    for file in store.state.glob("projects/*.json"):
+        with suppress(OkazuError):
+            use = Use.read(file, fix="")
+            if use.folder == str(folder) or (use.inode == inode and not os.path.exists(use.folder)):  # noqa: PTH110
+                before[file] = use
+    tags = {*tags, *(tag for use in before.values() for tag in use.tags)} - set(without)
+    promoted = {*promoted, *(id for use in before.values() for id in use.promoted)}
+    now = Use(folder=str(folder), inode=inode, tags=sorted(tags), promoted=sorted(promoted))
+    file = store.state / "projects" / f"{digest_of(str(folder))[:20]}.json"
+    if before.pop(file, None) != now:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, Use(folder=str(folder), tags=sorted({*tags, *(known or ())})).text())
+        write_atomically(file, now.text())
+    for moved in before:
+        moved.unlink()
 
 
 def projects(store: Store) -> list[Use]:
-    return [Use.read(file, fix="Delete it.") for file in store.scratch.glob("projects/*.json")]
+    return [Use.read(file, fix="Delete it.") for file in store.state.glob("projects/*.json")]
 
 
 class Lease:
     """A server's claim on its entries. The system ends it when the server's process ends."""
 
     def __init__(self, store: Store) -> None:
-        self._file = store.scratch / "servers" / f"{secrets.token_hex(8)}.json"
+        self._file = store.state / "servers" / f"{secrets.token_hex(8)}.json"
         self._lock = FileLock(self._file.with_suffix(".lock"), thread_local=False)
 
     @contextmanager
@@ -62,7 +84,7 @@ class Lease:
 
 def served_now(store: Store) -> set[str]:
     tags = set()
-    for file in store.scratch.glob("servers/*.json"):
+    for file in store.state.glob("servers/*.json"):
         try:
             with FileLock(file.with_suffix(".lock"), timeout=0):
                 file.unlink(missing_ok=True)

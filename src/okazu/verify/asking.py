@@ -1,25 +1,25 @@
 """Ask an engine that serves nobody else a list of questions, greedily."""
 
 import asyncio
-import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog
 from okazu.engines.contract import ServedAdapter
 from okazu.engines.families import family_of
-from okazu.engines.table import ENGINES, check_fields
+from okazu.engines.table import check_fields
 from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, Sampling
 from okazu.prepare.context import Context
 from okazu.progress import step
-from okazu.runner.plan import plan_models
+from okazu.runner.opening import open_runner
 from okazu.runner.routing import Route
+from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
 from okazu.runner.supervisor import Supervisor
-from okazu.store.lock import LockedModel
+from okazu.store.lock import Lock, LockedModel
 from okazu.verify.questions import (
     COMPARED,
     Question,
@@ -63,23 +63,17 @@ def asking_of(
     )
 
 
-def lone_supervisor(name: str, locked: LockedModel, context: Context) -> Supervisor:
-    changes = {"max_resident": sys.maxsize, "admin_key": (), "storage": None}
-    settings = context.settings.model_copy(update=changes)
-    [plan] = plan_models({name: locked}, context.store, settings, context.hardware).values()
-    program = ENGINES[plan.engine].install(settings, context.hardware)
-    # An adapter with no effect is measured like any other, and fails a check.
-    return Supervisor(plan, program, settings, probing=False)
+def lone_runner(name: str, locked: LockedModel, context: Context) -> Runner:
+    return open_runner(Lock(models={name: locked}), context.settings, "check", context.hardware)
 
 
 @asynccontextmanager
-async def started(supervisor: Supervisor) -> AsyncIterator[None]:
-    try:
+async def started(runner: Runner) -> AsyncIterator[Supervisor]:
+    [supervisor] = runner.supervisors.values()
+    async with AsyncExitStack() as stack:
         with step(f"Starting {supervisor.model.name} on {supervisor.engine_name}"):
-            await supervisor.start()
-        yield
-    finally:
-        await supervisor.stop()
+            await stack.enter_async_context(runner.running())
+        yield supervisor
 
 
 class Asker:

@@ -5,19 +5,20 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context, open_context
-from okazu.prepare.pipeline import prepare_with
+from okazu.prepare.pipeline import prepare_with, recorded
 from okazu.progress import warn
 from okazu.records.reading import read_records, read_training_records
-from okazu.runner.supervisor import Supervisor
+from okazu.runner.runner import Runner
 from okazu.settings import Settings
-from okazu.store.history import History, record_scores
+from okazu.store.events import Scored
 from okazu.store.lock import Lock
-from okazu.verify.asking import Asker, Asking, asking_of, lone_supervisor, started
+from okazu.verify.asking import Asker, Asking, asking_of, lone_runner, started
 from okazu.verify.questions import (
     MOST_EXAMPLES,
     Question,
@@ -34,6 +35,13 @@ from okazu.verify.subjects import checked_file
 class Side:
     model: Model
     adapter: Adapter | None
+
+
+class Answers(NamedTuple):
+    name: str
+    id: str | None
+    """Of the adapter's version."""
+    texts: list[str]
 
 
 @dataclass(frozen=True)
@@ -74,19 +82,28 @@ def compare(
     questions = as_questions(read_records(file, columns_of(judge)))
     for adapter in {each.name: each for each in adapters}.values():
         warn_of_overlap(adapter, questions)
-    with open_context(catalog.folder, settings) as context:
-        (first, a), (second, b) = answers_of(catalog, sides, questions, context)
     how = judge.declared.verify.match if judge else "exact"
-    cases = [
-        Case(
-            q,
-            pair,
-            (matches(pair[0], q.expected or "", how), matches(pair[1], q.expected or "", how)),
-        )
-        for q, pair in zip(questions, zip(a, b, strict=True), strict=True)
-    ]
-    total = score("all", [case.passed for case in cases])
-    return Comparison((first, second), file, cases, total, breakdown(cases))
+    with open_context(catalog.folder, settings) as context:
+        a, b = found = answers_of(catalog, sides, questions, context)
+        cases = [
+            Case(q, (x, y), (matches(x, q.expected or "", how), matches(y, q.expected or "", how)))
+            for q, x, y in zip(questions, a.texts, b.texts, strict=True)
+        ]
+        total = score("all", [case.passed for case in cases])
+        is_worse = total.low > 0, total.high < 0
+        for index, (side, own, other) in enumerate(zip(sides, found, found[::-1], strict=True)):
+            if side.adapter and own.id:
+                # On two models, the difference may be the models'.
+                rival = (
+                    other.id if sides[0].model is sides[1].model and other.id != own.id else None
+                )
+                scores = {f"{file.name} on {side.model.name}": total.rates[index]}
+                worse_than = {rival: is_worse[index]} if rival else {}
+                context.histories[side.adapter.name].add(
+                    Scored(id=own.id, scores=scores, worse_than=worse_than)
+                )
+        recorded(catalog, {}, context)
+    return Comparison((a.name, b.name), file, cases, total, breakdown(cases))
 
 
 def side_of(catalog: Catalog, name: str) -> Side:
@@ -112,41 +129,40 @@ def side_of(catalog: Catalog, name: str) -> Side:
 
 def answers_of(
     catalog: Catalog, sides: Sequence[Side], questions: Sequence[Question], context: Context
-) -> list[tuple[str, list[str]]]:
-    """Each side's full name and its answers. Each engine starts once, and runs alone."""
+) -> list[Answers]:
+    """Each engine starts once, and runs alone."""
     models = {side.model.name: side.model for side in sides}
+    context.wanted |= {(side.adapter.name, side.adapter.version) for side in sides if side.adapter}
     locked, found = prepare_with(catalog, list(models.values()), context).models, {}
     context.jobs.close()
     for name, model in locked.items():
         askings: dict[int, tuple[str | None, Asking]] = {}
+        ids: dict[int, str] = {}
         for index, adapter in ((i, s.adapter) for i, s in enumerate(sides) if s.model.name == name):
             if not adapter:
                 asked = as_asked(questions, model.behaviour)
                 askings[index] = None, Asking(asked, not model.behaviour.template)
                 continue
-            if not (used := model.adapters.get(adapter.name)):
+            if not (release := model.adapters.get(adapter.name)):
                 raise OkazuError(f"{adapter.name} is not served on {name}. See the warning above.")
             with about(adapter.name):
-                used = used if adapter.version is None else used.serving(adapter.version)
-            own = (used.behaviour or Behaviour()).over(model.behaviour)
-            askings[index] = (
-                f"{adapter.name}@{used.number}",
-                asking_of(catalog, adapter, own, questions),
-            )
+                used = release.stable if adapter.version is None else release.get(adapter.version)
+            own, ids[index] = (used.behaviour or Behaviour()).over(model.behaviour), used.id
+            asking = asking_of(catalog, adapter, own, questions)
+            askings[index] = f"{adapter.name}@{used.number}", asking
         keys = [key for key, _ in askings.values() if key]
-        supervisor = lone_supervisor(name, model.with_only(keys), context)
-        if supervisor.model.facts.pooler:
+        runner = lone_runner(name, model.with_only(keys), context)
+        if runner.supervisors[name].model.facts.pooler:
             raise OkazuError(f"{name} generates no answers. Check it with `okazu verify`.")
-        answers = asyncio.run(_asked(supervisor, list(askings.values())))
+        answers = asyncio.run(_asked(runner, list(askings.values())))
         for (index, (key, _)), texts in zip(askings.items(), answers, strict=True):
-            found[index] = (f"{name}:" * (len(models) > 1) + key if key else name), texts
+            label = f"{name}:" * (len(models) > 1) + key if key else name
+            found[index] = Answers(label, ids.get(index), texts)
     return [found[index] for index in range(len(sides))]
 
 
-async def _asked(
-    supervisor: Supervisor, askings: list[tuple[str | None, Asking]]
-) -> list[list[str]]:
-    async with started(supervisor):
+async def _asked(runner: Runner, askings: list[tuple[str | None, Asking]]) -> list[list[str]]:
+    async with started(runner) as supervisor:
         asker = Asker(supervisor)
         return [
             [each.text for each in await asker.answers(supervisor.adapters.get(key or ""), asking)]
@@ -156,7 +172,7 @@ async def _asked(
 
 def held_out_rates(catalog: Catalog, name: str, settings: Settings) -> tuple[int, dict[str, float]]:
     """The newest version, the one before it and the base, on the records that it never saw."""
-    adapter, history = catalog.adapters[name], History.of(catalog.folder, name)
+    adapter, side = catalog.adapters[name], side_of(catalog, name)
     train = adapter.declared.train
     assert train
     records = read_training_records(Path(str(adapter.source)), columns_of(adapter), quiet=True)
@@ -164,24 +180,25 @@ def held_out_rates(catalog: Catalog, name: str, settings: Settings) -> tuple[int
         warn_of_overlap(adapter, as_questions(read_records(file, columns_of(adapter))))
     random.Random(train.seed).shuffle(records)  # as jobs/training.py does
     questions = as_questions(records[: min(int(len(records) * train.held_out), MOST_EXAMPLES)])
-    side, lock = side_of(catalog, name), Lock.of(catalog.folder)
-    used = lock.models[side.model.name].adapters.get(name)
-    if not questions or not used:
-        return 0, {}
-    earlier = sorted(each.number for each in used.versions if each.number != history.newest)[-1:]
-    sides = [Side(side.model, catalog.adapter(f"{name}@{n}")) for n in (history.newest, *earlier)]
     with open_context(catalog.folder, settings) as context:
-        found = answers_of(catalog, [*sides, Side(side.model, None)], questions, context)
-        how = adapter.declared.verify.match
-        rates = {
-            who: sum(
-                matches(a, q.expected or "", how) for q, a in zip(questions, texts, strict=True)
-            )
-            / len(texts)
-            for who, texts in found
-        }
-        own = {"held_out": rates[f"{name}@{history.newest}"]}
-        record_scores(catalog.folder, name, history.newest, own, context.store)
+        history, release = (
+            context.histories[name],
+            context.lock.models[side.model.name].adapters.get(name),
+        )
+        if not questions or not release:
+            return 0, {}
+        earlier = sorted(each.number or 0 for each in release.versions if each.id != history.newest)
+        numbers = history.versions[history.newest].number, *earlier[-1:]
+        sides = [Side(side.model, catalog.adapter(f"{name}@{number}")) for number in numbers]
+        rates, how = {}, adapter.declared.verify.match
+        for who, _, texts in answers_of(
+            catalog, [*sides, Side(side.model, None)], questions, context
+        ):
+            pairs = zip(questions, texts, strict=True)
+            rates[who] = sum(matches(text, q.expected or "", how) for q, text in pairs) / len(texts)
+        own = {"held_out": rates[history.label(history.newest)]}
+        context.histories[name].add(Scored(id=history.newest, scores=own))
+        recorded(catalog, {}, context)
     return len(questions), rates
 
 

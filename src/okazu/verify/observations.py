@@ -14,7 +14,7 @@ from okazu.generation import Chat, GenerationRequest
 from okazu.progress import step
 from okazu.records.reading import as_json
 from okazu.runner.supervisor import Supervisor
-from okazu.verify.asking import ANSWER_TOKENS, GREEDY, Asker, Asking, Output, started
+from okazu.verify.asking import ANSWER_TOKENS, GREEDY, Asker, Asking, Output
 from okazu.verify.measures import IMPOSSIBLE
 from okazu.verify.questions import COMPARED, SHOWN, Question
 from okazu.verify.reference import Reference
@@ -40,26 +40,23 @@ class Observer(Asker):
         super().__init__(supervisor)
         self._reference = reference
 
-    def observe(
+    async def observe(
         self, text: str | None, adapters: Mapping[str, Asking], general: Asking
     ) -> dict[str | None, Observation]:
         """With a `text`, the model itself is observed too, under the key None."""
-
-        async def run() -> dict[str | None, Observation]:
-            seen: dict[str | None, Observation] = {}
-            async with started(self._supervisor):
-                if text is not None:
-                    seen[None] = await self._alone(text, general)
-                for adapter in self._model.adapters:
-                    if adapter.name in adapters:
-                        seen[adapter.name] = await self._adapted(adapter, adapters[adapter.name])
-            return seen
-
-        return asyncio.run(run())
+        seen: dict[str | None, Observation] = {}
+        if text is not None:
+            seen[None] = await self._alone(text, general)
+        for adapter in self._model.adapters:
+            if adapter.name in adapters:
+                seen[adapter.name] = await self._adapted(adapter, adapters[adapter.name])
+        return seen
 
     async def _alone(self, text: str, asking: Asking) -> Observation:
         length = min(_WINDOW, (self._supervisor.context - 2) // 2 * 2)
-        windows = self._reference.windows(text[: _MOST_WINDOWS * length * 16], length)
+        windows = await asyncio.to_thread(
+            self._reference.windows, text[: _MOST_WINDOWS * length * 16], length
+        )
         if not windows:
             raise OkazuError(f"its verify.text is shorter than {length} tokens. Give a longer one.")
         seen, _ = await self._asked(None, replace(asking, questions=asking.questions[:SHOWN]))
@@ -97,7 +94,7 @@ class Observer(Asker):
             messages = as_json(in_family_terms(Chat(question.messages), template).messages)
             tools = [tool.as_json() for tool in question.tools] or None
             pairs.append((messages, tools, answer.reasoning + answer.text))
-        tokens = self._reference.dialogues(template, pairs)
+        tokens = await asyncio.to_thread(self._reference.dialogues, template, pairs)
         seen = Observation(asking.questions, answers, [prompt for prompt, _ in tokens])
         return seen, [answer for _, answer in tokens]
 
@@ -108,7 +105,7 @@ class Observer(Asker):
         with step(f"Scoring {self._name(adapter)}") as report:
             for passage in passages:
                 report(len(scores), len(passages))
-                steps = await self._supervisor.session.score(adapter, passage)
+                steps = await self._supervisor.score(adapter, passage)
                 scores.append([{token: _number(v) for token, v in s.items()} for s in steps])
         return scores
 

@@ -1,5 +1,6 @@
 """Verify models and adapters: each engine in turn, then the reference once for them all."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
@@ -9,24 +10,22 @@ from okazu.catalog.declarations import split_version
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context, open_context
-from okazu.prepare.pipeline import prepare
+from okazu.prepare.pipeline import prepare_with
 from okazu.prepare.provenance import recorded_base
 from okazu.prepare.resolve import weights_of
 from okazu.records.reading import read_texts
-from okazu.runner.supervisor import Supervisor
+from okazu.runner.runner import Runner
 from okazu.settings import Settings
-from okazu.store.entries import Entry
-from okazu.store.evidence import Evidence, Found, save_evidence
-from okazu.store.history import History, record_scores
-from okazu.store.lock import Lock, LockedAdapter, LockedModel
-from okazu.verify.asking import ANSWER_TOKENS, Asking, asking_of, lone_supervisor
+from okazu.store.evidence import Evidence, Run
+from okazu.store.lock import Lock, LockedModel
+from okazu.verify.asking import ANSWER_TOKENS, Asking, asking_of, lone_runner, started
 from okazu.verify.limits import default_limits
 from okazu.verify.measures import SCALES
 from okazu.verify.observations import Observation, Observer
 from okazu.verify.pooling import judge_pooler
 from okazu.verify.questions import SHOWN, general_questions
 from okazu.verify.reference import Measured, Reference
-from okazu.verify.subjects import DEFAULT_TEXT, checked_file, engine_version, subject_of
+from okazu.verify.subjects import DEFAULT_TEXT, checked_file, engine_version, keep_evidence
 from okazu.verify.verdicts import Findings, judge_adapter, judge_model
 
 
@@ -40,22 +39,23 @@ class _Target:
     seen: dict[str | None, Observation] = field(default_factory=dict)
 
 
-def verify(catalog: Catalog, names: Sequence[str], settings: Settings) -> list[Found]:
+def verify(catalog: Catalog, names: Sequence[str], settings: Settings) -> list[Run]:
     """A model stands for itself and its adapters; an adapter, for it on each prepared variant."""
-    targets = _targets(catalog, names or list(catalog.models))
-    locked = prepare(catalog, [target.model for target in targets], settings).models
-    found: list[Found] = []
-    for target in targets:
-        model = locked[target.model.name]
-        target.adapters = dict(_by_version(catalog, target, model))
-        locked[target.model.name] = model.with_only(target.adapters)
+    targets, runs = _targets(catalog, names or list(catalog.models)), list[Run]()
     with open_context(catalog.folder, settings) as context:
+        context.want(names)
+        locked = prepare_with(catalog, [target.model for target in targets], context).models
+        context.jobs.close()
+        for target in targets:
+            model = locked[target.model.name]
+            target.adapters = dict(_by_version(catalog, target, model, context))
+            locked[target.model.name] = model.with_only(target.adapters)
         for _, lineage in groupby(targets, lambda target: target.model.root):
-            found += _Lineage(catalog, list(lineage), locked, context).proofs()
-    proven = {part for each in found for part in (each.evidence.name, each.evidence.adapter)}
+            runs += _Lineage(catalog, list(lineage), locked, context).proofs()
+    proven = {part for run in runs for part in (run.evidence.name, run.evidence.adapter)}
     for name in (name for name in names if name.lower().partition("@")[0] not in proven):
         raise OkazuError(f"{name} is not served, so it cannot be verified. See the warning above.")
-    return sorted(found, key=lambda each: list(catalog.models).index(each.evidence.model))
+    return sorted(runs, key=lambda run: list(catalog.models).index(run.evidence.model))
 
 
 def _targets(catalog: Catalog, names: Sequence[str]) -> list[_Target]:
@@ -89,17 +89,19 @@ def _targets(catalog: Catalog, names: Sequence[str]) -> list[_Target]:
 
 
 def _by_version(
-    catalog: Catalog, target: _Target, locked: LockedModel
+    catalog: Catalog, target: _Target, locked: LockedModel, context: Context
 ) -> Iterator[tuple[str, Asking]]:
     """A bare name stands for its newest version, and for those that get requests."""
     for key, asking in target.adapters.items():
         name, number = split_version(key)
-        if adapter := locked.adapters.get(name):
-            history = History.of(catalog.folder, name)
-            for each in sorted(history.in_use) if number is None else [number]:
+        if release := locked.adapters.get(name):
+            history = context.histories[name]
+            in_use = [each.number for each in history.in_order() if each.id in history.in_use]
+            for each in in_use if number is None else [number]:
                 with about(name):
-                    own = (adapter.serving(each).behaviour or Behaviour()).over(locked.behaviour)
-                is_newest = each == history.newest
+                    version = release.get(each)
+                own = (version.behaviour or Behaviour()).over(locked.behaviour)
+                is_newest = version.id == history.newest
                 yield (
                     f"{name}@{each}",
                     asking if is_newest else asking_of(catalog, catalog.adapters[name], own),
@@ -123,17 +125,13 @@ class _Lineage:
         locked: dict[str, LockedModel],
         context: Context,
     ) -> None:
-        self._catalog, self._targets, self._locked, self._context = (
-            catalog,
-            targets,
-            locked,
-            context,
-        )
+        self._catalog, self._targets = catalog, targets
+        self._locked, self._context = locked, context
         self._base = catalog.models[targets[0].model.root]
         self._root = context.store.whole(weights_of(catalog, self._base.name, context))
         self._reference = Reference(self._root, self._base.options.trust_remote_code, context)
 
-    def proofs(self) -> Iterator[Found]:
+    def proofs(self) -> Iterator[Run]:
         for target in self._targets:
             if self._root.model.pooler:
                 yield self._judge_pooler(target)
@@ -148,26 +146,29 @@ class _Lineage:
     def _observe(self, target: _Target) -> None:
         locked = self._locked[target.model.name]
         if target.text is not None or target.adapters.keys() & locked.adapters.keys():
-            observer = Observer(self._supervisor(target), self._reference)
             with about(target.model.file):
-                general = Asking(general_questions())
-                target.seen = observer.observe(target.text, target.adapters, general)
+                target.seen = asyncio.run(self._observed(target))
 
-    def _judge_pooler(self, target: _Target) -> Found:
-        model, supervisor, context = target.model, self._supervisor(target), self._context
+    async def _observed(self, target: _Target) -> dict[str | None, Observation]:
+        async with started(self._runner(target)) as supervisor:
+            observer, general = Observer(supervisor, self._reference), Asking(general_questions())
+            return await observer.observe(target.text, target.adapters, general)
+
+    def _judge_pooler(self, target: _Target) -> Run:
+        model, runner = target.model, self._runner(target)
         with about(model.file):
             text, declared = target.text or "", model.declared.verify
-            findings = judge_pooler(supervisor, self._root, text, declared, context)
-        return self._saved(
-            model, None, findings, context.store.get(self._locked[model.name].served)
-        )
+            findings = judge_pooler(runner, self._root, text, declared, self._context)
+        return self._saved(model, None, findings)
 
-    def _supervisor(self, target: _Target) -> Supervisor:
-        return lone_supervisor(target.model.name, self._locked[target.model.name], self._context)
+    def _runner(self, target: _Target) -> Runner:
+        return lone_runner(target.model.name, self._locked[target.model.name], self._context)
 
     def _measure(self, name: str | None, targets: list[_Target]) -> Sequence[Measured | None]:
         locked = self._locked[targets[0].model.name]
-        adapter = self._context.store.get(locked.adapters[name].tag) if name else None
+        adapter = (
+            self._context.store.get(locked.adapters[name].stable.weights.tag) if name else None
+        )
         if adapter.adapter.format == "gguf" if adapter else self._root.model.quantized:
             return [None] * len(targets)
         seen = [target.seen[name] for target in targets]
@@ -186,44 +187,36 @@ class _Lineage:
             for each in seen
         ]
 
-    def _judge(self, target: _Target, key: str | None, measured: Measured | None) -> Found:
+    def _judge(self, target: _Target, key: str | None, measured: Measured | None) -> Run:
         model, context = target.model, self._context
-        locked = self._locked[model.name]
-        entry = context.store.get(locked.served)
-        usual = default_limits(entry.model.weight_type)
-        findings: Findings
-        used = None
-        if key:
-            used = self._catalog.adapters[split_version(key)[0]], locked.adapters[key]
-            entry = context.store.get(used[1].served)
-            recorded = recorded_base(entry.adapter.trained_on, self._base, self._root, context)
-            seen, declared = target.seen[key], used[0].declared.verify
-            findings = judge_adapter(seen, measured, declared, usual, recorded)
-        else:
-            findings = judge_model(target.seen[None], measured, model.declared.verify, usual)
-        return self._saved(model, used, findings, entry)
+        locked, seen = self._locked[model.name], target.seen[key]
+        usual = default_limits(context.store.get(locked.served.tag).model.weight_type)
+        if not key:
+            return self._saved(
+                model, None, judge_model(seen, measured, model.declared.verify, usual)
+            )
+        facts = context.store.get(locked.adapters[key].stable.served.tag).adapter
+        base = recorded_base(facts.trained_on, self._base, self._root, context)
+        declared = self._catalog.adapters[split_version(key)[0]].declared.verify
+        return self._saved(model, key, judge_adapter(seen, measured, declared, usual, base))
 
-    def _saved(
-        self,
-        model: Model,
-        used: tuple[Adapter, LockedAdapter] | None,
-        findings: Findings,
-        entry: Entry,
-    ) -> Found:
+    def _saved(self, model: Model, key: str | None, findings: Findings) -> Run:
         locked, context = self._locked[model.name], self._context
+        name, version = (
+            (split_version(key)[0], locked.adapters[key].stable) if key else (None, None)
+        )
         evidence = Evidence(
             model=model.name,
-            adapter=used[0].name if used else None,
-            version=used[1].number if used else None,
+            adapter=name,
+            version=version and version.number,
             failures=findings.failures,
             engine=locked.engine,
             engine_version=engine_version(locked, context),
-            figures={"size": entry.size, **findings.figures},
+            figures={
+                "size": context.store.get((version or locked).served.tag).size,
+                **findings.figures,
+            },
             checks=findings.checks,
             samples=findings.samples,
         )
-        if used and "pass_rate" in findings.figures:
-            score = {f"examples on {model.name}": findings.figures["pass_rate"]}
-            record_scores(self._catalog.folder, used[0].name, used[1].number, score, context.store)
-        subject = subject_of(self._catalog, model, locked, used, context)
-        return save_evidence(context.store, subject, evidence, entry)
+        return keep_evidence(self._catalog, locked, version, evidence, context)

@@ -14,8 +14,8 @@ from okazu.prepare.context import Context
 from okazu.progress import step
 from okazu.runner.pooling import as_requests, pooled
 from okazu.runner.routing import Route
+from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
-from okazu.runner.supervisor import Supervisor
 from okazu.store.entries import Entry
 from okazu.verify.asking import started
 from okazu.verify.limits import default_limits
@@ -25,18 +25,19 @@ _SENTENCES, _QUERIES, _QUERY_WORDS = 48, 4, 6
 
 
 def judge_pooler(
-    supervisor: Supervisor, root: Entry, text: str, declared: ModelChecks, context: Context
+    runner: Runner, root: Entry, text: str, declared: ModelChecks, context: Context
 ) -> Findings:
     """On the text's first sentences, and on the whole of it, which shows how a long one is cut."""
     sentences = [*dict.fromkeys(filter(None, re.split(r"(?<=[.!?。])\s+|\n+", text.strip())))]
     if len(sentences) < _QUERIES:
         raise OkazuError(f"its verify.text has under {_QUERIES} sentences. Give a longer one.")
+    [supervisor] = runner.supervisors.values()
     model, found = supervisor.model, Findings()
     texts, queries = [*sentences[:_SENTENCES], text[:100_000]], None
     if model.facts.task == "rerank":
         spread = texts[: -1 : (len(texts) - 1) // _QUERIES][:_QUERIES]
         queries = [" ".join(each.split()[:_QUERY_WORDS]) for each in spread]
-    served = asyncio.run(_served(supervisor, texts, queries))
+    served = asyncio.run(_served(runner, texts, queries))
     if root.model.format == "gguf":
         finding = "not measured: declare the model's own Hub id or folder, and set base to it"
         found.check("divergence", None, finding)
@@ -69,17 +70,13 @@ def judge_pooler(
 
 
 async def _served(
-    supervisor: Supervisor, texts: list[str], queries: list[str] | None
+    runner: Runner, texts: list[str], queries: list[str] | None
 ) -> NDArray[np.float32]:
-    model = supervisor.model
-
     async def ask(query: str | None) -> NDArray[np.float32]:
-        route, requests = (
-            Route(model.name, "", Behaviour()),
-            as_requests(texts, query, supervisor.context),
-        )
-        return (await pooled(Sequences(supervisor, route, requests, owed=True), model.facts))[0]
+        model, requests = supervisor.model, as_requests(texts, query, supervisor.context)
+        sequences = Sequences(supervisor, Route(model.name, "", Behaviour()), requests, owed=True)
+        return (await pooled(sequences, model.facts))[0]
 
-    async with started(supervisor):
-        with step(f"Asking {model.name} on {supervisor.engine_name}"):
+    async with started(runner) as supervisor:
+        with step(f"Asking {supervisor.model.name} on {supervisor.engine_name}"):
             return np.hstack([await ask(q) for q in queries]).T if queries else await ask(None)

@@ -1,14 +1,18 @@
 """What identifies the evidence of a prepared model, or of an adapter on it."""
 
+import time
 from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.engines.table import ENGINES
+from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.store.digests import digest_of
-from okazu.store.evidence import Subject, find_evidence
-from okazu.store.lock import EvidenceLink, LockedAdapter, LockedModel
+from okazu.store.evidence import Evidence, Run, Subject, best_run, save_run
+from okazu.store.histories import deciding, verified
+from okazu.store.lock import LockedModel
+from okazu.store.release import LockedVersion
 
 DEFAULT_TEXT = Path(__file__).with_name("text.txt")
 # Raise it when the method or a default threshold changes.
@@ -34,12 +38,16 @@ def subject_of(
     catalog: Catalog,
     model: Model,
     locked: LockedModel,
-    used: tuple[Adapter, LockedAdapter] | None,
+    adapter: str | None,
+    version: LockedVersion | None,
     context: Context,
-) -> Subject:
-    """`used` is an adapter, with one of its versions."""
-    declared, version = used or (model, None)
-    file = checked_file(catalog, declared)
+) -> Subject | None:
+    """None if the store lacks these very weights."""
+    refs = [locked.weights, locked.served, *((version.weights, version.served) if version else ())]
+    if len(entries := list(filter(None, map(context.store.find, refs)))) < len(refs):
+        return None
+    declared = catalog.adapters[adapter] if adapter else model
+    file, engine = checked_file(catalog, declared), ENGINES[locked.engine]
     limits = declared.declared.verify.model_dump(
         exclude={"text", "examples"}, exclude_defaults=True
     )
@@ -49,31 +57,50 @@ def subject_of(
     if behaviour and (behaviour.system or behaviour.template):
         checks += [behaviour.system, behaviour.template]
     options = locked.options.model_dump(include={"dtype", "engine_args"})
-    forms = [_version(locked.served), version and _version(version.served)]
-    serving = [locked.engine, engine_version(locked, context), options, forms]
-    versions = _version(locked.tag), _version(version.tag) if version else ""
-    return Subject(*versions, digest_of(checks), digest_of(serving))
+    forms = [entries[1].version, version and entries[3].version]
+    program = engine.own_program(context.settings)
+    return Subject(
+        model=entries[0].identity,
+        adapter=version.id if version else "",
+        digests=digest_of([entry.digest for entry in entries[::2]]),
+        checks=digest_of(checks),
+        serving=digest_of([locked.engine, engine_version(locked, context), options, forms]),
+        forms=digest_of([entry.digest for entry in entries[1::2]]),
+        program=context.digest(program) if program and program.is_file() else "",
+        patches="" if program else engine.patches(),
+    )
 
 
-def with_evidence(
-    catalog: Catalog, model: Model, locked: LockedModel, context: Context
-) -> LockedModel:
-    def link(name: str, used: tuple[Adapter, LockedAdapter] | None) -> dict[str, object]:
-        found = find_evidence(
-            context.store, name, subject_of(catalog, model, locked, used, context)
-        )
-        return {"evidence": EvidenceLink(tag=found.tag, as_served=found.as_served)} if found else {}
+def keep_evidence(
+    catalog: Catalog,
+    locked: LockedModel,
+    version: LockedVersion | None,
+    evidence: Evidence,
+    context: Context,
+) -> Run:
+    """The store gets the whole of it, and the history its outcome."""
+    model, histories = catalog.models[evidence.model], context.histories
+    if not (subject := subject_of(catalog, model, locked, evidence.adapter, version, context)):
+        raise OkazuError(f"{evidence.name} has left the store meanwhile. Verify it again.")
+    parent = context.store.get((version or locked).served.tag)
+    with deciding(context.store):
+        histories.refresh()
+        run = save_run(context.store, subject, evidence, parent, histories.project, time.time())
+        histories[evidence.adapter or model.name].add(verified(run).what)
+        histories.save()
+    return run
 
-    def linked(name: str, version: LockedAdapter) -> LockedAdapter:
-        if name not in catalog.adapters:
-            return version
-        others = tuple(linked(name, each) for each in version.others or ()) or None
-        found = link(name, (catalog.adapters[name], version))
-        return version.model_copy(update={"others": others, **found})
 
-    adapters = {name: linked(name, each) for name, each in locked.adapters.items()}
-    return locked.model_copy(update={"adapters": adapters, **link(model.name, None)})
-
-
-def _version(tag: str) -> str:
-    return tag.partition(":")[2]
+def run_on(
+    catalog: Catalog,
+    model: Model,
+    locked: LockedModel,
+    adapter: str | None,
+    version: LockedVersion | None,
+    context: Context,
+) -> Run | None:
+    runs = context.histories.runs(adapter or model.name)
+    if not runs or (adapter and adapter not in catalog.adapters):
+        return None
+    subject = subject_of(catalog, model, locked, adapter, version, context)
+    return best_run(runs, subject) if subject else None

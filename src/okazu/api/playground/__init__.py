@@ -14,7 +14,6 @@ from okazu.api.endpoints import Endpoint, runner_of
 from okazu.generation import JsonObject
 from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
-from okazu.store.evidence import read_evidence
 
 FILES = {
     "/playground": "page.html",
@@ -56,27 +55,23 @@ async def _models(request: Request) -> Response:
         name = runner.routes.name_of(route)
         cards.append(_card(runner, route, name))
         versions = runner.routes.versions(route.model, route.adapter.name) if route.adapter else ()
-        for each in sorted(versions, key=lambda each: -each.number) * (len(versions) > 1):
+        for each in sorted(versions, key=lambda each: -(each.number or 0)) * (len(versions) > 1):
             cards.append(_card(runner, each, f"{name}@{each.version.partition('@')[2]}"))
     return JSONResponse(cards)
 
 
 def _card(runner: Runner, route: Route, name: str) -> JsonObject:
-    supervisor, link = runner.supervisors[route.model], route.evidence
-    evidence = None
-    if link and runner.store.has(link.tag):
-        found = read_evidence(runner.store.get(link.tag))
-        evidence = found.model_dump(include={"engine", "checks"})
-        evidence |= {"passed": found.passed, "as_served": link.as_served}
+    model, proof = runner.model(route), route.evidence
+    evidence = proof and proof.model_dump(exclude={"tag"}) | {"result": proof.result}
     return {
         "id": name,
+        "version": route.version,
         "takes_feedback": bool(runner.capture),
         "model": route.model,
         "rank": route.adapter.rank if route.adapter else None,
-        "weights": supervisor.model.facts.weight_type,
-        "engine": supervisor.engine_name,
-        "chat": bool(supervisor.model.chat_template(route.adapter))
-        and not route.behaviour.template,
+        "weights": model.facts.weight_type,
+        "engine": runner.locked[route.model].engine,
+        "chat": bool(model.chat_template(route.adapter)) and not route.behaviour.template,
         "evidence": evidence,
     }
 

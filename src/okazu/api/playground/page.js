@@ -56,13 +56,17 @@ function kind(model) {
 function evidence(model) {
   const found = model.evidence;
   if (!found) return element("p", { className: "evidence quiet" }, "Not verified: run okazu verify.");
-  const place = found.as_served ? "" : ` on ${found.engine}, not as served here`;
-  const verdict = found.passed ? "✓ Passed" : "✗ Failed";
+  const verdict = found.result === "passed" && !found.as_served ? "elsewhere" : found.result;
+  const said = {
+    passed: "✓ Passed verification",
+    failed: "✗ Failed verification",
+    elsewhere: `Not proven as served here: it passed on ${found.engine}`,
+  };
   const mark = (check) => (check.passed === false ? "failed" : "");
   const checks = found.checks.map((check) =>
     element("li", { className: mark(check) }, `${check.name}: ${check.finding}`),
   );
-  const summary = element("summary", { className: found.passed ? "passed" : "failed" }, `${verdict} verification${place}`);
+  const summary = element("summary", { className: verdict }, said[verdict] ?? "Not proven: it has no reference and no examples");
   return element("details", { className: "evidence" }, summary, element("ul", {}, ...checks));
 }
 
@@ -137,6 +141,14 @@ function finish(into, model, { text, id, figures }) {
   };
 }
 
+// A canary or a promotion may have answered, and its evidence is its own.
+async function showVersion(model, version, into) {
+  into.querySelector("h2 span").textContent = `${version}, ${kind(model)}`;
+  const shown = into.querySelector(".evidence") ?? $("about").firstElementChild;
+  const listed = await call("playground/models").then((reply) => reply.json()).catch(() => []);
+  shown.replaceWith(evidence(listed.find((each) => each.model === model.model && each.version === version) ?? {}));
+}
+
 // It returns the answer, or nothing if that failed or was stopped.
 async function ask(model, messages, chosen, into, retry) {
   const text = into.querySelector(".text");
@@ -148,7 +160,7 @@ async function ask(model, messages, chosen, into, retry) {
   try {
     const reply = await post(...request(model, messages, chosen), running.signal);
     const version = reply.headers.get("x-okazu-version");
-    if (model.rank) into.querySelector("h2 span").textContent = `${version}, ${kind(model)}`;
+    if (model.rank) showVersion(model, version, into);
     for await (const { choices: [choice], usage } of chunks(reply)) {
       if (!first) {
         first = performance.now();

@@ -3,13 +3,14 @@
 import os
 import re
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.engine import ANYWHERE, Engine
 from okazu.engines.installs.environments import is_own
 from okazu.engines.installs.folders import is_complete
-from okazu.engines.installs.llamacpp import IMAGE, VERSION, build_folder, llama_server
+from okazu.engines.installs.llamacpp import IMAGE, PATCHES, VERSION, build_folder, llama_server
 from okazu.engines.llamacpp.command import launch
 from okazu.engines.llamacpp.session import LlamaSession
 from okazu.host.child import output_of
@@ -17,6 +18,7 @@ from okazu.host.gpus import Gpu
 from okazu.host.hardware import Hardware
 from okazu.host.toolchain import nvcc_gpus
 from okazu.settings import Settings
+from okazu.store.digests import digest_of
 
 _NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
 
@@ -73,6 +75,8 @@ ENGINE = Engine(
     version=version,
     launch=launch,
     connect=LlamaSession,
+    own_program=lambda settings: settings.llama_server,
+    patches=cache(lambda: digest_of([patch.read_text() for patch in PATCHES])[:10]),
     refused_features=("logprobs together with tools", "beam search"),
     unused_options=("tensor_parallel",),
     warnings=warnings,

@@ -5,6 +5,7 @@ from pathlib import Path
 from okazu.catalog.project import Model
 from okazu.engines.installs.environments import TRAINING
 from okazu.prepare.context import Context
+from okazu.prepare.inputs import variant_inputs
 from okazu.prepare.sources.checkpoint_files import add_side_files
 from okazu.progress import note, warn
 from okazu.records.reading import as_json, read_texts
@@ -48,6 +49,5 @@ def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -
         found |= {"weight_type": weight_type, "calibration": f"{tokens} tokens of {origin}"}
         return Description(model=weights.model.model_copy(update=found | {"quantized": True}))
 
-    recipe = {"tool": TRAINING.version("llmcompressor"), "quantize": weight_type}
-    recipe["calibration"] = context.digest(file) if file else "sampled 1"
+    recipe = {"tool": TRAINING.version("llmcompressor"), **variant_inputs(model, context)}
     return context.store.ensure(model.name, "variant", recipe, make, parent=weights)

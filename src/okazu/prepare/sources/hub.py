@@ -71,7 +71,7 @@ class HubListing:
 
     def place(self, names: Sequence[str], folder: Path) -> None:
         # Finished files wait here through an interruption, and are then moved, not copied.
-        downloads = self._store.scratch / "downloads" / digest_of(self.recipe(list))[:20]
+        downloads = self._store.state / "downloads" / digest_of(self.recipe(list))[:20]
         files = [self._prefix + name for name in names]
         missing = [file for file in files if not (downloads / file).exists()]
         done, total = 0, sum(map(self._size, missing))

@@ -27,7 +27,7 @@ class LocalListing:
         if not path.exists():
             raise OkazuError(
                 f"{path} does not exist. Correct source: in a declaration, a relative path starts "
-                "at the declaration's own folder."
+                "at the declaration's own folder. In a clone that lacks it, run `okazu pull`."
             )
         self._store = store
         self._folder = path if path.is_dir() else path.parent
@@ -43,7 +43,7 @@ class LocalListing:
             raise OkazuError(f"{path} is not a .gguf file. Point source at the folder it is in.")
 
     def recipe(self, choose: Chooser) -> Recipe:
-        memory = self._store.scratch / "digests"
+        memory = self._store.cache / "digests"
         digests = {
             stored_name(name): remembered_digest(self._folder / name, memory)
             for name in choose(self.names)

@@ -1,0 +1,74 @@
+"""What a declaration contributes to its entry's recipe. None of it depends on okazu's tools."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.catalog.sections import Training
+from okazu.catalog.sources import Source
+from okazu.prepare.context import Context
+from okazu.prepare.sources.listing import adapter_files, model_files
+from okazu.records.columns import USUAL, Columns
+from okazu.registry import CALIBRATED_TYPES
+from okazu.store.digests import digest_of
+from okazu.store.entries import Entry
+from okazu.store.manifest import Recipe
+
+
+def model_inputs(model: Model, context: Context) -> Recipe:
+    trusted = model.options.trust_remote_code
+    recipe = context.listing(model.source).recipe(partial(model_files, with_code=trusted))
+    return recipe | {"own_code": str(trusted).lower()}
+
+
+def merge_inputs(catalog: Catalog, merged: Adapter, adapter: Entry, base: Entry) -> Recipe:
+    parent = catalog.models[merged.root]
+    template = own_template(merged, adapter, parent, base) or parent.options.chat_template
+    return {"merge": adapter.identity, "template": template or ""}
+
+
+def variant_inputs(model: Model, context: Context) -> Recipe:
+    recipe, file = {"quantize": model.quantize or ""}, model.calibration
+    if model.quantize in CALIBRATED_TYPES:
+        recipe["calibration"] = context.digest(file) if file else "sampled 1"
+    return recipe
+
+
+def import_inputs(source: Source, context: Context) -> Recipe:
+    return context.listing(source).recipe(adapter_files)
+
+
+def training_setup(
+    adapter: Adapter, how: Training, base: Model, root: Entry
+) -> tuple[Behaviour, str | None, dict[str, object]]:
+    """Its prompts, its chat template and its options."""
+    template = adapter.chat_template or base.options.chat_template or root.model.chat_template
+    behaviour = adapter.behaviour.over(base.behaviour)
+    options = how.model_dump(exclude={"data", "prompt_column", "answer_column"})
+    options["max_length"] = min(how.max_length, root.model.context_length)
+    return behaviour, template if how.chat and not behaviour.template else None, options
+
+
+def adapter_inputs(adapter: Adapter, base: Model, root: Entry, context: Context) -> Recipe:
+    if not (how := adapter.declared.train):
+        return import_inputs(adapter.source, context)
+    behaviour, template, options = training_setup(adapter, how, base, root)
+    recipe = {"data": context.digest(Path(str(adapter.source))), "options": json.dumps(options)}
+    recipe["template"] = digest_of(template)
+    if behaviour.system or behaviour.template:
+        recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
+    if Columns(how.prompt_column, how.answer_column) != USUAL:
+        recipe["columns"] = digest_of([how.prompt_column, how.answer_column])
+    return recipe
+
+
+def own_template(adapter: Adapter, entry: Entry, model: Model, root: Entry) -> str | None:
+    """The chat template to ask an adapter with, or None where that is its model's.
+
+    Trainers save a copy of the base's template, which gives way to a declared one as that does.
+    """
+    saved = entry.adapter.chat_template or ""
+    usual = ("", root.model.chat_template or "", model.options.chat_template or "")
+    return adapter.chat_template or (None if saved.strip() in map(str.strip, usual) else saved)

@@ -1,0 +1,62 @@
+"""From an adapter's history to its release on one model, with each version in the engine's form."""
+
+from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.engines.table import ENGINES
+from okazu.engines.templates import check_template
+from okazu.errors import OkazuError, about
+from okazu.prepare.context import Context
+from okazu.prepare.convert import adapter_form
+from okazu.prepare.engine_choice import can_serve
+from okazu.prepare.inputs import own_template
+from okazu.prepare.rescaling import rescaling_of
+from okazu.prepare.resolve import version_of, weights_of
+from okazu.prepare.versions import as_it_was, history_of
+from okazu.store.lock import LockedModel
+from okazu.store.release import LockedVersion, Release
+
+
+def release_of(
+    catalog: Catalog, adapter: Adapter, model: Model, locked: LockedModel, context: Context
+) -> Release:
+    """With every other version that the store has and the engine takes, failed or not."""
+    history, root = history_of(adapter.name, context), weights_of(catalog, model.root, context)
+    weights, traffic, versions = weights_of(catalog, model.name, context), history.traffic, {}
+    rescaling = rescaling_of(weights, root, context) if locked.rescaled else None
+    loads, trusted = ENGINES[locked.engine].loads, model.options.trust_remote_code
+    for version in history.in_order():
+        if version.id in traffic.shares or (adapter.name, version.number) in context.wanted:
+            entry = version_of(catalog, adapter, version, context)
+        elif (found := context.store.find(version.weights)) and version.id not in history.removed:
+            if not context.store.is_sound((entry := found).tag):
+                continue
+        else:
+            continue
+        fits = entry.manifest.root == root.manifest.root
+        if not fits or not can_serve(locked.engine, entry.adapter, context):
+            if version.id in traffic.shares:
+                raise OkazuError(
+                    f"{history.label(version.id)} is to be served, but was made for other weights "
+                    f"of {model.root}, or for another engine. Run `okazu promote {adapter.name}`."
+                )
+            continue
+        declared = as_it_was(adapter, version)
+        with about(adapter.file):
+            served = adapter_form(adapter.name, entry, root, loads, trusted, context, rescaling)
+            if template := own_template(declared, entry, model, root):
+                check_template(template)
+        versions[version.id] = LockedVersion(
+            id=version.id,
+            number=version.number,
+            weights=entry.ref,
+            served=served.ref,
+            chat_template=template,
+            behaviour=None if declared.behaviour == Behaviour() else declared.behaviour,
+        )
+    return Release(
+        stable=versions.pop(traffic.stable),
+        canary=versions.pop(traffic.canary or "", None),
+        share=traffic.share,
+        others=tuple(versions.values()),
+        decided=history.decided,
+    )
