@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from okazu.store.captures import read_captured
 from tests.harness import commands
 from tests.harness.browser import phone_page, send
+from tests.harness.evidence import judge
 from tests.harness.inprocess import hosting
 from tests.harness.processes import until
 from tests.harness.projects import append
@@ -41,6 +42,21 @@ def page(server):
             lambda sent: "/v1/chat" in sent.url and page.bodies.append(sent.post_data_json),
         )
         yield page
+
+
+def test_an_answer_shows_the_evidence_of_the_version_that_gave_it(stub, fake):
+    commands.okazu(stub, "prepare", "stub", **fake)
+    with hosting(stub, OKAZU_ADMIN_KEY="admin") as server, phone_page(server.url) as page:
+        page.goto(f"{server.url}/playground/")
+        page.locator("#model").select_option("cron")
+        expect(page.locator("#about")).to_contain_text("Not verified")
+        write_adapter(stub / "adapters/cron.gguf", seed=31)
+        program = server.runner.settings.llama_server
+        judge(stub, "cron@2", True, llama_server=program)
+        live = {"OKAZU_ADMIN_KEY": "admin", "OKAZU_LLAMA_SERVER": program}
+        commands.okazu(stub, "promote", "cron@2", "--url", server.url, **live)
+        send(page, "Hi")
+        expect(page.locator("#about")).to_contain_text("Passed verification")
 
 
 def is_uncovered(locator):

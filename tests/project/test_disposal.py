@@ -115,5 +115,9 @@ def test_a_base_whose_original_was_pruned_serves_after_its_source_is_gone(
     assert "free its weights" in commands.okazu(project, "prune").stdout
     shutil.rmtree(source)
     with hosting(project) as server:
-        assert server.post("/v1/completions", prompt="Hi").json()["choices"][0]["text"].startswith("base")
+        assert (
+            server.post("/v1/completions", prompt="Hi")
+            .json()["choices"][0]["text"]
+            .startswith("base")
+        )
     assert f"Bring back {source}" in commands.refusal(project, "export", "own", "out", **fake)

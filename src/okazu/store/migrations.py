@@ -88,17 +88,20 @@ def history_file(folder: Path, name: str) -> Path:
 
 def events(old: Values) -> Iterator[Values]:
     """Of the one file that held an adapter's history. Their times only keep them in order."""
-    ids, found, stable = {}, list[Values](), None
-    for version in sorted(old["versions"], key=lambda each: each["number"] == old["newest"]):
+    made, found, stable = dict[int, Values](), list[Values](), None
+    for version in old["versions"]:
         tag, scores = version.pop("tag"), version.pop("scores")
-        ids[version["number"]] = version["id"] = tag.partition(":")[2]
-        found.append({"kind": "made", "version": version | {"weights": {"tag": tag}}})
-        found.append({"kind": "scored", "id": version["id"], "scores": scores})
+        version |= {"id": tag.partition(":")[2], "weights": {"tag": tag}}
+        made[version["number"]] = {"kind": "made", "version": version}
+        found += made[version["number"]], {"kind": "scored", "id": version["id"], "scores": scores}
+    # Its first promotion was of what had been served until then.
+    found += [made[promotion["number"]] for promotion in old["promotions"][:1]]
     for promotion in old["promotions"]:
-        chosen, share = ids[promotion["number"]], promotion.get("share")
+        chosen, share = made[promotion["number"]]["version"]["id"], promotion.get("share")
         stable = stable if share else chosen
         traffic = {"stable": stable, "canary": share and chosen, "share": share}
         found.append({"kind": "promoted", "traffic": traffic})
+    found.append(made[old["newest"]])
     return ({"time": index * 1e-5, "what": what} for index, what in enumerate(found))
 
 

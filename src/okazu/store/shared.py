@@ -184,7 +184,7 @@ class Storage:
 
     def mark(self) -> str | None:
         """A text that changes with each decision, for one request."""
-        return self._get(f"{self._own}/changed")
+        return self._get(f"{self._own}/changed", start=0, end=16)  # s3fs would first ask its size.
 
     def listed(self, *, unscoped: bool = True) -> dict[str, list[str]]:
         """The paths of each name's decisions."""
@@ -213,9 +213,9 @@ class Storage:
             return sorted(p.rpartition("/")[2] for p in files.ls(f"{root}/{folder}", detail=False))
         return []
 
-    def _get(self, path: str) -> str | None:
+    def _get(self, path: str, **part: int) -> str | None:
         with opened(self.url, _FIX) as (files, root), suppress(FileNotFoundError):
-            return str(files.cat_file(f"{root}/{path}").decode(errors="replace"))
+            return str(files.cat_file(f"{root}/{path}", **part).decode(errors="replace"))
         return None
 
     def _put(self, path: str, text: str) -> None:
