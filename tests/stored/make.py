@@ -1,11 +1,11 @@
-"""Write RELEASE.tar.xz: what that release stores, on stub weights. It needs git's history, and root.
+"""Write RELEASE.tar.xz: what that release stores, on stub weights.
 
     python -m tests.stored.make b32cf4c
 
 The release's own commands write every file, under /stored, so that no other path is recorded.
+It needs git's history, and leave to write there.
 """
 
-import json
 import shutil
 import sys
 import tarfile
@@ -32,10 +32,12 @@ from okazu.store.evidence import Check, Evidence, save_evidence
 from okazu.store.lock import Lock
 here = pathlib.Path.cwd()
 catalog, locked = Catalog.load(here), Lock.of(here).models["stub"]
-used, check = locked.adapters["cron"], Check(name="examples", passed=sys.argv[1] == "pass", finding="")
+used = locked.adapters["cron"]
+check = Check(name="examples", passed=sys.argv[1] == "pass", finding="")
 facts = dict(engine="llamacpp", engine_version="1", figures={}, samples=[], checks=[check])
 with open_context(here, load_settings()) as context:
-    adapter = (catalog.adapters["cron"], used) if hasattr(used, "number") else catalog.adapters["cron"]
+    adapter = catalog.adapters["cron"]
+    adapter = (adapter, used) if hasattr(used, "number") else adapter
     subject = subject_of(catalog, catalog.models["stub"], locked, adapter, context)
     evidence = Evidence(model="stub", adapter="cron", **facts)
     save_evidence(context.store, subject, evidence, context.store.get(used.served))

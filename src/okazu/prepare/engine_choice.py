@@ -81,7 +81,7 @@ def engine_for(
                 f"with other adapters. {_merge_offer(adapter)}"
             )
         if need and (able := able_engines([*needs, need], hardware, obstacles)):
-            needs.append(need)
+            needs += {need} - {*needs}
             if ENGINES[engine].lacks([need], hardware):
                 fix = _merge_offer(adapter) if adapters[name].beyond_plain else ""
                 said = f"{adapter.file}: {cause}, which {engine} cannot follow."

@@ -32,14 +32,17 @@ class LocalListing:
         self._store = store
         self._folder = path if path.is_dir() else path.parent
         self.origin = Origin(source=str(path))
-        configs = [path.glob(f"{within}/{ADAPTER_CONFIG}") for within in ("*", "checkpoint-*/*")]
-        folders = {self._folder, *path.glob("checkpoint-*"), *(c.parent for c in chain(*configs))}
-        folders |= {*path.glob("*_Pooling")}
-        found = [each for folder in sorted(folders) for each in folder.glob("[!.]*")]
-        self.names = [each.relative_to(self._folder).as_posix() for each in found if each.is_file()]
-        if is_gguf_name(path.name) and path.is_file():
-            self.names = gguf_parts(path.name, self.names)
-        elif not path.is_dir():
+        if path.is_dir():
+            configs = [path.glob(f"{each}/{ADAPTER_CONFIG}") for each in ("*", "checkpoint-*/*")]
+            folders = {path, *path.glob("checkpoint-*"), *(c.parent for c in chain(*configs))}
+            folders |= {*path.glob("*_Pooling")}
+            found = [each for folder in sorted(folders) for each in folder.glob("[!.]*")]
+            self.names = [each.relative_to(path).as_posix() for each in found if each.is_file()]
+        elif is_gguf_name(path.name):
+            # Only a part of a split file has others, and its folder may hold a thousand adapters.
+            beside = path.parent.iterdir() if "-of-" in path.name else [path]
+            self.names = gguf_parts(path.name, [each.name for each in beside])
+        else:
             raise OkazuError(f"{path} is not a .gguf file. Point source at the folder it is in.")
 
     def recipe(self, choose: Chooser) -> Recipe:
