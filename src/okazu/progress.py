@@ -15,7 +15,6 @@ Report = Callable[[int, int], None]
 _UNMEASURED = "{desc} [{elapsed}]"
 _MEASURED = "{desc} {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
 _LOG_SECONDS = 15
-_keepers: list[list[str]] = []
 
 
 def note(message: str) -> None:
@@ -24,17 +23,6 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"Warning: {message}")
-    for kept in _keepers:
-        kept.append(message)
-
-
-@contextmanager
-def warnings_kept() -> Iterator[list[str]]:
-    _keepers.append([])
-    try:
-        yield _keepers[-1]
-    finally:
-        _keepers.pop()
 
 
 @contextmanager
