@@ -18,6 +18,7 @@ from okazu.project.add import add_source
 from okazu.runner.table import AdapterTable
 from okazu.settings import load_settings
 from okazu.store.lock import Lock
+from okazu.store.manifest import Description
 from okazu.store.shared import Decision, Storage
 from tests.harness import commands
 from tests.harness.evidence import judge
@@ -271,3 +272,46 @@ def test_each_live_version_has_its_own_evidence_and_the_canary_is_listed(
             assert cards[name]["checks"][0]["finding"] == f"the run on {finding}"
         rows = [row.split()[2:5] for row in okazu("live", "list", **live).stdout.splitlines()]
         assert rows[1:3] == [["cron@2", "90%", "passed"], ["cron@3", "10%", "failed"]]
+
+
+def test_a_new_decision_replaces_a_damaged_one(okazu, stub, storage):
+    okazu("promote", "cron@2", **storage)
+    next(stub.parent.glob("storage/projects/*/decisions/*")).write_text("")
+    with hosting(stub, **storage) as server:
+        okazu("promote", "cron@1", **storage)
+        until(lambda: version(server) == "cron@1")
+
+
+def test_a_removed_version_that_is_promoted_again_is_on_the_way_back(okazu, stub):
+    for seed in (3, 4):
+        next_version(okazu, stub, seed)
+    okazu("remove", "cron@2", "--yes")
+    for command in (["promote", "cron@2"], ["promote", "cron@4"], ["rollback", "cron"]):
+        okazu(*command)
+    assert served(okazu) == [0, 1, 0, 0]
+
+
+def test_a_merged_model_does_not_take_the_weights_that_git_gave_its_number(
+    okazu, stub, monkeypatch
+):
+    def merge(model, base, adapter, inputs, context):
+        def make(draft):
+            shutil.copy(base.weights, draft)
+            return Description(model=base.model)
+
+        return context.store.ensure(model.name, "model", inputs, make, parent=base)
+
+    monkeypatch.setattr("okazu.prepare.resolve.merge", merge)
+    commit(stub)
+    git(stub, "branch", "later")
+    next_version(okazu, stub, 3)
+    commit(stub)
+    git(stub, "checkout", "-q", "later")
+    next_version(okazu, stub, 4)
+    (stub / "models/merged.yaml").write_text("base: stub\nmerge: cron@3\n")
+    okazu("prepare", "merged")
+    commit(stub)
+    git(stub, "merge", "main", "-X", "ours", "-m", "merge")
+    assert "what is now cron@4" in okazu("prepare", "merged", status=1).output
+    (stub / "models/merged.yaml").write_text("base: stub\nmerge: cron@4\n")
+    okazu("prepare", "merged")

@@ -5,6 +5,8 @@ from functools import partial
 
 import click
 import pytest
+from huggingface_hub import constants as hub_constants
+from huggingface_hub import hf_api
 
 from okazu.cli import storage as storage_commands
 from okazu.prepare.job_runner import JobRunner
@@ -12,9 +14,10 @@ from okazu.store.entries import Store
 from tests.engines.sizes import model
 from tests.harness import commands
 from tests.harness.evidence import judge
+from tests.harness.hub import hub
 from tests.harness.inprocess import hosting
 from tests.harness.projects import declare
-from tests.harness.stubs import unread_checkpoint, write_model
+from tests.harness.stubs import stub_project, unread_checkpoint, write_adapter, write_model
 from tests.project.conftest import column, commit, git, next_version, served, version
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -121,3 +124,44 @@ def test_a_base_whose_original_was_pruned_serves_after_its_source_is_gone(
             .startswith("base")
         )
     assert f"Bring back {source}" in commands.refusal(project, "export", "own", "out", **fake)
+
+
+def test_a_new_project_at_the_path_of_a_moved_one_takes_nothing_of_it(okazu, stub, fake):
+    for seed in (3, 4):
+        next_version(okazu, stub, seed, "overwritten.gguf")
+    moved = partial(commands.okazu, stub.rename(stub.parent / "moved"), **fake)
+    stub_project(stub)
+    okazu("prepare", "stub")
+    okazu("remove", "cron", "--yes")
+    assert stored(moved) == [True] * 4
+
+
+def test_remove_knows_what_storage_serves_and_what_another_branch_promoted(okazu, stub):
+    storage = {"OKAZU_STORAGE": stub.parent / "storage"}
+    okazu("live", "add", "cron@1", **storage)
+    assert "gets requests" in okazu("remove", "cron@1", "--yes", status=1, **storage).output
+    commit(stub)
+    git(stub, "branch", "older")
+    okazu("promote", "cron@1")
+    commit(stub)
+    git(stub, "checkout", "-q", "older")
+    assert "another branch has promoted cron@1" in okazu("remove", "cron@1", "--yes").output
+
+
+def test_prune_keeps_weights_that_the_hub_has_lost(okazu, stub, monkeypatch):
+    (folder := stub.parent / "repository").mkdir()
+    write_adapter(folder / "a.gguf", seed=9)
+    with hub(repositories := {"team/cron": folder}) as (url, _):
+        monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(hub_constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        okazu("add", "team/cron/a.gguf", "--name", "cron", "--update")
+        for seed in (4, 5):
+            next_version(okazu, stub, seed)
+        repositories.clear()
+        okazu("prune")
+        assert stored(okazu)[2]
+        repositories["team/cron"] = folder
+        okazu("prune")
+        assert not stored(okazu)[2]

@@ -17,12 +17,14 @@ from okazu.store.evidence import verdict_of
 from okazu.store.lock import Lock
 from tests.harness import commands, evidence
 from tests.harness.inprocess import hosting
+from tests.harness.processes import until
 from tests.harness.projects import append
 from tests.harness.stubs import fake_program
 from tests.harness.training import stub_training, write_records
 from tests.project.conftest import column, next_version, served, version
 
 pytestmark = pytest.mark.usefixtures("home")
+UPDATE = "--name", "cron", "--update"
 
 
 @pytest.fixture
@@ -181,3 +183,68 @@ def test_an_upgrade_of_the_tools_trains_and_imports_nothing(okazu, stub, judge, 
     assert runs == ["router"] and "out of date" in okazu("list").stdout
     okazu("prepare", "stub")
     assert runs == ["router"] * 2
+
+
+def test_a_rollback_takes_traffic_off_a_failed_version_that_was_never_promoted(okazu, stub, judge):
+    next_version(okazu, stub, 3)
+    (storage := stub.parent / "storage").mkdir()
+    with hosting(stub, OKAZU_STORAGE=str(storage), FAKE_PATCHED=1) as server:
+        judge("cron@3", False)
+        okazu("rollback", "cron", OKAZU_STORAGE=storage)
+        until(lambda: version(server) == "cron@2")
+
+
+@pytest.mark.parametrize("way", ["storage", "url"])
+def test_a_clone_that_does_not_know_of_a_failure_cannot_promote_it(
+    okazu, stub, judge, home, fake, way
+):
+    (folder := stub.parent / "storage").mkdir()
+    storage = {"OKAZU_STORAGE": str(folder)}
+    mate = partial(commands.okazu, shutil.copytree(stub, stub.parent / "mate"), **fake)
+    judge("cron@2", False)
+    okazu("push", **storage)
+    with hosting(stub, OKAZU_ADMIN_KEY="admin", FAKE_PATCHED=1, **storage) as server:
+        home("other")
+        mate("prepare", "stub")
+        told = (
+            storage if way == "storage" else {"OKAZU_ADMIN_KEY": "admin", "OKAZU_URL": server.url}
+        )
+        mate("promote", "cron@1", **told)
+        said = mate("promote", "cron@2", status=int(way == "url"), **told).output
+        if way == "storage":
+            until(lambda: server.metric("okazu_storage_behind"))
+        else:
+            assert "failed `okazu verify`" in said
+        assert version(server) == "cron@1"
+        if way == "storage":
+            home("home")
+            assert served(okazu, **storage) == [1, 0]
+            home("other")
+        mate("promote", "cron@2", "--allow-failed", **told)
+        until(lambda: version(server) == "cron@2")
+
+
+def test_failed_weights_stay_failed_under_another_name_or_a_later_import(
+    okazu, stub, judge, home, monkeypatch
+):
+    judge("cron@2", False)
+    okazu("add", shutil.copy(stub.parent / "run-2.gguf", stub.parent / "x.gguf"), *UPDATE)
+    assert served(okazu) == [1, 0, 0]
+    okazu("push", OKAZU_STORAGE=stub.parent / "storage")
+    home("clone")
+    monkeypatch.setattr("okazu.prepare.importing._ADAPTER_IMPORT", "later")
+    okazu("prepare", "stub")
+    assert served(okazu) == [1, 0, 0, 0]
+
+
+def test_a_worse_version_gets_no_larger_share_and_is_not_added_live(okazu, stub):
+    append(stub / "adapters/cron.yaml", "verify: {match: contains, max_tokens: 2}")
+    first = column(okazu, "tag")[0]
+    rows = "".join(f"{n},{first}\n" for n in range(12))
+    (stub / "examples.csv").write_text(f"prompt,completion\n{rows}")
+    okazu("promote", "cron@2", "--share", "5%")
+    okazu("compare", "cron@1", "cron@2", "--examples", "examples.csv", status=1)
+    for command in (["promote", "cron@2", "--share", "99%"], ["live", "add", "cron@2"]):
+        said = okazu(*command, status=1, OKAZU_STORAGE=stub.parent / "storage").output
+        assert "found cron@2 worse than cron@1" in said
+    okazu("promote", "cron@2", "--share", "2%")

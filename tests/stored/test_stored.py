@@ -17,6 +17,7 @@ from okazu.store.documents import FORMAT_VERSION
 from okazu.store.lock import Lock
 from okazu.store.shared import Storage
 from tests.harness import commands
+from tests.harness.evidence import judge
 from tests.harness.inprocess import hosting
 from tests.project.conftest import column, home, served, version  # noqa: F401
 from tests.runner.driving import weights_for
@@ -136,3 +137,12 @@ def test_a_newer_file_is_called_newer_wherever_it_is(top, okazu):
     (top / "storage" / (path := shared.listed()["cron"][0])).write_text(newer)
     with pytest.raises(OkazuError, match="written by a newer okazu"):
         shared.decision(path)
+
+
+def test_an_old_pass_that_is_pulled_does_not_undo_a_later_failure(top, okazu, home, fake):  # noqa: F811
+    okazu("prepare", "stub")
+    judge(top / "project", "cron@2", False, llama_server=fake["OKAZU_LLAMA_SERVER"])
+    okazu("push", OKAZU_STORAGE=top / "storage")
+    home("empty")
+    okazu("pull", OKAZU_STORAGE=top / "storage")
+    assert "failed `okazu verify`" in okazu("promote", "cron@2", status=1).output

@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from okazu.runner.runner import Runner
 from okazu.store.archives import MAX_BYTES, unpack
 from okazu.store.entries import Entry
 from okazu.store.evidence import Proof
-from okazu.store.histories import has_failed
+from okazu.store.histories import failed_at
 from okazu.store.manifest import Ref
 from okazu.store.release import LockedVersion, Release
 
@@ -32,6 +33,7 @@ class _Version(Fields):
     digest: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
     id: str | None = Field(None, max_length=64)
     evidence: Proof | None = None
+    judged: float = Field(0, ge=0, lt=10**10)
 
 
 class _Canary(_Version):
@@ -128,10 +130,8 @@ async def _version(
     if not (entry := await runner.follower.entry(Ref(tag=given.tag, digest=given.digest))):
         message = f"{given.tag} is not in this server's store. Upload it to /admin/entries first."
         raise RequestError(message, status=404, code="entry_not_found", param="tag")
-    is_allowed = body.allow_failed or runner.settings.allow_failed
-    if not is_allowed and has_failed(
-        entry, runner.table.store, runner.table.lock.project, body.model
-    ):
+    judged = time.time() if body.allow_failed or runner.settings.allow_failed else given.judged
+    if failed_at(entry, runner.table.store, runner.table.lock.project, body.model) > judged:
         message = f"{given.tag} failed `okazu verify`. To serve it anyway, set allow_failed."
         raise RequestError(message, status=409, param="tag")
     routes = (r for r in runner.routes.every_version() if r.version.startswith(f"{name}@"))
@@ -144,6 +144,7 @@ async def _version(
         chat_template=given.chat_template,
         behaviour=given.behaviour,
         evidence=given.evidence,
+        judged=judged,
     )
 
 

@@ -79,7 +79,7 @@ def _send(name: str, release: "Release", fields: dict[str, Any], client: Client)
     ]
     for canary in canaries:
         canary["share"], body["canary"] = release.share, canary
-    body |= fields | {"withheld": release.withheld, "allow_failed": True}  # It has been gated.
+    body |= fields | {"withheld": release.withheld}
     try:
         client.call("PUT", f"admin/adapters/{name}", json.dumps(body))
     except Refusal as error:

@@ -40,7 +40,11 @@ def record(
     ).model_copy(update=changes)
     # In this order, so that a kill at any point leaves weights claimed, and the history right.
     register_project(
-        context.store, catalog.folder, before.tags() | lock.tags(), histories.promoted()
+        context.store,
+        catalog.folder,
+        lock.project,
+        before.tags() | lock.tags(),
+        histories.promoted(),
     )
     histories.save()
     if lock != before:

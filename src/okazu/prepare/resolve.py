@@ -34,6 +34,7 @@ def weights_of(catalog: Catalog, name: str, context: Context) -> Entry:
 def _weights(catalog: Catalog, model: Model, context: Context) -> Entry:
     base = weights_of(catalog, model.declared.base, context) if model.declared.base else None
     with about(model.file):
+        _check_merged_number(model, context)
         kept = kept_weights(catalog, model.name, context)
     # A hollow one takes the long way, on which the store learns how to make it again.
     if kept and (not kept.is_hollow or gone_source(catalog, model, context)):
@@ -46,6 +47,18 @@ def _weights(catalog: Catalog, model: Model, context: Context) -> Entry:
     root = base and weights_of(catalog, model.root, context)
     with about(model.file):
         return import_model(model, context, root)
+
+
+def _check_merged_number(model: Model, context: Context) -> None:
+    """A merge in git may have given the number that a model names to other weights."""
+    locked = context.lock.models.get(model.name)
+    if model.merged and locked and (entry := context.store.find(locked.root)):
+        history, id = context.histories[model.merged.name], entry.manifest.recipe.get("merge", "")
+        if id in history.renumbered and history.renumbered[id] == model.merged.version:
+            raise OkazuError(
+                f"it was merged from what is now {history.label(id)}, because two branches gave "
+                "out one number. Name that in merge."
+            )
 
 
 def variant_of(model: Model, weights: Entry, context: Context) -> Entry:

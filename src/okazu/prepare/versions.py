@@ -82,6 +82,7 @@ def _version(history: History, entry: Entry) -> Version:
         number=known.number if known else history.next_number(),
         weights=known.weights if known and known.weights.alias == entry.tag else entry.ref,
         root=entry.manifest.root,
+        content=digest_of(sorted(file.sha256 for file in entry.manifest.files.values()))[:20],
         made=known.made if known else datetime.now(UTC).date().isoformat(),
         recipe=entry.manifest.recipe,
     )

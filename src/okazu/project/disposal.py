@@ -3,16 +3,18 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
 import bentoml
 
 from okazu.catalog.project import Catalog
+from okazu.catalog.sources import HubSource, parse_source
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.prepare.pipeline import recorded
+from okazu.prepare.sources.hub import HubListing
 from okazu.prepare.sources.listing import adapter_files, model_files
 from okazu.prepare.sources.local import LocalListing
 from okazu.prepare.versions import source_of
@@ -71,12 +73,21 @@ def disposals(catalog: Catalog, context: Context, named: Collection[str] = ()) -
     made_from = {each for tag in claims.needed for each in ancestors(tag)}
     known = {*claims.held, *(each for tag in claims.held for each in ancestors(tag))}
 
+    @cache
+    def on_the_hub(name: str, commit: str) -> bool:
+        with suppress(OkazuError):
+            source = parse_source(f"hf://{name}", commit, catalog.folder)
+            return isinstance(source, HubSource) and bool(HubListing(source, store, commit).names)
+        return False
+
     def has_source(entry: Entry) -> bool:
         """Whether a source has these very bytes, or they are a conversion of weights that stay."""
         manifest = entry.manifest
         if manifest.origin:
+            if manifest.origin.commit:
+                return on_the_hub(manifest.origin.source, manifest.origin.commit)
             paths = claims.sources.get(entry.tag) or [Path(manifest.origin.source)]
-            return bool(manifest.origin.commit) or all(_holds(p, entry, store) for p in paths)
+            return all(_holds(path, entry, store) for path in paths)
         parents = [entries.get(tag) for tag in _parents(entries, entry)]
         is_conversion = bool(parents) and "calibration" not in manifest.recipe
         return is_conversion and all(p and (not p.is_hollow or has_source(p)) for p in parents)

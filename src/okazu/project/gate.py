@@ -1,5 +1,6 @@
 """Whether weights may get traffic. Every start, build, promotion and live change asks here."""
 
+import time
 from collections.abc import Collection
 
 from okazu.catalog.project import Catalog
@@ -33,7 +34,7 @@ def check(
 
 
 def check_comparisons(history: History, id: str, context: Context) -> None:
-    """For a promotion alone: a rollback returns to a worse version on purpose."""
+    """For a promotion or a live change alone: a rollback returns to a worse version on purpose."""
     if (better := history.regressions(id)) and not context.settings.allow_failed:
         raise OkazuError(
             f"`okazu compare` found {history.label(id)} worse than {history.label(better[0].id)}. "
@@ -59,9 +60,11 @@ def admitted(catalog: Catalog, name: str, locked: LockedModel, context: Context)
         if history.newest != history.traffic.stable and not history.promotions:
             newest, served = history.label(history.newest), history.label(history.traffic.stable)
             context.warn(f"{newest} failed `okazu verify`, so {adapter} stays on {served}.")
-        idle = history.versions.keys() - {version.id for version in release.traffic}
-        withheld = {id: max(f.values()) for id in idle if (f := history.failures(id, name))}
-        proven = {v.id: v.model_copy(update=proof(adapter, v)) for v in release.versions}
+        withheld, proven = history.withheld(release.shares, name), {}
+        for version in release.versions:
+            judged = time.time() if context.settings.allow_failed else history.judged(version.id)
+            known = proof(adapter, version) | {"judged": judged}
+            proven[version.id] = version.model_copy(update=known)
         changes = {
             "stable": proven.pop(release.stable.id),
             "canary": release.canary and proven.pop(release.canary.id),

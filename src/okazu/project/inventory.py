@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.errors import OkazuError
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.plan import plan
 from okazu.prepare.versions import history_of
 from okazu.progress import warn
 from okazu.project.promoting import adapter_named
-from okazu.project.sharing import last_decision
+from okazu.project.sharing import published_shares
 from okazu.settings import Settings
 from okazu.store.entries import Entry
-from okazu.store.events import Traffic
 from okazu.store.evidence import Run
 from okazu.store.history import History
 from okazu.store.manifest import Ref
@@ -90,7 +88,7 @@ def versions_of(
     with open_context(catalog.folder, settings) as context:
         history, versions = history_of(name, context), []
         shares = history.traffic.shares
-        if (later := _published_shares(history, context)) not in (None, shares):
+        if (later := published_shares(history, context)) not in (None, shares):
             warn(f"shared storage has a later decision on {name} than this history, and it wins.")
             shares = later or {}
         for version in history.in_order():
@@ -110,22 +108,6 @@ def versions_of(
                 | {"verdict": "failed" if history.failures(version.id) else verdict}
             )
     return history, versions
-
-
-def _published_shares(history: History, context: Context) -> dict[str, float] | None:
-    try:
-        decision = last_decision(history.name, context) if context.storage else None
-    except OkazuError as error:
-        warn(str(error))
-        return None
-    if not decision or decision.time <= history.decided:
-        return None
-    for release in (each for models in decision.releases.values() for each in models.values()):
-        canary = release.canary and release.canary.id
-        shares = Traffic(stable=release.stable.id, canary=canary, share=release.share).shares
-        failed = (moment for id in shares for moment in history.failures(id).values())
-        return None if max(failed, default=0) > decision.time else shares
-    return {}
 
 
 def runs_on(catalog: Catalog, name: str, id: str | None, context: Context) -> list[Run]:

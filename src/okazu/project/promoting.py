@@ -47,7 +47,7 @@ def promote(catalog: Catalog, name: str, share: float | None, settings: Settings
     def choose(history: History) -> Promoted:
         id = history.get(adapter.version).id if adapter.version is not None else history.newest
         now = history.traffic
-        if id not in now.shares or not history.promotions or (id == now.canary and not share):
+        if not history.promotions or (id != now.stable and (share or 1) > now.shares.get(id, 0)):
             gate.check_comparisons(history, id, context)
         if not history.is_proven(id) and not history.failures(id):
             warn(

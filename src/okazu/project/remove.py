@@ -8,7 +8,9 @@ from okazu.prepare.context import Context
 from okazu.prepare.pipeline import recorded
 from okazu.prepare.recording import record
 from okazu.prepare.versions import history_of
+from okazu.progress import warn
 from okazu.project.disposal import IN_SERVICE, Disposal, disposals, dispose
+from okazu.project.sharing import published_shares
 from okazu.store.events import Removed
 from okazu.store.histories import deciding
 from okazu.store.lock import Lock
@@ -18,8 +20,11 @@ _SUFFIXES = ("", ".lora", ".gguf", ".peft", ".plain", ".lora.gguf", ".proof")
 
 
 def plan_removal(catalog: Catalog, name: str, context: Context) -> list[Disposal]:
-    _refuse_if_needed(catalog, name, context)
+    id = _refuse_if_needed(catalog, name, context)
     recorded(catalog, {}, context)  # A project that was copied or moved becomes known here.
+    own = (use for use in projects(context.store) if use.folder == str(catalog.folder))
+    if id in {each for use in own for each in use.promoted} - context.histories.promoted():
+        warn(f"another branch has promoted {name}, and cannot serve without it.")
     return _disposals(catalog, name, context)
 
 
@@ -45,7 +50,8 @@ def remove(catalog: Catalog, name: str, shown: list[Disposal], context: Context)
                 changed = {target.name: release.model_copy(update=others)}
                 prepared[key] = model.with_adapters(model.adapters | changed)
         record(catalog, prepared, context)
-        register_project(store, catalog.folder, (), (), without=[each.entry.tag for each in found])
+        gone = [each.entry.tag for each in found]
+        register_project(store, catalog.folder, context.histories.project, (), (), without=gone)
         dispose(done := [d for d in found if d.action == "delete" and d.entry.tag in agreed])
     return done
 
@@ -56,7 +62,8 @@ def _refuse_if_needed(catalog: Catalog, name: str, context: Context) -> str | No
     number = target.version if isinstance(target, Adapter) else None
     if number is not None:
         history = history_of(target.name, context)
-        if (id := history.get(number).id) in history.traffic.shares:
+        id = history.get(number).id
+        if id in history.traffic.shares or id in (published_shares(history, context) or ()):
             raise OkazuError(f"{name} gets requests. Promote another version first.")
         if id == history.newest:
             raise OkazuError(

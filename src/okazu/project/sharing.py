@@ -8,13 +8,13 @@ from okazu.errors import OkazuError
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import recorded
 from okazu.prepare.resolve import weights_of
-from okazu.progress import size_text, step
+from okazu.progress import size_text, step, warn
 from okazu.project.promoting import adapter_named
 from okazu.project.shipping import for_servers
 from okazu.settings import Settings
 from okazu.store.entries import Entry
 from okazu.store.histories import deciding
-from okazu.store.history import after
+from okazu.store.history import History, after
 from okazu.store.lock import LOCK_FILE
 from okazu.store.manifest import Ref
 from okazu.store.shared import Decision, Storage
@@ -97,6 +97,21 @@ def last_decision(name: str, context: Context) -> Decision | None:
     storage = _storage(context)
     decisions = map(storage.decision, storage.listed().get(name, ()))
     return max(decisions, key=lambda decision: decision.time, default=None)
+
+
+def published_shares(history: History, context: Context) -> dict[str, float] | None:
+    """What servers follow in place of the history, if shared storage has a later word."""
+    try:
+        decision = last_decision(history.name, context) if context.storage else None
+    except OkazuError as error:
+        warn(str(error))
+        return None
+    if not decision or decision.time <= history.decided:
+        return None
+    for release in (each for models in decision.releases.values() for each in models.values()):
+        is_refused = release.overlooks(history.withheld(history.traffic.shares))
+        return None if is_refused else release.shares
+    return {}
 
 
 def _storage(context: Context) -> Storage:

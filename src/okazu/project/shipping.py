@@ -13,7 +13,7 @@ from okazu.prepare.pipeline import locked_model, recorded
 from okazu.prepare.plan import plan
 from okazu.prepare.releases import release_of
 from okazu.progress import warn
-from okazu.project.gate import admitted
+from okazu.project.gate import admitted, check_comparisons
 from okazu.project.promoting import adapter_named
 from okazu.settings import EngineName, Settings
 from okazu.store.lock import LOCK_FILE, Lock, LockedModel
@@ -54,6 +54,8 @@ def for_servers(
             locked = locked_model(catalog, model, aimed, with_adapters=False)
             release = release_of(catalog, adapter, model, locked, aimed)
             locked = locked.with_adapters({adapter.name: release}).pinned([name])
+            if (id := locked.adapters[adapter.name].stable.id) != release.stable.id:
+                check_comparisons(context.histories[adapter.name], id, context)
             locked = _for_elsewhere(catalog, key, locked, aimed)
             found.setdefault(engine, {})[key] = locked.adapters[adapter.name]
     if not found:

@@ -180,9 +180,6 @@ class Follower:
             if not (releases := decision.releases.get(locked.engine)):
                 raise OkazuError(f"it is not there for {locked.engine}. Promote it again now.")
             release = releases.get(model) or _unproven(next(iter(releases.values())))
-            withheld = self.table.withheld(model, name)
-            if any(withheld.get(version.id, 0) > decision.time for version in release.traffic):
-                raise OkazuError("it has failed `okazu verify` since. Promote another version.")
             release = release.model_copy(update={"decided": decision.time})
             await self.table.put(name, release, await self._entries(release), [model])
             version = self.table.routes.versions(model, name)[0].version

@@ -38,15 +38,13 @@ class AdapterTable:
         self.lock, self.routes, self.store, self.lease = lock, routes, store, Lease(store)
         self._supervisors, self._settings = supervisors, settings
         self.weights = {name: store.get(model.served.tag) for name, model in lock.models.items()}
-        self._releases = {(k, n): r for k, m in lock.models.items() for n, r in m.adapters.items()}
-        self._decided = {key: release.decided for key, release in self._releases.items()}
+        releases = {(k, n): r for k, m in lock.models.items() for n, r in m.adapters.items()}
+        self._decided = {key: release.decided for key, release in releases.items()}
+        self._withheld = {key: release.withheld for key, release in releases.items()}
 
     def decided(self, model: str, name: str) -> float:
         """When what the name serves on that model was decided."""
         return self._decided.get((model, name), self.lock.removed.get(name, 0))
-
-    def withheld(self, model: str, name: str) -> dict[str, float]:
-        return release.withheld if (release := self._releases.get((model, name))) else {}
 
     def tags(self) -> set[str]:
         routes = self.routes.every_version()
@@ -70,6 +68,12 @@ class AdapterTable:
         """
         if name in self._supervisors:
             raise RequestError(f"{name} is a model. Give the adapter another name.", status=409)
+        if any(release.overlooks(self._withheld.get((model, name), {})) for model in models):
+            raise RequestError(
+                f"This version of {name} has failed `okazu verify`, which the history that chose "
+                "it does not show. Bring that up to date, and promote another version.",
+                status=409,
+            )
         misfits = {
             model: next(filter(None, (self._misfit(model, e) for e in entries.values())), None)
             for model in models
@@ -113,7 +117,9 @@ class AdapterTable:
         """The versions that it served before stay within reach by their numbers."""
         assert versions[0].adapter
         self._supervisors[model].adapters[name] = versions[0].adapter
-        self._releases[model, name], self._decided[model, name] = release, release.decided
+        self._decided[model, name] = release.decided
+        failed = self._withheld.get((model, name), {}) | release.withheld
+        self._withheld[model, name] = {k: v for k, v in failed.items() if k not in release.shares}
         numbers = {None, *(route.number for route in versions)}
         ids = {*release.withheld, *(route.id for route in versions)}
         earlier = (r for r in self.routes.versions(model, name) if r.number not in numbers)

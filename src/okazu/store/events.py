@@ -15,6 +15,8 @@ class Version(Record):
     weights: Ref
     root: str | None = None
     """The fingerprint of its base."""
+    content: str | None = None
+    """A digest of its files, whatever their names."""
     made: str
     source: str | None = None
     """Its source or its data, as the declaration spelt it."""

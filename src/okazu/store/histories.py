@@ -32,13 +32,13 @@ def verified(run: Run) -> Event:
     return Event(time=run.time, what=what)
 
 
-def has_failed(entry: Entry, store: Store, project: str, model: str | None) -> bool:
-    """By this store's evidence alone, for a server that is handed an adapter or its form."""
+def failed_at(entry: Entry, store: Store, project: str, model: str | None) -> float:
+    """By this store's evidence alone, for a server that is handed an adapter or its form. Or 0."""
     if entry.manifest.kind == "form" and store.has(entry.manifest.parent or ""):
         entry = store.get(entry.manifest.parent or "")
     runs = runs_of(store, name := entry.tag.partition(":")[0], project)
     history = History(name, map(verified, runs), {run.evidence.model for run in runs})
-    return bool(history.failures(entry.identity, model))
+    return max(history.failures(entry.identity, model).values(), default=0)
 
 
 class Histories:

@@ -11,6 +11,7 @@ from itertools import count
 from okazu.errors import OkazuError
 from okazu.store.events import Change, Event, Made, Promoted, Scored, Traffic, Verified, Version
 from okazu.store.evidence import verdict_of
+from okazu.store.manifest import inputs_of
 
 
 def after(moment: float) -> float:
@@ -28,8 +29,14 @@ class History:
         self._failing: dict[str, dict[str, tuple[float, set[str]]]] = defaultdict(dict)
         """By version and model: when it last failed, and which checks."""
         self._passed: dict[str, set[str]] = defaultdict(set)
+        self._judged: dict[str, float] = {}
+        self._twins: dict[str, str] = {}
+        """Versions with the same files, or imported from the same, share the first's verdicts."""
         self._reset()
-        for event in sorted(events, key=lambda event: event.time):
+        events = sorted(events, key=lambda event: event.time)
+        for event in events:
+            self._pair(event.what)
+        for event in events:
             self._apply(event)
         self._renumber()
 
@@ -40,14 +47,28 @@ class History:
         self.scores: dict[str, dict[str, float]] = defaultdict(dict)
         self.promotions: list[tuple[float, Promoted]] = []
         self.removed: set[str] = set()
+        self.renumbered: dict[str, int] = {}
+        """The number that each had until a merge in git."""
         self._worse_than: dict[str, dict[str, bool]] = defaultdict(dict)
         self._stables: list[str] = []
         """The way back. Its last is the stable version."""
 
     def add(self, what: Change) -> Event:
         self.unsaved.append(event := Event(time=after(self._last), what=what))
+        self._pair(what)
         self._apply(event)
         return event
+
+    def _pair(self, what: Change) -> None:
+        if isinstance(what, Made):
+            version, recipe = what.version, what.version.recipe
+            source = ("content" in recipe or "hub" in recipe) and sorted(inputs_of(recipe).items())
+            marks = [version.id, *(f"{version.root} {m}" for m in (version.content, source) if m)]
+            first = next(filter(None, map(self._twins.get, marks)), version.id)
+            self._twins |= dict.fromkeys(marks, first)
+
+    def _first(self, id: str) -> str:
+        return self._twins.get(id, id)
 
     def _apply(self, event: Event) -> None:
         what, before, behaviour, self._last = event.what, self._served(), self.behaviour, event.time
@@ -83,18 +104,20 @@ class History:
         taken, seen = {version.number for version in self.versions.values()}, set()
         for version in list(self.versions.values()):
             if version.number in seen:
+                self.renumbered[version.id] = version.number
                 taken.add(number := next(n for n in count(version.number) if n not in taken))
                 self.versions[version.id] = version.model_copy(update={"number": number})
             seen.add(version.number)
 
     def _judge(self, what: Verified, moment: float) -> None:
         """A failure stands until a whole pass, or until each check that failed has passed."""
-        verdict, failing = verdict_of(what.checks), self._failing[what.id]
+        id = self._first(what.id)
+        verdict, failing, self._judged[id] = verdict_of(what.checks), self._failing[id], moment
         since, checks = failing.pop(what.model, (0, set()))
         checks = {name for name in {*checks, *what.checks} if not what.checks.get(name)}
-        self._passed[what.id].discard(what.model)
+        self._passed[id].discard(what.model)
         if verdict == "passed":
-            self._passed[what.id].add(what.model)
+            self._passed[id].add(what.model)
         elif checks:
             failing[what.model] = moment if verdict == "failed" else since, checks
         if what.pass_rate is not None:
@@ -110,6 +133,7 @@ class History:
             way = way[: len(way) - way[::-1].index(stable)] if stable in way else []
         self._stables = way if way[-1:] == [stable] else [*way, stable]
         self.promotions.append((moment, what))
+        self.removed -= what.traffic.shares.keys()
         self.decided = moment
 
     def failures(self, id: str, model: str | None = None) -> dict[str, float]:
@@ -118,14 +142,23 @@ class History:
         For one `model`, a failure elsewhere counts unless they have passed there. One on a model
         that is no longer declared counts unless they have passed on any.
         """
-        passed = self._passed[id]
-        found = {on: since for on, (since, _) in self._failing[id].items()}
+        passed = self._passed[self._first(id)]
+        found = {on: since for on, (since, _) in self._failing[self._first(id)].items()}
         found = {on: since for on, since in found.items() if on in self._models or not passed}
         return {} if model in passed else found
 
+    def withheld(self, served: Collection[str], model: str | None = None) -> dict[str, float]:
+        """When each version failed, of those that have and are not among the `served`."""
+        failed = {id: self.failures(id, model) for id in self.versions if id not in served}
+        return {id: max(times.values()) for id, times in failed.items() if times}
+
+    def judged(self, id: str) -> float:
+        """When it was last verified."""
+        return self._judged.get(self._first(id), 0)
+
     def is_proven(self, id: str) -> bool:
         """Whether its last run on any model passed."""
-        return bool(self._passed[id])
+        return bool(self._passed[self._first(id)])
 
     def regressions(self, id: str) -> list[Version]:
         """The served and the earlier versions that `compare` last found better than this one."""
@@ -161,7 +194,8 @@ class History:
         """Where a rollback may go, the nearest first."""
         traffic, way = self.traffic, self._stables or [self.traffic.stable]
         earlier = [*way[::-1], *(version.id for version in self.before(way[0]))]
-        left = self.removed | {traffic.canary or traffic.stable}
+        # With no promotion, a running server may be on the newest still, though that has failed.
+        left = self.removed | {traffic.canary or traffic.stable if self.promotions else self.newest}
         return [each for each in dict.fromkeys(earlier) if each not in left]
 
     def in_order(self) -> list[Version]:

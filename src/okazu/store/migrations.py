@@ -124,8 +124,11 @@ def copy_notes(followed: Path, mirror: Path) -> None:
 
 
 def evidence_recipe(recipe: Mapping[str, str], manifest: Path) -> dict[str, str]:
-    """It named no project, digests or time, and came from the patches of that release."""
-    return {"time": str(manifest.stat().st_mtime), "patches": _PATCHES, **recipe}
+    """It named no project, digests or time, and came from the patches of that release.
+
+    A copy has a new date, so the file's date only orders it among its own kind, before all others.
+    """
+    return {"time": str(manifest.stat().st_mtime / 1e10), "patches": _PATCHES, **recipe}
 
 
 def is_misread(manifest: Values) -> bool:

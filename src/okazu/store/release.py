@@ -1,5 +1,6 @@
 """What a name serves. The lock, the admin routes and shared storage all carry this one value."""
 
+from collections.abc import Mapping
 from typing import Self
 
 from pydantic import Field
@@ -22,6 +23,8 @@ class LockedVersion(Record):
     """Its own, where that is not its model's."""
     behaviour: Behaviour | None = None
     evidence: Proof | None = None
+    judged: float = 0
+    """Whoever gave it traffic knew of its verdicts up to this time."""
 
 
 class Release(Record):
@@ -42,6 +45,15 @@ class Release(Record):
     @property
     def versions(self) -> list[LockedVersion]:
         return [*self.traffic, *self.others]
+
+    @property
+    def shares(self) -> dict[str, float]:
+        canary = {self.canary.id: self.share or 0} if self.canary else {}
+        return {self.stable.id: 1 - sum(canary.values())} | canary
+
+    def overlooks(self, failed: Mapping[str, float]) -> bool:
+        """Whether it gives traffic to a version with a failure that its maker did not know of."""
+        return any(failed.get(version.id, 0) > version.judged for version in self.traffic)
 
     def get(self, number: int) -> LockedVersion:
         if found := next((each for each in self.versions if each.number == number), None):

@@ -24,7 +24,7 @@ from okazu.errors import OkazuError
 from okazu.settings import EngineName
 from okazu.store import migrations
 from okazu.store.digests import digest_of, file_digest
-from okazu.store.documents import Document
+from okazu.store.documents import Document, NewerFormat
 from okazu.store.entries import MANIFEST, Entry, Store
 from okazu.store.manifest import Manifest, Ref
 from okazu.store.release import Release
@@ -168,17 +168,25 @@ class Storage:
 
     def publish(self, name: str, decision: Decision, *, keeps_time: bool = False) -> Decision:
         """Its time is put after those of all that are there, whatever the clocks say."""
-        earlier = {}
+        earlier, damaged = {}, []
         for path in self.listed(unscoped=False).get(name, ()):
-            with suppress(OkazuError):  # It was damaged, or superseded just now.
-                earlier[path] = self.decision(path)
+            text = self._get(path)
+            try:
+                earlier[path] = Decision.parse(text or "", path, fix="")
+            except NewerFormat:
+                raise
+            except OkazuError:
+                damaged.append(path)
         latest = max((each.time for each in earlier.values()), default=0)
         if not keeps_time:
             decision = decision.model_copy(update={"time": max(decision.time, latest + 0.001)})
-        self._put(f"{self._own}/decisions/{name}@{decision.time:.6f}.json", decision.text())
+        written = f"{self._own}/decisions/{name}@{decision.time:.6f}.json"
+        self._put(written, decision.text())
         self._put(f"{self._own}/changed", secrets.token_hex(8))
         with opened(self.url, _FIX) as (files, root), suppress(OSError):
             for path in (path for path, each in earlier.items() if decision.supersedes(each)):
+                files.rm_file(f"{root}/{path}")
+            for path in {*damaged} - {written}:
                 files.rm_file(f"{root}/{path}")
         return decision
 

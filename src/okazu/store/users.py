@@ -1,6 +1,5 @@
 """Who uses the store: projects, and servers that are running. `prune` and `remove` ask."""
 
-import os
 import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from okazu.store.entries import Store
 
 class Use(Document):
     folder: str = ""
+    project: str = ""
     inode: int | None = None
     """Of the folder, by which one that has moved is known again."""
     tags: list[str]
@@ -28,6 +28,7 @@ class Use(Document):
 def register_project(
     store: Store,
     folder: Path,
+    project: str,
     tags: Collection[str],
     promoted: Collection[str],
     *,
@@ -38,11 +39,17 @@ def register_project(
     for file in store.state.glob("projects/*.json"):
         with suppress(OkazuError):
             use = Use.read(file, fix="")
-            if use.folder == str(folder) or (use.inode == inode and not os.path.exists(use.folder)):  # noqa: PTH110
+            is_here = use.folder == str(folder)
+            if is_here and use.inode not in (None, inode) and use.project != project:
+                left = use.model_copy(update={"folder": f"{folder} (moved)"})
+                write_atomically(file.with_stem(secrets.token_hex(10)), left.text())
+                file.unlink()
+            elif is_here or (use.inode == inode and not Path(use.folder).exists()):
                 before[file] = use
     tags = {*tags, *(tag for use in before.values() for tag in use.tags)} - set(without)
     promoted = {*promoted, *(id for use in before.values() for id in use.promoted)}
-    now = Use(folder=str(folder), inode=inode, tags=sorted(tags), promoted=sorted(promoted))
+    where = {"folder": str(folder), "project": project, "inode": inode}
+    now = Use(**where, tags=sorted(tags), promoted=sorted(promoted))
     file = store.state / "projects" / f"{digest_of(str(folder))[:20]}.json"
     if before.pop(file, None) != now:
         file.parent.mkdir(parents=True, exist_ok=True)
