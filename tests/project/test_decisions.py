@@ -315,3 +315,15 @@ def test_a_merged_model_does_not_take_the_weights_that_git_gave_its_number(
     assert "what is now cron@4" in okazu("prepare", "merged", status=1).output
     (stub / "models/merged.yaml").write_text("base: stub\nmerge: cron@4\n")
     okazu("prepare", "merged")
+
+
+def test_a_version_keeps_its_number_where_a_later_okazu_imports_its_base(
+    okazu, stub, home, monkeypatch
+):
+    events = sorted(stub.glob("history/cron/*"))
+    home("clone")
+    monkeypatch.setattr("okazu.prepare.importing._MODEL_IMPORT", "later")
+    okazu("prepare", "stub")
+    assert sorted(stub.glob("history/cron/*")) == events and column(okazu, "stored")[1]
+    with hosting(stub) as server:
+        assert version(server) == "cron@2"

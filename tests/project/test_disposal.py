@@ -165,3 +165,12 @@ def test_prune_keeps_weights_that_the_hub_has_lost(okazu, stub, monkeypatch):
         repositories["team/cron"] = folder
         okazu("prune")
         assert not stored(okazu)[2]
+
+
+def test_a_project_that_cannot_be_read_keeps_its_weights_and_stops_no_other(okazu, stub, fake):
+    other = shutil.copytree(stub, stub.parent / "other")
+    commands.okazu(other, "prepare", "stub", **fake)
+    (other / "okazu.lock").write_text("<<<<<<< HEAD\n")
+    tags = column(okazu, "tag")
+    okazu("remove", "cron", "--yes")
+    assert all(map(Store.open().has, tags))

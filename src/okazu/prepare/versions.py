@@ -76,11 +76,12 @@ def _made(adapter: Adapter, entry: Entry, history: History) -> Made:
 
 
 def _version(history: History, entry: Entry) -> Version:
-    known = history.versions.get(entry.identity)
+    same = (each for each in history.versions.values() if each.weights.digest == entry.digest)
+    known = history.versions.get(entry.identity) or next(same, None)
     return Version(
-        id=entry.identity,
+        id=known.id if known else entry.identity,
         number=known.number if known else history.next_number(),
-        weights=known.weights if known and known.weights.alias == entry.tag else entry.ref,
+        weights=known.weights if known and known.weights.digest == entry.digest else entry.ref,
         root=entry.manifest.root,
         content=digest_of(sorted(file.sha256 for file in entry.manifest.files.values()))[:20],
         made=known.made if known else datetime.now(UTC).date().isoformat(),

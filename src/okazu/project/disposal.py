@@ -157,19 +157,26 @@ def _claim(use: Use, entries: dict[str, Entry], store: Store, claims: _Claims) -
     It also needs what it has promoted on another branch. A folder that is gone may have moved.
     """
     folder = Path(use.folder)
-    lock, histories, ids = Lock.of(folder), Histories(folder, store), set()
-    claims.held |= dict.fromkeys({*use.tags, *lock.tags()}, use.folder)
+    claims.held |= dict.fromkeys(use.tags, use.folder)
+    try:
+        lock, histories = Lock.of(folder), Histories(folder, store)
+        every = [history for history in histories.everything() if history.versions]
+    except OkazuError:  # It is in the middle of a merge, or from a later okazu.
+        claims.needed |= dict.fromkeys(use.tags, f"{folder} has had it, and cannot be read")
+        return
+    claims.held |= dict.fromkeys(lock.tags(), use.folder)
     refs = [model.served for model in lock.models.values()]
     refs += [v.served for m in lock.models.values() for r in m.adapters.values() for v in r.traffic]
-    for history in filter(lambda history: history.versions, histories.everything()):
+    for history in every:
         way = history.way_back()
-        ids |= {*history.in_use, *way[:1], *[id for id in way if not history.failures(id)][:1]}
+        kept = {*history.in_use, *way[:1], *[id for id in way if not history.failures(id)][:1]}
+        refs += [history.versions[id].weights for id in kept]
         for version in history.versions.values():
             if version.id not in history.removed and (entry := store.find(version.weights)):
                 claims.held[entry.tag] = use.folder
                 if isinstance(source := source_of(version, folder), Path):
                     claims.sources.setdefault(entry.tag, []).append(source)
-    ids |= set(use.promoted) - histories.promoted()
+    ids = set(use.promoted) - histories.promoted()
     held = [
         entries[t] for t, holder in claims.held.items() if holder == use.folder and t in entries
     ]

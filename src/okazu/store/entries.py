@@ -144,7 +144,9 @@ class Store:
             entry = Entry(listing.parent, Manifest.read(listing, fix=_DELETE_FIX.format(tag=tag)))
             if ref.digest in (None, entry.digest) or ref.digest == file_digest(listing):
                 return entry
-        return None
+        # Their tag is another where a later okazu has imported their base.
+        others = self.versions(ref.tag.partition(":")[0]) if ref.digest else ()
+        return next((entry for entry in others if entry.digest == ref.digest), None)
 
     def checked(self, tag: str) -> Entry:
         """Its files are checked by their digests, but read only if they were touched since."""
