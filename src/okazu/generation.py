@@ -63,6 +63,8 @@ class Chat:
     reasoning_effort: Effort | None = None
     reasoning_tokens: int | None = None
     """The most that it may take. With the variables, it is what `reasoning_effort` comes to."""
+    continued: bool = False
+    """Whether the answer goes on with the last message, which is the assistant's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +166,8 @@ class Finish:
     """The part of `completion_tokens` that the reasoning took."""
     vectors: tuple[bytes, ...] = ()
     """For each text of a Pooling, its embedding or its one score, as little-endian float32."""
+    stop: str | None = None
+    """The stop string that ended it."""
 
 
 Event = Delta | Finish

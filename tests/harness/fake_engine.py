@@ -12,6 +12,7 @@ if it must call one. These variables change it:
 - Any use of an adapter whose path holds FAKE_BAD_ADAPTER ends the process.
 - It does not start with an adapter whose path holds FAKE_UNREADABLE.
 - An adapter whose path holds FAKE_IDLE_ADAPTER gives exactly the base's text and logprobs.
+- With FAKE_RENDERS, it lacks our patch for a chat's tokens and the penalties.
 - With FAKE_PATCHED, it has our patch: it loads and unloads adapters, and reports that it can mix
   all but those whose path holds "experts".
 
@@ -191,7 +192,8 @@ async def answer(path, body, writer):
         elif path in ("/v1/completions", "/v1/chat/completions"):
             await complete(body, writer)
         elif path == "/props":
-            send(writer, {"endpoint_lora_load": True} if PATCHED else {})
+            loads = {"endpoint_lora_load": True} if PATCHED else {}
+            send(writer, loads | ({} if "FAKE_RENDERS" in os.environ else {"as_trained": True}))
         elif path == "/lora-adapters":
             send(writer, [card(index) for index, each in enumerate(ADAPTERS) if each])
         elif path == "/lora-adapters/load" and PATCHED:
