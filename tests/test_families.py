@@ -12,6 +12,7 @@ import pytest
 from okazu.engines.installs.llamacpp import llama_source
 from okazu.settings import load_settings
 from tests.harness import commands
+from tests.harness.chats import assert_read_as, drawn_chats, expected_tokens
 from tests.harness.families import CASES, WITH_IMAGES
 from tests.harness.processes import serving, with_torch
 from tests.harness.projects import ROOT, append, declare
@@ -88,9 +89,18 @@ def test_a_family_is_served_as_trained(made, name, engine):
     base, noisy = project.parent / name, project.parent / f"{name}-noisy"
     alone, adapted = peft_answers(base, [(None, "Hello there"), (noisy, "Hello there")])
     assert alone["logprobs"] != adapted["logprobs"]
+    markers = [case.end, *case.special.split()]
+    drawn = drawn_chats(8, markers, calls=case.calls)
+    [tokens] = expected_tokens(
+        [{"folder": base, "template": None, "markers": markers, "chats": drawn}]
+    )
+    chats = [pair for pair in zip(drawn, tokens, strict=True) if len(pair[1]) < 1000]
+    assert len(chats) >= 6
     with serving(project, **env) as server:
         for model, expected in (("foreign", adapted), (name, alone)):
             assert_same_tokens(server, model, expected)
+        for chat, tokens in chats:
+            assert_read_as(server, name, chat, tokens, engine)
         assert_it_reasons(server, case, engine)
         if takes_tools:
             assert_it_calls(server)

@@ -63,7 +63,8 @@ def test_its_project_store_evidence_and_bento_are_used_as_they_are(release, tmp_
 
     def stored():
         files = [*release.glob("history/*.json"), *(tmp_path / "models").rglob("*")]
-        return {file: file.stat().st_mtime_ns for file in files if file.is_file()}
+        kept = (file for file in files if "smollm2.tokenizer" not in file.parts)  # That is new.
+        return {file: file.stat().st_mtime_ns for file in kept if file.is_file()}
 
     before = stored()
     assert holds(json.loads(okazu(release, "list", "--json", **now).stdout), json.loads(listed))

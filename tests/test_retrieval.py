@@ -70,24 +70,50 @@ def test_openais_client_gets_embeddings_beside_a_chat_model(server):
     many = embedded(TEXTS * 40)
     assert many.shape == (160, 384) and np.allclose(many[:4], many[-4:], atol=2e-3)
     assert np.argmax(many[:4] @ embedded(QUERY, encoding_format="float")[0]) == 1
-    assert np.linalg.norm(embedded(["", "long " * 99_999], dimensions=64), axis=1) == pytest.approx(
-        1
-    )
+    cut = embedded(["", "long " * 99_999], dimensions=64, extra_body={"truncate": True})
+    assert np.linalg.norm(cut, axis=1) == pytest.approx(1)
     assert server.answer("cron", CRON_PROMPT) == CRON
     assert server.post("/v1/completions", prompt="Hi").json()["model"] == "smollm2-q8"
 
 
 def test_documents_are_ranked_and_a_model_of_another_kind_is_refused(server):
-    found = server.post("/v1/rerank", query=QUERY, documents=[*TEXTS, "x " * 900], top_n=2).json()
+    fields = {"query": QUERY, "documents": [*TEXTS, "x " * 900], "top_n": 2}
+    found = server.post("/v1/rerank", **fields, truncate=True).json()
     best, _ = found["results"]
     assert (best["index"], best["document"]["text"]) == (1, TEXTS[1])
     for route, body, fix in (
         ("/v1/embeddings", {"model": "cron", "input": "a"}, "cannot embed"),
         ("/v1/completions", {"model": "reranker", "prompt": "a"}, "call /v1/rerank"),
+        ("/v1/rerank", fields, "Text 4 with the query has 909 tokens"),
+        ("/v1/embeddings", {"input": ["a"] * 70 + ["a " * 255]}, "Text 70 has 257 tokens"),
+        ("/v1/embeddings", {"input": "a " * 99_999}, "set truncate to true"),
         ("/v1/embeddings", {"input": [[1, 2]]}, "check_embedding_ctx_length=False"),
     ):
         reply = server.call("POST", route, body)
         assert reply.status_code == 400 and fix in reply.text
+
+
+def test_any_script_a_long_word_and_a_long_query_give_sentence_transformers_results(
+    server, context
+):
+    def reference(name, length, texts, queries):
+        given = {"folder": context.store.versions(name)[0].path, "trusted": False, "length": length}
+        given |= {"texts": texts, "queries": queries}
+        return np.array(
+            context.jobs.run("", "poolers.reference", fix="", tools="training", **given)
+        )
+
+    texts = ["주문", "장미", "a1" * 64, "İstanbul ß", "word " * 254]
+    found = [
+        each["embedding"] for each in server.post("/v1/embeddings", input=texts).json()["data"]
+    ]
+    assert np.sum(found * reference("embedder", 256, texts, None), axis=1).min() > 0.9999
+    query, texts = "Oslo " * 338 + QUERY, [TEXTS[1], "주문 " * 9, "x " * 900]
+    results = server.post("/v1/rerank", query=query, documents=texts, truncate=True).json()[
+        "results"
+    ]
+    scores = [each["relevance_score"] for each in sorted(results, key=lambda each: each["index"])]
+    assert scores == pytest.approx(reference("reranker", 512, texts, [query])[0], abs=0.03)
 
 
 def test_langchain_retrieves_and_litellm_embeds_and_ranks(server):

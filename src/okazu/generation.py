@@ -73,6 +73,9 @@ class Pooling:
 
     texts: tuple[str, ...]
     query: str | None = None
+    truncate: bool = False
+    first: int = 0
+    """The place of its first text in the request."""
 
     @property
     def task(self) -> Task:
@@ -105,6 +108,16 @@ class Beams:
 
 
 @dataclass(frozen=True, slots=True)
+class Prompt:
+    """What the model reads for a request."""
+
+    tokens: tuple[int, ...]
+    text: str
+    room: int
+    """How many tokens of an answer fit after it."""
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """One sequence to generate. `n` and a list of prompts each become several of these."""
 
@@ -123,6 +136,8 @@ class GenerationRequest:
     """Whether a text goes to the engine without the declared prompt template."""
     tenant: str = ""
     """Only requests of one tenant share a cached prompt, since a quick answer would betray it."""
+    prompt: Prompt | None = None
+    """`Session.answer` makes it from the input."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,7 +44,7 @@ TEMPLATES = {
     "LFM2.5-Instruct": "unlisted",
     "google-gemma-2-2b-it": "unlisted",
 }
-REASONING = "{# </think> #}{{ '</think>' if enable_thinking }}{{ tools }}<tool_call>"
+REASONING = "{# </think> #}{{ '</think>' if enable_thinking is false }}{{ tools }}<tool_call>"
 REASONING += "{% for m in messages %}{{ m.content }}{% endfor %}"
 HARMONY = FAMILIES[0].thought
 
@@ -84,7 +84,9 @@ async def test_on_vllm_tools_of_an_unlisted_family_are_refused_unless_a_parser_i
         served = model(template="{{ tools }}", engine_args=args)
         with pytest.raises(outcome, match=r"does not know how m writes a tool call|messages"):
             await anext(
-                vllm.VllmSession(Recorder(), served, None).generate(None, GenerationRequest(chat))
+                vllm.VllmSession(Recorder(), served, None).answer(
+                    None, GenerationRequest(chat), 1000
+                )
             )
     assert "--enable-auto-tool-choice" in vllm.launch(served, GPUS, SOCKET).args
 

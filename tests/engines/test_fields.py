@@ -28,6 +28,7 @@ VALUES = {
         "template_variables": {"thinking": True},
         "reasoning_effort": "none",
         "reasoning_tokens": 7,
+        "continued": True,
     },
     GenerationRequest: {
         "schema": {"type": "object"},
@@ -38,9 +39,11 @@ VALUES = {
         "tenant": "team",
     },
 }
-ELSEWHERE = ("input", "sampling", "usual_length", "verbatim")
+ELSEWHERE = ("input", "sampling", "usual_length", "verbatim", "prompt")
 # Its own server reports the usage with every token, unasked, and caches no prompt.
 ALWAYS_ON = {("transformers", "running_usage"), ("transformers", "tenant")}
+# The session looks for the stop strings itself, and for that asks only for the usage.
+ALWAYS_ON |= {("transformers", "stop")}
 FIELDS = [(kind, f.name) for kind in VALUES for f in fields(kind) if f.name not in ELSEWHERE]
 
 
@@ -52,11 +55,12 @@ class Recorder:
     """In the wire's place. It ends the request at its first generating call."""
 
     async def call(self, path, body):
-        if path == "/apply-template":
-            return {"prompt": str(body)}
+        if path == "/tokenize":
+            tokens = list(next(filter(None, map(body.get, ("content", "prompt", "text")))).encode())
+            return tokens if "text" in body else {"tokens": tokens}
         if path == "/detokenize":
             return {"content": "<end>"}
-        if path == "/render" or "structured_outputs" in body:
+        if "structured_outputs" in body:
             return ""
         raise Sent(body)
 
@@ -66,12 +70,15 @@ class Recorder:
 
 
 async def sent(engine, request, reasons):
-    served = model(template="<tool_call>" + " </think> enable_thinking" * reasons)
+    template = (
+        "<tool_call> {{ messages[0].content }} {{ thinking }}"
+        + " </think> enable_thinking" * reasons
+    )
+    served = model(template=template)
     session = ENGINES[engine].connect(Recorder(), served, Capacity(1, 1))
-    if request.input.reasoning_effort:
-        request = replace(request, input=served.templated(None, request.input))
+    session._is_patched = True
     with pytest.raises(Sent) as caught:
-        await anext(session.generate(None, request))
+        await anext(session.answer(None, request, 1000))
     return caught.value.args[0]
 
 
@@ -79,6 +86,7 @@ def pair(kind, name):
     change = {name: VALUES[kind][name]}
     if kind is Chat:
         chat = replace(CHAT, tools=(TOOL,)) if "tool" in name else CHAT
+        chat = replace(chat, reasoning_effort="high") if name == "reasoning_tokens" else chat
         return GenerationRequest(chat), GenerationRequest(replace(chat, **change))
     plain = GenerationRequest(CHAT)
     return plain, replace(

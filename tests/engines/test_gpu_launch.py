@@ -88,6 +88,8 @@ def _job(_, description, job, **given):
         return model().facts.model_dump()
     if job == "converters.convert_model":
         write_model(given["arguments"][-1])
+    if job == "vocabulary.write":
+        (given["target"] / "tokenizer_config.json").write_text("{}")
     return None
 
 

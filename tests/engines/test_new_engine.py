@@ -24,7 +24,10 @@ class Dummy(Session):
         yield Delta(f"dummy {adapter and adapter.name}")
         yield Finish("stop", 1, 1)
 
-    score = tokenize = render = None
+    async def tokenize(self, text, *, opened=False):
+        return tuple(text.encode())
+
+    score = None
 
 
 ENGINE = Engine(

@@ -15,7 +15,8 @@ import numpy as np
 from tests.harness.projects import ROOT, declare
 
 HIDDEN = 64
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+TEMPLATE += "{{ 'assistant:' if add_generation_prompt }}"
 _TYPES = {
     "f16": gguf.LlamaFileType.MOSTLY_F16,
     "q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,

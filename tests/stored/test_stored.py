@@ -41,11 +41,12 @@ def okazu(top, fake):
 
 def files(top):
     found = [*top.glob("home/models/**/*"), *top.glob("project/history/*.json")]
-    return {file: file.read_bytes() for file in found if file.is_file()}
+    kept = (file for file in found if "stub.tokenizer" not in file.parts)  # That entry is new.
+    return {file: file.read_bytes() for file in kept if file.is_file()}
 
 
 @both
-def test_a_project_serves_the_same_weights_with_their_evidence_and_makes_nothing(top, okazu):
+def test_a_project_serves_the_same_weights_with_their_evidence_and_changes_nothing(top, okazu):
     before, old = files(top), json.loads((top / "project/okazu.lock").read_text())["models"]["stub"]
     [cron] = [each for each in json.loads(okazu("list", "--json").stdout) if each["name"] == "cron"]
     assert not cron["out_of_date"] and cron["evidence"][0]["checks"][0]["passed"]

@@ -35,20 +35,30 @@ _Texts = Annotated[
 ]
 
 
-class EmbeddingRequest(Fields):
-    neutral: ClassVar = {"user": ANY, "truncate_prompt_tokens": -1}
+class _PoolingRequest(Fields):
+    neutral: ClassVar = {"user": ANY}
 
     model: str | None = None
+    truncate: bool | Literal["END", "NONE"] | None = None
+    truncate_prompt_tokens: Literal[-1] | None = None
+
+    @property
+    def cuts(self) -> bool | None:
+        """In our words, Cohere's or vLLM's."""
+        if self.truncate is None:
+            return True if self.truncate_prompt_tokens else None
+        return self.truncate in (True, "END")
+
+
+class EmbeddingRequest(_PoolingRequest):
     input: _Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
 
 
-class RerankRequest(Fields):
-    neutral: ClassVar = {"user": ANY, "truncate_prompt_tokens": -1}
+class RerankRequest(_PoolingRequest):
     synonyms: ClassVar = {"top_k": "top_n", "texts": "documents"}
 
-    model: str | None = None
     query: str = Field(min_length=1)
     documents: _Texts
     top_n: int | None = Field(None, ge=1)
@@ -62,7 +72,7 @@ async def _embeddings(request: Request) -> Response:
     if (body.dimensions or 0) > facts.hidden_size:
         message = f"{route.model} gives {facts.hidden_size} dimensions. Ask for no more."
         raise RequestError(message, param="dimensions")
-    sequences = submit_texts(runner, route, body.input)
+    sequences = submit_texts(runner, route, body.input, None, body.cuts)
 
     async def whole() -> AsyncIterator[bytes]:
         vectors, tokens = await pooled(sequences, facts, body.dimensions)
@@ -82,7 +92,7 @@ async def _embeddings(request: Request) -> Response:
 async def _rerank(request: Request) -> Response:
     runner, body = runner_of(request), await read_body(request, RerankRequest)
     route = runner.routes.find(body.model, "rerank")
-    sequences = submit_texts(runner, route, body.documents, body.query)
+    sequences = submit_texts(runner, route, body.documents, body.query, body.cuts)
 
     async def whole() -> AsyncIterator[bytes]:
         scores, tokens = await pooled(sequences, runner.model(route).facts)

@@ -100,6 +100,7 @@ class EngineOptions(Strict):
     gpu_layers: int | None = Field(None, ge=0)
     mlock: bool = False
     chat_template: str | None = None
+    truncate: bool = False
     trust_remote_code: bool = False
     engine_args: Annotated[tuple[str, ...], BeforeValidator(_command_line)] = ()
 

@@ -1,19 +1,32 @@
 """What an engine is given, and what it must provide."""
 
+import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.families import Family, family_of, in_family_terms
-from okazu.engines.templates import SWITCH, switching
+from okazu.engines.stops import stopped
+from okazu.engines.templates import SWITCH, rendered, switching
+from okazu.engines.vocabulary import ESCAPES, Vocabulary
 from okazu.engines.wire import Wire
 from okazu.errors import OkazuError
-from okazu.generation import Chat, Event, Finish, GenerationRequest, Pooling, RequestError
+from okazu.generation import (
+    Chat,
+    Event,
+    Finish,
+    GenerationRequest,
+    Pooling,
+    Prompt,
+    RequestError,
+    context_exceeded,
+)
 from okazu.host.hardware import Hardware
 from okazu.store.lock import CacheLayout
 from okazu.store.manifest import ModelFacts
@@ -28,6 +41,8 @@ NEUTRAL_SAMPLING: dict[str, Any] = {
 }
 SCORED_TOKENS = 64
 _POOLING_CONTEXT = 2048
+_QUICK_CHARACTERS = 4096
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,11 @@ class ServedModel:
     room: int = 0
     """How many adapters may be loaded at once, if others than these may yet come."""
     cache_layout: CacheLayout | None = None
+    read_vocabulary: Callable[[], Vocabulary] = field(default=cache(Vocabulary), compare=False)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.read_vocabulary()
 
     @property
     def total_size(self) -> int:
@@ -88,6 +108,13 @@ class ServedModel:
     def has_template_of(self, adapter: ServedAdapter) -> bool:
         """Whether an engine that was launched with this model can render the adapter's chats."""
         return adapter.chat_template in (None, *self.own_templates)
+
+    def prompt_text(self, adapter: ServedAdapter | None, chat: Chat, for_answer: bool) -> str:
+        """Of a chat that was `templated`, with the control tokens in its texts escaped."""
+        is_own = adapter and adapter.chat_template
+        template = self.tool_template if chat.tools and not is_own else self.chat_template(adapter)
+        plain = self.vocabulary.plain_chat(chat, template)
+        return rendered(template or "", plain, self.vocabulary.variables, for_answer=for_answer)
 
     def templated(self, adapter: ServedAdapter | None, chat: Chat) -> Chat:
         """The chat as its template takes it, set to use that branch of `engine_template`."""
@@ -149,11 +176,68 @@ class Session(ABC):
     def __init__(self, wire: Wire, model: ServedModel, capacity: Capacity) -> None:
         self.wire, self.model, self.capacity = wire, model, capacity
 
+    async def answer(
+        self, adapter: ServedAdapter | None, request: GenerationRequest, context: int
+    ) -> AsyncGenerator[Event]:
+        """What is the same on every engine: the prompt's tokens, the length and the stops."""
+        given, sampling = request.input, request.sampling
+        if isinstance(given, Pooling):
+            yield await self.pool(given)
+            return
+        given = self.model.templated(adapter, given) if isinstance(given, Chat) else given
+        tokens, text = await self.read(adapter, given)
+        if len(tokens) >= context:
+            raise context_exceeded(
+                f"The prompt has {len(tokens)} tokens, but the context holds {context}."
+            )
+        room = context - (0 if self.model.facts.encoder_decoder else len(tokens))
+        most, stops = sampling.max_tokens and min(sampling.max_tokens, room), sampling.stop
+        request = replace(
+            request,
+            input=given,
+            prompt=Prompt(tokens, text, room),
+            sampling=replace(sampling, max_tokens=most, stop=None),
+            running_usage=request.running_usage or bool(stops),
+        )
+        events = self.generate(adapter, request)
+        async with aclosing(stopped(events, stops, tokens) if stops else events) as events:
+            async for event in events:
+                yield event
+
+    async def read(
+        self,
+        adapter: ServedAdapter | None,
+        given: str | tuple[int, ...] | Chat,
+        *,
+        for_answer: bool = True,
+    ) -> tuple[tuple[int, ...], str]:
+        """The tokens and the text that the model reads. A chat must have been `templated`."""
+        if isinstance(given, tuple):
+            return given, ""
+        if isinstance(given, Chat):
+            size = len(str(given.tools)) + sum(100 + len(m.content) for m in given.messages)
+            text = await _soon(partial(self.model.prompt_text, adapter, given, for_answer), size)
+            return await self.encode(text, opened=False, is_chat=True), ESCAPES.sub("", text)
+        return await self.encode(given, opened=True), ESCAPES.sub("", given)
+
+    async def encode(self, text: str, *, opened: bool, is_chat: bool = False) -> tuple[int, ...]:
+        """By the model's own tokenizer. `opened` adds the special tokens that start a prompt."""
+        if own := self.model.vocabulary.tokenizer:
+            encode = partial(own.encode_batch_fast, [text], add_special_tokens=opened)
+            return tuple((await _soon(encode, len(text)))[0].ids)
+        return await self.tokenize_escaped(text, opened=opened, is_chat=is_chat)
+
+    async def tokenize_escaped(self, text: str, *, opened: bool, is_chat: bool) -> tuple[int, ...]:
+        """By the engine, piece by piece, so that it finds no token across an escape."""
+        pieces = enumerate(ESCAPES.split(text))
+        found = [await self.tokenize(piece, opened=opened and not index) for index, piece in pieces]
+        return tuple(token for tokens in found for token in tokens)
+
     @abstractmethod
     def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
-        """The caller keeps within the capacity."""
+        """The caller keeps within the capacity. Only a text may come without its `prompt`."""
 
     @abstractmethod
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
@@ -161,22 +245,15 @@ class Session(ABC):
 
     @abstractmethod
     async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
-        """Only with `opened` does it add the special tokens that start a prompt."""
+        """By the engine's tokenizer, with `opened` as in `encode`."""
 
     async def pool(self, pooling: Pooling) -> Finish:
-        """For a model with a pooler. It cuts each text to the context, and applies no sigmoid."""
+        """For a model with a pooler. It applies no sigmoid."""
         raise NotImplementedError
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """With special tokens as their text."""
         raise RequestError("This model's engine cannot detokenize.")
-
-    async def chat_tokens(self, chat: Chat, *, for_answer: bool) -> tuple[int, ...]:
-        return await self.tokenize(await self.render(chat, for_answer=for_answer))
-
-    @abstractmethod
-    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
-        """The prompt that the chat template makes."""
 
     async def learn_capacity(self) -> None:  # noqa: B027
         """Called once it is healthy, for an engine that reports what it can do."""
@@ -196,6 +273,11 @@ class Session(ABC):
     async def unload(self, adapter: ServedAdapter) -> None:
         """Called only once `load` has worked."""
         raise NotImplementedError
+
+
+async def _soon(work: Callable[[], Result], characters: int) -> Result:
+    """A long text would hold up every other answer."""
+    return work() if characters < _QUICK_CHARACTERS else await asyncio.to_thread(work)
 
 
 def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:

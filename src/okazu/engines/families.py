@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from okazu.engines.markers import as_plain_text
-from okazu.generation import Chat
+from okazu.engines.templates import traits, with_systems_placed
+from okazu.generation import Chat, Message
 from okazu.store.digests import digest_of
 
 
@@ -96,14 +96,18 @@ def same_syntax(one: str, other: str) -> bool:
 
 
 def in_family_terms(chat: Chat, template: str | None) -> Chat:
-    """With the text and ids that this template takes, and its words for `reasoning_effort`."""
+    """With the turns and ids that this template takes, and its words for `reasoning_effort`."""
     family, effort, text = family_of(template), chat.reasoning_effort, template or ""
-    chat = as_plain_text(chat, text)
+    chat = replace(chat, messages=with_systems_placed(chat.messages, text))
+    if family.thought is _HARMONY:
+        chat = replace(chat, messages=tuple(map(_with_one_thought, chat.messages)))
+    has_switch = re.search(r"enable_thinking|\bthinking is\b", text)
+    if has_switch and traits(text).is_quiet:  # The engines' parsers would expect reasoning.
+        effort = effort or "none"
     if family.id_length:
         chat = _with_ids_of(family.id_length, chat)
     if not effort or not family.thought:
         return replace(chat, reasoning_tokens=None)
-    has_switch = re.search(r"enable_thinking|\bthinking is\b", text)
     variables: dict[str, object] = {}
     if has_switch:
         variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
@@ -111,8 +115,17 @@ def in_family_terms(chat: Chat, template: str | None) -> Chat:
     budget = chat.reasoning_tokens or budget
     if family.thought is _HARMONY:  # It always reasons, and was trained on three levels.
         variables, budget = {"reasoning_effort": _LEVELS.get(effort, effort)}, None
-    given = variables | dict(chat.template_variables or {})
+    own = dict(chat.template_variables or {})
+    switched = [own[key] for key in ("enable_thinking", "thinking") if key in own]
+    given = (dict.fromkeys(variables, switched[0]) if switched and has_switch else variables) | own
     return replace(chat, template_variables=given or None, reasoning_tokens=budget)
+
+
+def _with_one_thought(message: Message) -> Message:
+    """gpt-oss takes the text before a call for reasoning, and refuses both at once."""
+    if not (message.tool_calls and message.content and message.reasoning):
+        return message
+    return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
 
 
 def _with_ids_of(length: int, chat: Chat) -> Chat:

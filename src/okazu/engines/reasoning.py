@@ -26,7 +26,7 @@ class Parting:
                 text = self._held if self._has_reasoned else self._held.lstrip()
                 inside, closed, rest = text.partition(thought.closes)
                 if not closed and not last:
-                    inside = inside[: len(inside) - _overlap(inside, thought.closes)]
+                    inside = inside[: len(inside) - overlap(inside, thought.closes)]
                 inside = inside.rstrip()
                 reasoning += inside
                 self._has_reasoned |= bool(inside)
@@ -47,9 +47,10 @@ class Parting:
         return reasoning, answer
 
 
-def _overlap(text: str, mark: str) -> int:
+def overlap(text: str, mark: str) -> int:
     """How much of the text's end may be the mark's start."""
-    return next((n for n in range(len(mark) - 1, 0, -1) if text.endswith(mark[:n])), 0)
+    lengths = range(min(len(mark) - 1, len(text)), 0, -1)
+    return next((n for n in lengths if text.endswith(mark[:n])), 0)
 
 
 def special_tokens(thought: Thought) -> list[str]:

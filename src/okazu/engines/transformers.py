@@ -25,7 +25,7 @@ from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.images import environment_image
 from okazu.engines.reasoning import counted, parted, special_tokens
 from okazu.engines.sizing import GIB
-from okazu.engines.wire import chat_fields, content_logprobs, request_body
+from okazu.engines.wire import as_completion, content_logprobs, request_body
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Event, GenerationRequest
 from okazu.host.child import OFFLINE, torch_instructions
@@ -76,7 +76,6 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "weights": model.weights,
         "adapters": [adapter.path for adapter in model.adapters],
         "encoder_decoder": model.facts.encoder_decoder,
-        "chat_template": model.engine_template,
         "trust_remote_code": options.trust_remote_code,
         "dtype": dtype,
         "device": "auto" if hardware.gpus else "cpu",
@@ -104,20 +103,25 @@ class _Session(Session):
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
-        body = NEUTRAL_SAMPLING | self.model.facts.sampling | request_body(request)
+        body = (
+            NEUTRAL_SAMPLING
+            | self.model.facts.sampling
+            | request_body(as_completion(request) if request.prompt else request)
+        )
         body |= {"top_k": int(body["top_k"] or 0), "adapter": self._index(adapter)}
         body["return_token_ids"] = request.token_ids
         if request.logprobs is not None:
             body["logprobs"] = request.logprobs
         chat = request.input
-        thought = self.model.family(adapter).thought if isinstance(chat, Chat) else None
+        is_new_turn = isinstance(chat, Chat) and not chat.continued
+        thought = self.model.family(adapter).thought if is_new_turn else None
         if thought and isinstance(chat, Chat):
             body["kept_tokens"] = special_tokens(thought)
             if chat.reasoning_tokens is not None:
                 body["thought"] = thought.opens.strip(), thought.closes, chat.reasoning_tokens
         events = self.wire.events(body, partial(content_logprobs, request.logprobs or 0))
-        if thought and isinstance(chat, Chat):
-            events = counted(parted(events, thought, await self.render(chat)))
+        if thought and request.prompt:
+            events = counted(parted(events, thought, request.prompt.text))
         async with aclosing(events):
             async for event in events:
                 yield event
@@ -132,10 +136,6 @@ class _Session(Session):
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return str(await self.wire.call("/detokenize", {"tokens": tokens}))
-
-    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
-        body = chat_fields(chat) | {"add_generation_prompt": for_answer}
-        return str(await self.wire.call("/render", body))
 
     def _index(self, adapter: ServedAdapter | None) -> int | None:
         return self.model.adapters.index(adapter) if adapter else None

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 import transformers
 from aiohttp import web
-from jinja2 import TemplateError
 from peft import PeftModel
 from tokenizers.decoders import DecodeStream
 
@@ -73,19 +72,8 @@ class Loaded:
         return self.base if adapter is None else self._adapted[adapter]
 
     def prompt(self, body: Json) -> list[int]:
-        if "messages" not in body:
-            given = body["prompt"]
-            return list(self.tokenizer.encode(given) if isinstance(given, str) else given)
-        return self.tokenize({"text": self.render(body)})
-
-    def render(self, body: Json) -> str:
-        template = self.tokenizer.get_chat_template(self.plan["chat_template"])
-        variables = {"add_generation_prompt": body.get("add_generation_prompt", True)}
-        variables |= body.get("chat_template_kwargs", {})
-        variables |= {"chat_template": template, "tokenize": False}
-        for call in (each for m in body["messages"] for each in m.get("tool_calls", ())):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        return str(self.tokenizer.apply_chat_template(body["messages"], **variables))
+        given = body["prompt"]
+        return list(self.tokenizer.encode(given) if isinstance(given, str) else given)
 
     def tokenize(self, body: Json) -> list[int]:
         return list(
@@ -121,7 +109,7 @@ class Generation:
         self._loaded, self._body, self._prompt = loaded, body, prompt
         self._before = [] if loaded.plan["encoder_decoder"] else prompt
         self._decoder = DecodeStream(self._before, skip_special_tokens=True)
-        self._held, self._reason = "", "length"
+        self._reason = "length"
         self._tokens: list[int] = []
         self._raw: Any = None
         self._ends = set(body.get("stop_token_ids", ()))
@@ -149,7 +137,7 @@ class Generation:
             stopping_criteria=transformers.StoppingCriteriaList([self.take]),
             **drawing | {"do_sample": True} if body["temperature"] > 1e-5 else {},
         )
-        last: Json = {"text": self._held, "finish_reason": self._reason}
+        last: Json = {"text": "", "finish_reason": self._reason}
         self._report(last | {"prompt_token_ids": self._prompt})
 
     def _report(self, choice: Json) -> None:
@@ -188,19 +176,14 @@ class Generation:
         return self._forced or []
 
     def take(self, so_far: Any, *_: object, **__: object) -> Any:
-        token, stops = int(so_far[0, -1]), self._body.get("stop", ())
+        token, text = int(so_far[0, -1]), ""
         self._tokens.append(token)
         if token in self._ends:
             self._reason = "stop"
         elif token in self._kept:
-            self._held += self._kept[token]
+            text = self._kept[token]
         else:
-            self._held += self._decoder.step(self._loaded.tokenizer.backend_tokenizer, token) or ""
-        if found := [self._held.index(stop) for stop in stops if stop in self._held]:
-            self._held, self._reason = self._held[: min(found)], "stop"
-        # What may yet turn out to start a stop string waits for the next token.
-        safe = max(0, len(self._held) - max(map(len, stops), default=1) + 1)
-        text, self._held = self._held[:safe], self._held[safe:]
+            text = self._decoder.step(self._loaded.tokenizer.backend_tokenizer, token) or ""
         self._report({"text": text, "logprobs": self._logprobs(token), "token_ids": [token]})
         return torch.tensor([self._reason == "stop" or self.cancelled.is_set()]).to(so_far.device)
 
@@ -225,20 +208,11 @@ def application(loaded: Loaded) -> web.Application:
         name, body = request.match_info["method"], await request.json()
         if name == "score":
             return web.json_response(await asyncio.wrap_future(worker.submit(loaded.score, body)))
-        try:  # Not on the worker, which may be busy with the answer that these are for.
-            return web.json_response(getattr(loaded, name)(body))
-        except (TemplateError, TypeError, ValueError) as error:
-            return web.json_response({"error": f"chat template: {error}"}, status=400)
+        # Not on the worker, which may be busy with the answer that these are for.
+        return web.json_response(getattr(loaded, name)(body))
 
     async def complete(request: web.Request) -> web.StreamResponse:
-        body, context = await request.json(), loaded.plan["context"]
-        try:
-            prompt = await asyncio.wrap_future(worker.submit(loaded.prompt, body))
-        except (TemplateError, TypeError, ValueError) as error:
-            return web.json_response({"error": f"chat template: {error}"}, status=400)
-        if len(prompt) >= context:
-            cause = f"{len(prompt)} tokens exceeds the available context of {context}"
-            return web.json_response({"error": f"a prompt of {cause}"}, status=400)
+        prompt = loaded.prompt(body := await request.json())
         loop, answer = asyncio.get_running_loop(), Generation(loaded, body, prompt)
         chunks: asyncio.Queue[Json | None] = asyncio.Queue()
         job = loop.run_in_executor(
@@ -258,10 +232,10 @@ def application(loaded: Loaded) -> web.Application:
         return reply
 
     app = web.Application(client_max_size=2**26)
-    routes = [web.post(f"/v1/{path}", complete) for path in ("completions", "chat/completions")]
-    routes += [
+    routes = [
         web.get("/health", health),
-        web.post("/{method:score|tokenize|detokenize|render}", call),
+        web.post("/v1/completions", complete),
+        web.post("/{method:score|tokenize|detokenize}", call),
     ]
     app.add_routes(routes)
     return app

@@ -6,6 +6,7 @@ import time
 from base64 import b64decode
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -157,11 +158,17 @@ def request_body(request: GenerationRequest) -> dict[str, Any]:
     if isinstance(request.input, Chat):
         body |= chat_fields(request.input)
     else:
-        body["prompt"] = request.input
+        body["prompt"] = request.prompt.tokens if request.prompt else request.input
     if request.schema is not None:
         schema = {"name": "answer", "schema": request.schema}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
     return _present(body)
+
+
+def as_completion(request: GenerationRequest) -> GenerationRequest:
+    """A chat by its tokens alone, so that the engine gives the answer as one text."""
+    assert request.prompt
+    return replace(request, input=request.prompt.tokens)
 
 
 def chat_fields(chat: Chat) -> dict[str, Any]:
@@ -169,6 +176,8 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
         "messages": [message.as_json() for message in chat.messages],
         "chat_template_kwargs": chat.template_variables,
     }
+    if chat.continued:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
     if chat.tools:
         fields["tools"] = [tool.as_json() for tool in chat.tools]
         fields["tool_choice"] = chat.tool_choice

@@ -18,6 +18,7 @@ from okazu.prepare.releases import release_of
 from okazu.prepare.rescaling import rescaling_of
 from okazu.prepare.resolve import adapter_of, variant_of, version_of, weights_of
 from okazu.prepare.versions import history_of, note_version
+from okazu.prepare.vocabulary import tokenizer_of
 from okazu.settings import EngineName, Settings
 from okazu.store.histories import deciding
 from okazu.store.lock import Lock, LockedModel
@@ -120,10 +121,13 @@ def locked_model(
             dtype = "auto" if model.quantize else model.options.dtype
             served = convert.model_form(model.origin, entry, dtype, context)
         served = context.store.whole(served)
+        trusted = catalog.models[model.root].options.trust_remote_code
+        tokenizer = tokenizer_of(root, trusted, context)
     locked = LockedModel(
         weights=entry.ref,
         served=served.ref,
         root=root.ref,
+        tokenizer=tokenizer.ref,
         engine=engine,
         default=model.declared.default,
         options=model.options,

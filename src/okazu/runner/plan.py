@@ -5,6 +5,7 @@ It starts nothing, and refuses what could not start.
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import Launch, ServedAdapter, ServedModel
 from okazu.engines.sizing import least_cache
 from okazu.engines.table import ENGINES, cannot_run
+from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError, about
 from okazu.host.hardware import Hardware
 from okazu.host.placement import Demand, place
@@ -129,7 +131,12 @@ def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
     )
     entry = store.get(locked.served.tag)
     weights = entry.weights, entry.size, entry.model
-    return ServedModel(name, *weights, locked.options, adapters, cache_layout=locked.cache_layout)
+    read = partial(Vocabulary.of_weights, entry.weights)
+    if locked.tokenizer:
+        read = partial(Vocabulary.of_entry, store.get(locked.tokenizer.tag).path)
+    return ServedModel(
+        name, *weights, locked.options, adapters, 0, locked.cache_layout, cache(read)
+    )
 
 
 def _with_room(model: ServedModel, locked: LockedModel, settings: Settings) -> ServedModel:

@@ -1,10 +1,12 @@
 """Many texts to embed or to rank, as a few sequences, and their answers as one matrix."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from okazu.engines.pooling import too_long
 from okazu.generation import GenerationRequest, Pooling, RequestError
 from okazu.runner.checks import MOST_CHARACTERS_PER_TOKEN
 from okazu.runner.routing import Route
@@ -15,20 +17,28 @@ from okazu.store.manifest import ModelFacts
 _TEXTS_IN_A_TURN = 64
 
 
-def as_requests(texts: Sequence[str], query: str | None, context: int) -> list[GenerationRequest]:
-    """Each text is cut far past the context first, because tokenizing a huge one takes seconds."""
+def as_requests(
+    texts: Sequence[str], query: str | None, context: int, truncate: bool
+) -> list[GenerationRequest]:
+    """A text far past the context is refused or cut first, since tokenizing it takes seconds."""
     most = context * MOST_CHARACTERS_PER_TOKEN
+    whole = Pooling((), query and query[:most], truncate)
+    for index, text in enumerate(() if truncate else texts):
+        if (length := len(text) + len(query or "")) > most:
+            raise too_long(whole, index, f"{length} characters", context)
     cut = tuple(text[:most] or " " for text in texts)  # The engines refuse an empty one.
     return [
-        GenerationRequest(Pooling(cut[start : start + _TEXTS_IN_A_TURN], query and query[:most]))
+        GenerationRequest(replace(whole, texts=cut[start : start + _TEXTS_IN_A_TURN], first=start))
         for start in range(0, len(cut), _TEXTS_IN_A_TURN)
     ]
 
 
 def submit_texts(
-    runner: Runner, route: Route, texts: Sequence[str], query: str | None = None
+    runner: Runner, route: Route, texts: Sequence[str], query: str | None, truncate: bool | None
 ) -> Sequences:
-    return runner.submit(route, as_requests(texts, query, runner.context(route)))
+    """Where `truncate` is None, the model's declaration says."""
+    truncate = runner.model(route).options.truncate if truncate is None else truncate
+    return runner.submit(route, as_requests(texts, query, runner.context(route), truncate))
 
 
 async def pooled(

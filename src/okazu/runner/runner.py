@@ -120,7 +120,7 @@ class Runner:
         chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
         async with self._session(route, chat) as session:
             chat = session.model.templated(route.adapter, chat)
-            return await session.render(chat, for_answer=for_answer)
+            return (await session.read(route.adapter, chat, for_answer=for_answer))[1]
 
     async def tokenize(
         self, route: Route, given: str | Chat, *, opened: bool = False, for_answer: bool = True
@@ -128,11 +128,11 @@ class Runner:
         """With `opened`, a text gets the special tokens that start a prompt."""
         if isinstance(given, str):
             async with self._session(route, given) as session:
-                return await session.tokenize(given, opened=opened)
+                return await session.encode(given, opened=opened)
         chat = replace(given, messages=with_system(given.messages, route.behaviour.system))
         async with self._session(route, chat) as session:
             chat = session.model.templated(route.adapter, chat)
-            return await session.chat_tokens(chat, for_answer=for_answer)
+            return (await session.read(route.adapter, chat, for_answer=for_answer))[0]
 
     async def detokenize(self, route: Route, tokens: Sequence[int]) -> str:
         async with self._session(route, tuple(tokens)) as session:

@@ -13,7 +13,7 @@ from okazu.engines.contract import Passage, Scores, ServedAdapter, Session
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, NeverSent
 from okazu.errors import OkazuError
-from okazu.generation import Chat, Event, GenerationRequest, Pooling, RequestError
+from okazu.generation import Event, GenerationRequest, RequestError
 from okazu.runner.admission import Admission
 from okazu.runner.metrics import ModelTally
 from okazu.runner.plan import ModelPlan, loaded_with
@@ -88,6 +88,7 @@ class Supervisor:
 
     async def _start(self) -> None:
         began = time.monotonic()
+        await asyncio.to_thread(self.model.read_vocabulary)
         try:
             await self._launch([], first=True)
         except OkazuError as error:
@@ -159,8 +160,6 @@ class Supervisor:
         assert process
         if adapter:
             process.resident[adapter] = process.resident.pop(adapter)
-        if isinstance(request.input, Chat):
-            request = replace(request, input=session.model.templated(adapter, request.input))
         if adapter and adapter.end_token is not None and not request.sampling.ignore_eos:
             ends = (*(request.sampling.stop_token_ids or ()), adapter.end_token)
             request = replace(request, sampling=replace(request.sampling, stop_token_ids=ends))
@@ -171,10 +170,7 @@ class Supervisor:
                 self.probes.check(adapter)
             process.generating += 1
             try:
-                if isinstance(request.input, Pooling):
-                    yield await session.pool(request.input)
-                    return
-                async with aclosing(session.generate(adapter, request)) as events:
+                async with aclosing(session.answer(adapter, request, self.context)) as events:
                     async for event in events:
                         yield event
             finally:

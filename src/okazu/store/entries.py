@@ -201,10 +201,13 @@ class Store:
         make: Callable[[Path], Description],
         parent: Entry | None = None,
         ahead: Callable[[str], object] | None = None,
+        *,
+        reads_weights: bool = True,
     ) -> Entry:
         """The entry for this recipe. If it is missing, `make` fills an empty folder with it.
 
         Before that, `ahead` is given the version, for long work that need not hold up the store.
+        If it `reads_weights` of its parent, those are made again where `prune` has freed them.
         """
         if parent and not parent.is_repeatable:
             recipe = recipe | {"of": parent.digest}
@@ -219,7 +222,8 @@ class Store:
             # The same content under another name, as after a rename, costs no second copy.
             twin = next(filter(self.is_sound, twins), None)
             # An adapter's import reads only its base's config.
-            if parent and not twin and kind != "evidence" and (kind != "adapter" or ahead):
+            needs = reads_weights and kind != "evidence" and (kind != "adapter" or ahead)
+            if parent and not twin and needs:
                 self.whole(parent)
             if ahead and not twin:
                 ahead(version)

@@ -34,6 +34,8 @@ class LockedModel(Record):
     served: Ref
     root: Ref
     """The imported model at the top of the lineage."""
+    tokenizer: Ref | None = None
+    """A lock of version 1 has none, and its engine's tokenizer serves."""
     engine: EngineName
     default: bool
     options: EngineOptions
@@ -77,11 +79,12 @@ class LockedModel(Record):
 
     def shipped_tags(self) -> list[str]:
         served = [self.served.tag, *(version.served.tag for version in self.versions())]
+        served += [self.tokenizer.tag] if self.tokenizer else []
         return [*served, *(proof.tag for proof in self.proofs())]
 
     def refs(self) -> list[Ref]:
         adapters = (ref for each in self.versions() for ref in (each.weights, each.served))
-        return [self.root, self.weights, self.served, *adapters]
+        return [self.root, self.weights, self.served, *filter(None, [self.tokenizer]), *adapters]
 
 
 class Lock(Document):

@@ -11,7 +11,7 @@ from okazu.engines.contract import ServedAdapter
 from okazu.engines.families import family_of
 from okazu.engines.table import check_fields
 from okazu.errors import about
-from okazu.generation import Chat, GenerationRequest, Sampling
+from okazu.generation import Chat, GenerationRequest, Pooling, Sampling
 from okazu.prepare.context import Context
 from okazu.progress import step
 from okazu.runner.opening import open_runner
@@ -39,6 +39,8 @@ class Output:
     prompt_tokens: int
     tokens: int
     reasoning: str = ""
+    prompt: tuple[int, ...] = ()
+    """The tokens that the engine was given. `prompt_tokens` is its own count of them."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,11 @@ class Asker:
         route = Route(self._model.name, "", Behaviour(), adapter)
         [(answer, end)] = await Sequences(self._supervisor, route, [request], owed=True).whole()
         text = calls_text((call.name, call.arguments) for call in answer.tool_calls) or answer.text
-        return Output(text, end.prompt_tokens, end.completion_tokens, answer.reasoning)
+        given, session = request.input, self._supervisor.session
+        assert not isinstance(given, Pooling)
+        given = session.model.templated(adapter, given) if isinstance(given, Chat) else given
+        prompt, _ = await session.read(adapter, given)
+        return Output(text, end.prompt_tokens, end.completion_tokens, answer.reasoning, prompt)
 
     def _template(self, adapter: ServedAdapter | None, asking: Asking) -> str | None:
         return self._model.chat_template(adapter) if asking.as_chat else None

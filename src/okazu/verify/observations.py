@@ -91,8 +91,10 @@ class Observer(Asker):
         answers = await self.answers(adapter, asking)
         template, pairs = self._template(adapter, asking), []
         for question, answer in zip(asking.questions[:COMPARED], answers, strict=False):
-            messages = as_json(in_family_terms(Chat(question.messages), template).messages)
-            tools = [tool.as_json() for tool in question.tools] or None
+            chat = Chat(question.messages, question.tools)
+            if template:
+                chat = self._model.vocabulary.plain_chat(in_family_terms(chat, template), template)
+            messages, tools = as_json(chat.messages), [t.as_json() for t in chat.tools] or None
             pairs.append((messages, tools, answer.reasoning + answer.text))
         tokens = await asyncio.to_thread(self._reference.dialogues, template, pairs)
         seen = Observation(asking.questions, answers, [prompt for prompt, _ in tokens])

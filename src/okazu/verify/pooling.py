@@ -73,7 +73,7 @@ async def _served(
     runner: Runner, texts: list[str], queries: list[str] | None
 ) -> NDArray[np.float32]:
     async def ask(query: str | None) -> NDArray[np.float32]:
-        model, requests = supervisor.model, as_requests(texts, query, supervisor.context)
+        model, requests = supervisor.model, as_requests(texts, query, supervisor.context, True)
         sequences = Sequences(supervisor, Route(model.name, "", Behaviour()), requests, owed=True)
         return (await pooled(sequences, model.facts))[0]
 

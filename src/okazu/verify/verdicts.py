@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from okazu.catalog.sections import AdapterChecks, ModelChecks
 from okazu.engines.contract import Scores
 from okazu.prepare.provenance import Verdict
 from okazu.store.evidence import Check, Sample
 from okazu.verify import measures
+from okazu.verify.asking import Output
 from okazu.verify.limits import Limits
 from okazu.verify.observations import Observation
 from okazu.verify.questions import SHOWN, matches
@@ -102,12 +104,19 @@ def judge_adapter(
 def _check_engine(found: Findings, seen: Observation) -> None:
     if any(max(step.values()) == measures.IMPOSSIBLE for step in _joined(seen.scores)):
         found.check("numbers", False, "it gives NaN", "Try another dtype, or quantize it again.")
-    counts = zip((answer.prompt_tokens for answer in seen.answers), seen.prompts, strict=False)
-    odd = [(served, len(tokens)) for served, tokens in counts if served != len(tokens)]
-    finding = "as many tokens as under transformers"
-    if odd:
-        finding = "the engine reads {} tokens where transformers reads {}".format(*odd[0])
+    odd = list(filter(None, map(_misreading, seen.answers, seen.prompts)))
+    finding = odd[0] if odd else "the same tokens as under transformers"
     found.check("prompts", not odd, finding, "Set chat_template, or try another engine.")
+
+
+def _misreading(answer: Output, expected: Sequence[int]) -> str | None:
+    if answer.prompt_tokens != len(expected):
+        counts = answer.prompt_tokens, len(expected)
+        return "the engine reads {} tokens where transformers reads {}".format(*counts)
+    for place, (read, token) in enumerate(zip_longest(answer.prompt, expected), 1):
+        if read != token:
+            return f"at place {place}, the engine reads token {read} and transformers reads {token}"
+    return None
 
 
 def _check_examples(found: Findings, seen: Observation, declared: AdapterChecks) -> None:

@@ -86,6 +86,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--chat-template-file": next(iter(files), None),
         "--lora": _csv([adapter.path for adapter in model.adapters]) or None,
         "--samplers": _SAMPLERS,
+        "--repeat-last-n": cache.context,
         "--reasoning-format": "deepseek",
         "--log-verbosity": 2,
     }
@@ -109,7 +110,7 @@ def _for_pooling(model: ServedModel, pooler: Pooler, hardware: Hardware, socket:
         "--threads": options.threads or len(hardware.cores),
         "--pooling": pooler.method,
         "--parallel": slots,
-        "--ctx-size": slots * context,
+        "--ctx-size": slots * (context + 1),  # A causal model wants a token to spare.
         # A text must fit in one step.
         **dict.fromkeys(("--batch-size", "--ubatch-size"), context),
         "--cache-ram": 0,

@@ -1,6 +1,5 @@
 """Requests to a running llama-server."""
 
-import logging
 import math
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -23,8 +22,10 @@ from okazu.engines.llamacpp.pooling import pool
 from okazu.engines.reasoning import counted, parted, special_tokens
 from okazu.engines.schemas.rewriting import held_soon
 from okazu.engines.slots import Slots
-from okazu.engines.wire import Wire, chat_fields, content_logprobs, request_body
-from okazu.generation import Chat, Event, Finish, GenerationRequest, Pooling, RequestError
+from okazu.engines.stops import stopped
+from okazu.engines.vocabulary import ESCAPES
+from okazu.engines.wire import Wire, as_completion, chat_fields, content_logprobs, request_body
+from okazu.generation import Chat, Delta, Event, Finish, GenerationRequest, Pooling, RequestError
 
 # It ends an answer at any of these that a model has, whatever the model's own end token is.
 _END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "</s>")
@@ -37,17 +38,16 @@ class LlamaSession(Session):
         self._ids = {adapter: index for index, adapter in enumerate(model.adapters)}
         self._unmixed: set[ServedAdapter] = set()
         """The loaded adapters that share a batch with no other."""
+        self._is_patched = False
 
     async def learn_capacity(self) -> None:
         """Only a server with our patch reports these."""
-        if (await self.wire.call("/props")).get("endpoint_lora_load"):
+        props, facts = await self.wire.call("/props"), self.model.facts
+        self._is_patched = bool(props.get("as_trained"))
+        if props.get("endpoint_lora_load"):
             self.capacity = replace(self.capacity, loads=math.inf)
-        elif self.model.facts.task == "rerank" and self.model.facts.architecture.startswith("Bert"):
-            logging.getLogger("bentoml.okazu").warning(
-                "%s ranks otherwise than it was trained to, because this llama-server lacks "
-                "okazu's patch for token types. Unset OKAZU_LLAMA_SERVER.",
-                self.model.name,
-            )
+        elif facts.task == "rerank" and facts.architecture.lower().startswith("bert"):
+            raise _unpatched("gives a pair's tokens other types than the model was trained on")
         reports = zip(self.model.adapters, await self.wire.call("/lora-adapters"), strict=False)
         self._unmixed = {adapter for adapter, report in reports if not report.get("per_sequence")}
         self._count_places()
@@ -80,24 +80,35 @@ class LlamaSession(Session):
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
         request = await held_soon(request, native=False)
+        if not self._is_patched and (
+            request.sampling.presence_penalty or request.sampling.frequency_penalty
+        ):
+            raise _unpatched("counts the prompt in presence_penalty and frequency_penalty")
         ends, chat = await self._end_tokens(request), request.input
         thought = self.model.family(adapter).thought if isinstance(chat, Chat) else None
-        # The chat route drops the logprobs of any token whose text it holds back, and has no text
-        # for a special token to stop at.
-        if isinstance(chat, Chat) and (request.logprobs is not None or ends):
-            request = await self._as_text(chat, request)
-        body = _body(replace(request, running_usage=request.running_usage or bool(thought)))
+        if isinstance(chat, Chat) and await self._goes_as_text(chat, request, ends):
+            request, thought = (
+                await self._as_text(adapter, chat, request),
+                None if chat.continued else thought,
+            )
+        body = _body(replace(request, running_usage=request.running_usage or bool(thought or ends)))
         body |= self._lora(adapter)
-        if ends:
-            body["stop"] = [*body.get("stop", ()), *ends]
-        if "prompt" in body and (ends or thought):
+        tokens, text = (request.prompt.tokens, request.prompt.text) if request.prompt else ((), "")
+        if "messages" in body:
+            body["prompt_tokens"] = tokens
+        elif ends or thought:
             body["preserved_tokens"] = [*ends, *(special_tokens(thought) if thought else ())]
+        if request.input == text and not self.model.vocabulary.tokenizer:
+            body["prompt"] = text  # Its own tokenizer is the model's.
         events = self.wire.events(body, partial(content_logprobs, request.logprobs or 0))
+        if ends:
+            events = stopped(events, ends, tokens)
         if thought and "prompt" in body and request.schema is None:
-            events = parted(events, thought, body["prompt"])
-        events = counted(events) if thought else events
-        prompt, seen = to_json(body.get("messages") or body["prompt"]), 0
-        with self._slots.taken((adapter, request.tenant), prompt) as slot:
+            events = parted(events, thought, text)
+        events, seen = counted(events) if thought else events, 0
+        with self._slots.taken(
+            (adapter, request.tenant), to_json(tokens or body["prompt"])
+        ) as slot:
             body["id_slot"], tenants = slot, self._slots.tenants
             if tenants.get(slot, "") != request.tenant:
                 # Until the engine has begun, the slot may hold either prompt.
@@ -105,37 +116,60 @@ class LlamaSession(Session):
             async with aclosing(events):
                 async for event in events:
                     tenants[slot] = request.tenant
-                    if request.token_ids:
-                        event, seen = await self._with_ids(event, seen, body["prompt"])
+                    if isinstance(event, Finish):
+                        event = replace(
+                            event, prompt_token_ids=tokens * request.token_ids, stop=None
+                        )
+                    elif request.token_ids:
+                        event, seen = await self._with_ids(event, seen)
                     yield event
 
     async def pool(self, pooling: Pooling) -> Finish:
-        return await pool(self, pooling)
+        return await pool(self, pooling, is_patched=self._is_patched)
 
     async def _end_tokens(self, request: GenerationRequest) -> list[str]:
         texts = [await self.detokenize([token]) for token in request.sampling.stop_token_ids or ()]
-        return [text for text in texts if text not in _END_TOKENS]
+        return [text for text in texts if text and text not in _END_TOKENS]
 
-    async def _as_text(self, chat: Chat, request: GenerationRequest) -> GenerationRequest:
-        if chat.tools or chat.reasoning_tokens is not None:
-            raise RequestError(
-                "With logprobs, stop_token_ids or an adapter's own end token, the engine llamacpp "
-                "takes no tools, and cannot shorten the reasoning. Leave out one of the two.",
-                param="tools" if chat.tools else "reasoning_effort",
-            )
+    async def _goes_as_text(self, chat: Chat, request: GenerationRequest, ends: list[str]) -> bool:
+        """The chat route reads calls and limits the reasoning. But it drops the logprobs of a
+        token whose text it holds back, and has no text for a special token to stop at.
+        """
+        needs_route = chat.tools or (chat.reasoning_tokens is not None and not chat.continued)
+        if request.logprobs is not None or ends:
+            if needs_route:
+                raise RequestError(
+                    "With logprobs, stop_token_ids or an adapter's own end token, the engine "
+                    "llamacpp takes no tools, and cannot shorten the reasoning. Leave out one of "
+                    "the two.",
+                    param="tools" if chat.tools else "reasoning_effort",
+                )
+            return True
+        if chat.continued and not needs_route:
+            return True
+        if self._is_patched:
+            return False
+        own = (await self.wire.call("/apply-template", chat_fields(chat)))["prompt"]
+        if request.prompt and await self.tokenize(own, opened=True) == request.prompt.tokens:
+            return False
+        if needs_route:
+            raise _unpatched("would read this chat otherwise than the model was trained to")
+        return True
+
+    async def _as_text(
+        self, adapter: ServedAdapter | None, chat: Chat, request: GenerationRequest
+    ) -> GenerationRequest:
+        assert request.prompt
         if request.schema is not None:  # On this route, a grammar holds from the first token.
             variables = {**(chat.template_variables or {}), "enable_thinking": False}
-            chat = replace(chat, template_variables=variables)
-        return replace(request, input=await self.render(chat))
+            tokens, text = await self.read(adapter, replace(chat, template_variables=variables))
+            request = replace(request, prompt=replace(request.prompt, tokens=tokens, text=text))
+        return as_completion(request)
 
-    async def _with_ids(self, event: Event, seen: int, prompt: Any) -> tuple[Event, int]:
-        if isinstance(event, Finish):
-            body = {"content": prompt, "add_special": isinstance(prompt, str)}
-            ids = tuple((await self.wire.call("/tokenize", body))["tokens"])
-            return replace(event, prompt_token_ids=ids), seen
+    async def _with_ids(self, event: Delta, seen: int) -> tuple[Delta, int]:
         count = event.usage[1] if event.usage else seen
         if count - seen > 1:
-            # It is silent on tokens that end within a character, so their text must tell them.
+            # Without our patch, it is silent on tokens that end within a character.
             skipped = (await self.tokenize(event.text))[seen - count : -1]
             event = replace(event, token_ids=skipped + event.token_ids)
         return event, count
@@ -147,13 +181,16 @@ class LlamaSession(Session):
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return str((await self.wire.call("/detokenize", {"tokens": tokens}))["content"])
 
-    async def chat_tokens(self, chat: Chat, *, for_answer: bool) -> tuple[int, ...]:
-        """It renders a chat without the first special token, and adds that when it tokenizes."""
-        return await self.tokenize(await self.render(chat, for_answer=for_answer), opened=True)
-
-    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
-        body = chat_fields(chat) | {"add_generation_prompt": for_answer}
-        return str((await self.wire.call("/apply-template", body))["prompt"])
+    async def tokenize_escaped(self, text: str, *, opened: bool, is_chat: bool) -> tuple[int, ...]:
+        """A GGUF file says whether a prompt has an opening token. Its template may write one."""
+        vocabulary, body = self.model.vocabulary, dict[str, object](add_special=opened or is_chat)
+        parts = vocabulary.parts(text) if ESCAPES.search(text) else None
+        # Of a list, it opens only a first part that is text.
+        body |= {"content": ["", *parts], "parse_special": False} if parts else {"content": text}
+        tokens = tuple((await self.wire.call("/tokenize", body))["tokens"])
+        first = vocabulary.variables.get("bos_token")
+        is_doubled = is_chat and first and text.startswith(first) and tokens[:1] == tokens[1:2]
+        return tokens[1:] if is_doubled else tokens
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
         """It reports on generated tokens only, so each is forced in turn, on the cached prompt."""
@@ -186,6 +223,13 @@ class LlamaSession(Session):
         # With no list, every adapter applies at once. With one, those left out have scale 0.
         scale = {"id": self._ids[adapter], "scale": 1} if adapter else {"id": 0, "scale": 0}
         return {"lora": [scale]}
+
+
+def _unpatched(fault: str) -> RequestError:
+    return RequestError(
+        f"This llama-server lacks okazu's patches, and {fault}. Unset OKAZU_LLAMA_SERVER, to use "
+        "okazu's build."
+    )
 
 
 def _body(request: GenerationRequest) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Requests to a running vLLM."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -10,10 +11,12 @@ from okazu.engines.contract import (
     Scores,
     ServedAdapter,
     Session,
+    pooling_context,
 )
+from okazu.engines.pooling import token_rows
 from okazu.engines.schemas.rewriting import held_soon
 from okazu.engines.vllm.command import BASE, max_rank, served_name, tool_parser
-from okazu.engines.wire import chat_fields, request_body, token_logprob
+from okazu.engines.wire import as_completion, request_body, token_logprob
 from okazu.generation import (
     Beams,
     Chat,
@@ -38,12 +41,18 @@ class VllmSession(Session):
         request = await held_soon(request, native=True)
         if request.schema is not None:
             await self._choose_xgrammar()
+        if isinstance(request.input, Chat) and request.input.continued and not request.input.tools:
+            request = as_completion(request)  # Its parsers would take the answer for reasoning.
         body = request_body(request)
         body["model"] = served_name(adapter)
         if request.tenant:
             body["cache_salt"] = request.tenant
         if isinstance(request.input, Chat):
+            assert request.prompt
             body |= self._chat_options(adapter, request.input)
+            body["kv_transfer_params"] = {"prompt_token_ids": request.prompt.tokens}
+        elif request.prompt:
+            body.setdefault("max_tokens", request.prompt.room)
         if request.beams:
             yield await self._beam_search(body, request.beams)
             return
@@ -66,7 +75,7 @@ class VllmSession(Session):
                     unclosed = None if event.text or event.tool_calls else unclosed
                     if unclosed is not None and event.reasoning:
                         unclosed.append(event.reasoning)
-                elif unclosed and event.reason == "stop" and not request.sampling.stop:
+                elif unclosed and event.reason == "stop":
                     # Its parsers take all before </think> for reasoning, even with no <think>.
                     yield Delta("".join(unclosed))
                 yield event
@@ -90,8 +99,6 @@ class VllmSession(Session):
         if self.model.family().thought and not self.model.family(adapter).thought:
             # This adapter's template teaches no reasoning, so the parser must not wait for any.
             return {"chat_template_kwargs": variables | {"enable_thinking": False}}
-        # For gpt-oss it makes the prompt without the template, and reads only this field.
-        options["reasoning_effort"] = variables.get("reasoning_effort")
         return {name: value for name, value in options.items() if value is not None}
 
     async def _beam_search(self, body: dict[str, Any], beams: Beams) -> Finish:
@@ -112,9 +119,16 @@ class VllmSession(Session):
 
     async def pool(self, pooling: Pooling) -> Finish:
         assert self.model.facts.pooler
-        body: dict[str, Any] = {"model": BASE, "truncate_prompt_tokens": -1}
+        body: dict[str, Any] = {"model": BASE} | {
+            "truncate_prompt_tokens": -1 if pooling.truncate else None
+        }
+        own, room = self.model.vocabulary.tokenizer, pooling_context(self.model)
+        rows = await asyncio.to_thread(token_rows, own, pooling, room) if own else None
         if pooling.query is None:
-            body |= {"input": pooling.texts, "use_activation": self.model.facts.pooler.activated}
+            body |= {
+                "input": rows or pooling.texts,
+                "use_activation": self.model.facts.pooler.activated,
+            }
         else:
             body |= {"query": pooling.query, "documents": pooling.texts, "use_activation": False}
         return await self.wire.pooled(body)
@@ -131,13 +145,6 @@ class VllmSession(Session):
         return str(
             (await self.wire.call("/detokenize", {"model": BASE, "tokens": tokens}))["prompt"]
         )
-
-    async def chat_tokens(self, chat: Chat, *, for_answer: bool) -> tuple[int, ...]:
-        body = chat_fields(chat) | {"model": BASE, "add_generation_prompt": for_answer}
-        return tuple((await self.wire.call("/tokenize", body))["tokens"])
-
-    async def render(self, chat: Chat, *, for_answer: bool = True) -> str:
-        return await self.detokenize(await self.chat_tokens(chat, for_answer=for_answer))
 
     async def load(self, adapter: ServedAdapter) -> bool:
         if (

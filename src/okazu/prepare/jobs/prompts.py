@@ -2,12 +2,15 @@
 
 import copy
 import json
+import re
 from functools import partial
 from typing import Any
 
 Chat = list[dict[str, Any]]
 Tools = list[dict[str, Any]] | None
 _MARK = "\ue000"
+ESCAPE, CUT = "\ufdd0", "\ufdd1"
+"""As in `engines/vocabulary.py`."""
 
 
 def _rendered(chat: Chat, tools: Tools, tokenizer: Any, template: str, *, asking: bool) -> str:
@@ -48,5 +51,11 @@ def answer_text(
 
 
 def text_tokens(text: str, tokenizer: Any, template: str | None) -> list[int]:
-    # A template writes its own special tokens.
-    return list(tokenizer.encode(text, add_special_tokens=not template))
+    """For a tokenizer from `reading_escapes`. A template writes its own special tokens."""
+    is_fast = hasattr(tokenizer, "backend_tokenizer")
+    pieces = [text] if is_fast else re.split(f"[{ESCAPE}{CUT}]", text)
+    opened = [not template, *[False] * len(pieces)]
+    found = (
+        tokenizer.encode(p, add_special_tokens=o) for p, o in zip(pieces, opened, strict=False)
+    )
+    return [token for tokens in found for token in tokens]

@@ -8,10 +8,11 @@ import torch
 from peft import PeftModel
 from peft.helpers import rescale_adapter_scale
 
-from .loading import load_model, load_tokenizer, show_progress
+from .loading import load_model, show_progress
 from .prompts import Chat, Tools, prompt_text, text_tokens
+from .vocabulary import reading_escapes
 
-_tokenizer = lru_cache(maxsize=1)(load_tokenizer)
+_tokenizer = lru_cache(maxsize=1)(reading_escapes)
 
 
 def windows(weights: str, trusted: bool, text: str, length: int) -> list[list[int]]:
