@@ -1,8 +1,9 @@
 import json
+import subprocess
 
 from okazu.records.reading import read_records
 from okazu.store.captures import CaptureWriter, read_captured
-from tests.harness.commands import okazu
+from tests.harness.commands import okazu, refusal
 from tests.harness.inprocess import hosting
 from tests.harness.stubs import add_adapter
 
@@ -31,6 +32,37 @@ def test_filtered_answers_and_their_feedback_become_training_records(stub):
     assert records("reviewed.jsonl", "--reviewed") == reviewed
     assert records("all.jsonl") == reviewed | {each: f"[redacted] {each}" for each in "de"}
     assert "Name a new" in okazu(stub, "dataset", "quiet", "all.jsonl", status=1, **env).stderr
+
+
+def test_a_dataset_is_of_one_key_and_neither_it_nor_the_captures_reach_git(stub):
+    def git(*arguments):
+        return subprocess.check_output(["git", *arguments], cwd=stub, text=True)
+
+    git("init", "-q")
+    (stub / ".gitignore").write_text("mine")
+    env = {"OKAZU_CAPTURE": stub / "captured"}
+    with hosting(stub, OKAZU_API_KEY="one,two", **env) as server:
+        for key in ("one", "two"):
+            body = {"model": "cron", "messages": [{"role": "user", "content": key}], "stop": "."}
+            body["max_tokens"] = 20
+            assert server.call("POST", "/v1/chat/completions", body, key).is_success
+
+    def prompts(file, *options):
+        okazu(stub, "dataset", "cron", file, *options, **env)
+        assert (stub / file).stat().st_mode & 0o777 == 0o600
+        return [record.messages[0].content for record in read_records(stub / file)]
+
+    asked = refusal(stub, "dataset", "cron", "a.jsonl", **env)
+    assert "1 (1), 2 (1)" in asked and "--key" in asked
+    wrong = refusal(stub, "dataset", "cron", "a.jsonl", "--key", "hunter2", **env)
+    assert "1 (1), 2 (1)" in wrong and "hunter2" not in wrong and not (stub / "a.jsonl").exists()
+    assert prompts("week [2].jsonl", "--key", 2) == ["two"]
+    assert prompts("data/both.jsonl", "--key", 1, "--key", 2) == ["one", "two"]
+    for name in ("mine", "week 2.jsonl"):
+        (stub / name).touch()
+    git("add", "-A")
+    added = git("ls-files").splitlines()
+    assert [name for name in added if name.endswith((".jsonl", "mine"))] == ["week 2.jsonl"]
 
 
 def test_nothing_is_kept_unless_asked_and_a_broken_folder_fails_no_request(stub, caplog):

@@ -31,6 +31,7 @@ from okazu.runner.runner import Runner
 from okazu.service.llm import local_runner
 from okazu.settings import load_settings
 from okazu.store.digests import digest_of
+from okazu.store.private import touch_private
 
 _LEAST_WINDOW, _MOST_WARNINGS, _RETRIES = 128, 20, 2
 
@@ -54,7 +55,7 @@ def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[st
             "as the output."
         )
     totals, names = _survey(catalog, source, defaults)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    touch_private(target)
     with target.open("a+b") as output:
         try:
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -232,13 +232,20 @@ def _announce(found: "History", url: str | None, settings: Settings) -> None:
 @click.argument("name")
 @click.argument("file", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--reviewed", is_flag=True, help="Take only what was corrected or marked good.")
-def dataset(name: str, file: Path, reviewed: bool) -> None:
+@click.option(
+    "--key",
+    "keys",
+    metavar="KEY",
+    multiple=True,
+    help="Whose requests to take: a key's name, its position in OKAZU_API_KEY, or - for no key.",
+)
+def dataset(name: str, file: Path, reviewed: bool, keys: tuple[str, ...]) -> None:
     """Write an adapter's captured and corrected requests as training records.
 
-    It reads OKAZU_CAPTURE. OUT is a new .jsonl file.
+    It reads OKAZU_CAPTURE. OUT is a new .jsonl file, which only you can read, and git ignores.
     """
     from okazu.project.datasets import write_dataset
 
-    counts = write_dataset(name, file, load_settings(), reviewed=reviewed)
+    counts = write_dataset(name, file, keys, load_settings(), reviewed=reviewed)
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
     click.echo(f"Wrote {counts.total()} record(s) to {file}: {kinds}.")

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from pydantic_core import from_json, to_json
 
 from okazu.errors import OkazuError
+from okazu.store.private import ignore
 
 Kind = Literal["requests", "feedback"]
 
@@ -89,6 +90,7 @@ class CaptureWriter:
         file, each = self._open.get(kind), self._room(kind) / _FILES
         if not file or not file.exists() or file.stat().st_size + len(line) > each:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            ignore(self._folder, f"/{kind}-*.jsonl")
             self._make_room(kind, self._room(kind) - max(each, len(line)))
             name = f"{kind}-{time.time_ns():020}-{secrets.token_hex(4)}.jsonl"
             file = self._open[kind] = self._folder / name
