@@ -57,6 +57,7 @@ def server(tmp_path_factory):
 def test_runs_are_written_for_llmperfs_readers_and_drawn_together(server, tmp_path, plot):
     command = [tmp_path, "bench", server.url, "--output", "5", "--label", "a", "--json"]
     assert "Set OKAZU_API_KEY" in refusal(*command)
+    command += ["--key-env", "OKAZU_API_KEY"]
     first = okazu(
         *command,
         "-c",

@@ -30,6 +30,7 @@ def url(tmp_path_factory, entries):
 
 def test_query_prints_the_answer_to_its_words_or_its_input(url):
     query = ["query", "-m", "cron", "-t", "0", "--url", f"{url}/v1/"]
+    query += ["--key-env", "OKAZU_API_KEY"]
     assert okazu(None, *query, *CRON_PROMPT.split(), **KEY).stdout == f"{CRON}\n"
     reply = json.loads(okazu(None, *query, "--json", stdin=f"{CRON_PROMPT}\n", **KEY).stdout)
     assert reply["choices"][0]["message"]["content"] == CRON

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from okazu.bench.figures import Level
 from okazu.bench.load import Load, Spread
-from okazu.bench.sending import Target, send, served_models
+from okazu.bench.sending import Target, send, served_models, wrong_key
 from okazu.errors import OkazuError
 from okazu.progress import step, warn
 
@@ -33,10 +33,12 @@ def levels_of(
 def measure(target: Target, loads: Sequence[Load]) -> Iterator[Level]:
     first = replace(loads[0], requests=1, concurrency=1, rate=None, output=Spread(4, 0), seed=-1)
     [warm_up] = asyncio.run(send(target, first))
+    if warm_up.error == "401":
+        raise wrong_key(target)
     if warm_up.error:
         raise OkazuError(
             f"The first request to {target.url} failed ({warm_up.error}): {warm_up.message[:500]}\n"
-            "Check the URL, --model and OKAZU_API_KEY; some servers need --chat or --no-ignore-eos."
+            "Check the URL, --model and the key; some servers need --chat or --no-ignore-eos."
         )
     for load in loads:
         with step(f"Sending {load.requests} requests at {load.title}") as report:

@@ -47,11 +47,18 @@ class Timing:
     message: str = ""
 
 
+def wrong_key(target: Target) -> OkazuError:
+    return OkazuError(
+        f"{target.url} wants {'another' if target.key else 'a'} key. Set OKAZU_API_KEY for the "
+        "server at OKAZU_URL, or give --key-env with the name of the variable that holds its key."
+    )
+
+
 async def served_models(target: Target) -> list[dict[str, Any]]:
     try:
         async with target.session() as session, session.get(f"{target.url}/models") as reply:
             if reply.status == 401:
-                raise OkazuError(f"{target.url} wants another key. Set OKAZU_API_KEY.")
+                raise wrong_key(target)
             cards = from_json(await reply.read())["data"]
             return [
                 {"id": card["id"], "parent": card.get("parent")} for card in [cards[0], *cards[1:]]

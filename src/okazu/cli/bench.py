@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from okazu.catalog.declarations import name_from
-from okazu.cli.options import json_option, print_json, print_table
+from okazu.cli.home import key_for, key_option
+from okazu.cli.options import LOCAL_URL, json_option, print_json, print_table
 from okazu.settings import load_settings
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ def _spread(_: click.Context, __: click.Parameter, text: str) -> tuple[int, int]
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("url", default="http://127.0.0.1:3000", envvar="OKAZU_URL")
+@click.argument("url", default=LOCAL_URL, envvar="OKAZU_URL")
+@key_option
 @click.option(
     "--model",
     "-m",
@@ -85,7 +87,7 @@ def _spread(_: click.Context, __: click.Parameter, text: str) -> tuple[int, int]
 def bench(url: str, out: Path, as_json: bool, **given: Any) -> None:
     """Measure any OpenAI-compatible server.
 
-    It sends OKAZU_API_KEY, if that is set. It exits with 1 if no level meets a given target.
+    It exits with 1 if no level meets a given target.
     """
     from okazu.bench import results, running
     from okazu.bench.figures import highest_within
@@ -97,7 +99,7 @@ def bench(url: str, out: Path, as_json: bool, **given: Any) -> None:
     settings, url = load_settings(), (url if "://" in url else f"http://{url}").rstrip("/")
     url = url if re.search(r"[^/]/v\d", url) else f"{url}/v1"
     fields = {"ignore_eos": given["ignore_eos"] or None}
-    target = Target(url, next(iter(settings.api_key), None), given["chat"], fields)
+    target = Target(url, key_for(url, given["key_env"]), given["chat"], fields)
     models = running.models_to_ask(target, given["models"], mixed=bool(given["mix"]))
     spreads = Spread(*given["input_"]), Spread(*given["output"])
     load = Load(models, 0, None, None, given["mix"] or "uniform", *spreads, given["seed"])

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, Self
 from urllib.parse import quote
 
 import httpx
 
+from okazu.cli.home import KEY_FIX, LOOPBACK, key_for
 from okazu.errors import OkazuError
 from okazu.settings import load_settings
 from okazu.sse import DONE, EventParser
@@ -28,6 +29,17 @@ class Client:
             raise OkazuError("Set OKAZU_ADMIN_KEY, here and for the server, to the same secret.")
         if keys:
             self._headers["Authorization"] = f"Bearer {keys[0]}"
+        self._key_fix = ""
+
+    @classmethod
+    def of_any_server(cls, url: str, key_variable: str | None) -> Self:
+        """For the commands that work with other servers than okazu."""
+        client = cls(url)
+        if key := key_for(url, key_variable):
+            client._headers["Authorization"] = f"Bearer {key}"
+        elif client._headers.pop("Authorization", None):
+            client._key_fix = KEY_FIX
+        return client
 
     def model(self, name: str | None) -> str:
         """The served model of this name, or the first."""
@@ -67,11 +79,13 @@ class Client:
         timeout = httpx.Timeout(None, connect=10)
         try:
             # A proxy cannot reach this machine's own server, and has no need of the key.
-            remote = httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1")
+            remote = httpx.URL(url).host not in LOOPBACK
             with (
                 httpx.Client(headers=self._headers, timeout=timeout, trust_env=remote) as client,
                 client.stream(method, url, content=content) as reply,
             ):
+                if reply.status_code == 401 and self._key_fix:
+                    raise OkazuError(f"{self._url} wants a key. {self._key_fix}")
                 if not reply.is_success:
                     raise Refusal(json.loads(reply.read())["error"])
                 yield reply

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from okazu.cli.client import Client
+from okazu.cli.home import key_option
 from okazu.cli.options import json_option, print_json, url_option
 from okazu.errors import OkazuError
 
@@ -17,6 +18,7 @@ _OPTIONS = (
     click.option("--max-tokens", type=click.IntRange(1)),
     click.option("--temperature", "-t", type=click.FloatRange(0, 2)),
     url_option,
+    key_option,
 )
 
 
@@ -36,7 +38,7 @@ def query(
 ) -> None:
     """Send one prompt, and print the answer.
 
-    With no PROMPT, it reads standard input. It sends OKAZU_API_KEY, if that is set.
+    With no PROMPT, it reads standard input.
     """
     prompt = " ".join(words)
     if prompt in ("", "-") and not sys.stdin.isatty():
@@ -49,10 +51,11 @@ def query(
         body["prompt"] = prompt
     else:
         body["messages"] = [*_opening(system), {"role": "user", "content": prompt}]
+    client = Client.of_any_server(url, body.pop("key_env"))
     if as_json:
-        print_json(Client(url).whole(body))
+        print_json(client.whole(body))
     else:
-        _print_answer(Client(url), body)
+        _print_answer(client, body)
 
 
 @click.command()
@@ -61,7 +64,7 @@ def chat(system: str | None, url: str, **body: Any) -> None:
     """Hold a conversation in the terminal."""
     with suppress(ImportError):
         import readline  # noqa: F401  It gives input() editing and history.
-    client, messages = Client(url), _opening(system)
+    client, messages = Client.of_any_server(url, body.pop("key_env")), _opening(system)
     body["model"] = client.model(body["model"])
     click.echo("/model NAME switches, /clear starts again, /exit or Ctrl-D ends.", err=True)
     with suppress(EOFError):
