@@ -1,7 +1,7 @@
 """Import a declared model or adapter into the store."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -11,16 +11,18 @@ from okazu.prepare.context import Context
 from okazu.prepare.inputs import import_inputs, model_inputs
 from okazu.prepare.sources.gguf_file import GgufFile
 from okazu.prepare.sources.listing import (
+    Listing,
     adapter_files,
     has_adapter,
     is_gguf_name,
     model_files,
     stored_name,
 )
+from okazu.prepare.sources.side_files import always_needed, named_by
 from okazu.progress import note
 from okazu.store import migrations
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
-from okazu.store.manifest import AdapterFacts, Description, Kind, ModelFacts, Recipe
+from okazu.store.manifest import AdapterFacts, Description, Kind, ModelFacts, Recipe, inputs_of
 
 # Raise one of these when the same source would give another entry than before.
 _MODEL_IMPORT, _ADAPTER_IMPORT = "import 2", "normalise 2"
@@ -49,7 +51,8 @@ def import_model(model: Model, context: Context, root: Entry | None = None) -> E
             return described(GgufFile(draft / stored_name(names[0])).model_facts())
         # The small files come first, so that a model which cannot be served costs no download.
         weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
-        listing.place([name for name in names if name not in weights], draft)
+        beside = [name for name in names if name not in weights]
+        _place_beside(listing, beside, _taken_before(model.name, recipe, context), draft)
         fix = "Check that the source is a language model that transformers can load."
         run = partial(context.jobs.run, fix=fix, folder=draft)
         found = run(f"Reading {model.name}", "checkpoints.describe", trust_remote_code=trusted)
@@ -60,6 +63,23 @@ def import_model(model: Model, context: Context, root: Entry | None = None) -> E
 
     recipe = model_inputs(model, context) | {"tool": _MODEL_IMPORT}
     return _imported(model.name, "variant" if root else "model", recipe, make, root, context)
+
+
+def _taken_before(name: str, recipe: Recipe, context: Context) -> Collection[str]:
+    """An entry that `prune` has hollowed must come back with its digest, which evidence names."""
+    for entry in context.store.versions(name):
+        if entry.is_hollow and inputs_of(entry.manifest.recipe) == inputs_of(recipe):
+            return entry.manifest.files
+    return ()
+
+
+def _place_beside(listing: Listing, names: list[str], also: Collection[str], draft: Path) -> None:
+    left = set(names)
+    new = sorted({*always_needed(names), *left.intersection(also)})
+    while new:
+        listing.place(new, draft)
+        left -= set(new)
+        new = named_by(new, draft, left)
 
 
 def _imported(

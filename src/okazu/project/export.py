@@ -10,6 +10,7 @@ from okazu.catalog.project import Catalog
 from okazu.errors import OkazuError, did_you_mean
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.resolve import adapter_of, variant_of, weights_of
+from okazu.prepare.sources.side_files import needed_files
 from okazu.prepare.versions import history_of
 from okazu.progress import size_text, step
 from okazu.settings import Settings
@@ -23,13 +24,14 @@ def export_entry(catalog: Catalog, name: str, folder: Path, settings: Settings) 
     with open_context(catalog.folder, settings) as context:
         entry = _entry(catalog, name.lower(), context)
     folder.mkdir(parents=True, exist_ok=True)
+    files = needed_files(entry)
     # No file appears under its own name until all are whole.
     with (
         tempfile.TemporaryDirectory(dir=folder) as draft,
         step(f"Copying {size_text(entry.size)}") as report,
     ):
-        for index, file in enumerate(entry.manifest.files):
-            report(index, len(entry.manifest.files))
+        for index, file in enumerate(files):
+            report(index, len(files))
             Path(draft, file).parent.mkdir(exist_ok=True)
             shutil.copyfile(entry.path / file, Path(draft, file))
         for path in list(Path(draft).iterdir()):

@@ -12,11 +12,14 @@ from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import locked_model, recorded
 from okazu.prepare.plan import plan
 from okazu.prepare.releases import release_of
+from okazu.prepare.sources.side_files import needed_files
 from okazu.progress import warn
 from okazu.project.gate import admitted, check_comparisons
 from okazu.project.promoting import adapter_named
 from okazu.settings import EngineName, Settings
+from okazu.store.entries import Entry, Store
 from okazu.store.lock import LOCK_FILE, Lock, LockedModel
+from okazu.store.manifest import Description
 from okazu.store.release import Release
 
 
@@ -36,7 +39,11 @@ def shipment(project: Path, settings: Settings) -> Lock:
                 locked = recorded(catalog, made, aimed).models[model.name]
             locked = _for_elsewhere(catalog, model.name, locked.pinned(settings.models), aimed)
             _warn_of_gaps(model.name, locked)
-            shipped[model.name] = locked.model_copy(update={"default": False})
+            served = context.store.get(locked.served.tag)
+            changes: dict[str, object] = {"default": False}
+            if (lean := _lean(model.name, served, context.store)) is not served:
+                changes["served"] = lean.ref
+            shipped[model.name] = locked.model_copy(update=changes)
         lock = recorded(catalog, {}, context)
     return Lock(project=lock.project, removed=lock.removed, models=shipped)
 
@@ -71,6 +78,21 @@ def _for_elsewhere(
 ) -> LockedModel:
     adapters = {key: release.traffic_alone() for key, release in locked.adapters.items()}
     return admitted(catalog, name, locked.with_adapters(adapters), context)
+
+
+def _lean(name: str, entry: Entry, store: Store) -> Entry:
+    """The entry, or if it holds files that serving does not need, a form that links to the rest."""
+    if len(files := needed_files(entry)) == len(entry.manifest.files):
+        return entry
+
+    def make(draft: Path) -> Description:
+        store.checked(entry.tag)  # The form gets digests of its own, which would hide a change.
+        for file in files:
+            (draft / file).parent.mkdir(exist_ok=True)
+            (draft / file).hardlink_to(entry.path / file)
+        return Description(model=entry.model)
+
+    return store.ensure(f"{name}.lean", "form", {"lean": entry.digest}, make, parent=entry)
 
 
 def _aimed(context: Context, engine: EngineName | None) -> Context:

@@ -62,6 +62,7 @@ def has_adapter(names: Collection[str]) -> bool:
 
 
 def model_files(names: Collection[str], *, with_code: bool) -> list[str]:
+    """Those that identify the model, and so decide its tag. side_files.py picks among them."""
     if "config.json" in names and (weights := _model_weights(names)):
         beside = [
             name
