@@ -21,9 +21,7 @@ PROXIES = ["HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_prox
 
 def test_a_bento_pins_what_it_serves_and_nothing_else(shipped):
     bento = shipped[1]
-    assert [n for n in names_in(bento) if ".proof" not in n] == [
-        *("cron.gguf", "smollm2-q4", "support.gguf")
-    ]
+    assert names_in(bento) == [*("cron.gguf", "smollm2-q4", "support.gguf")]
     assert list(Lock.of(Path(bento.path, "src")).models) == ["smollm2-q4"]
     assert not Path(bento.path, "src/adapters").exists()
     requirements = bento.info.image.python_requirements
@@ -32,9 +30,7 @@ def test_a_bento_pins_what_it_serves_and_nothing_else(shipped):
 
 
 def test_a_cpu_machine_builds_the_gpu_bento(for_gpu):
-    assert [n for n in names_in(for_gpu) if ".proof" not in n] == [
-        *("cron.plain", "smollm2", "support.plain")
-    ]
+    assert names_in(for_gpu) == [*("cron.plain", "smollm2", "support.plain")]
     assert for_gpu.info.services[0].config["resources"]["gpu"] == 1
     assert "vllm==" in Path(for_gpu.path, "env/docker/okazu/vllm-cuda.txt").read_text()
     assert "vllm-cuda" in for_gpu.info.image.commands[0]
@@ -118,7 +114,8 @@ def test_evidence_goes_along_and_a_failure_is_refused_unless_allowed(project):
     assert "cron@1 failed `okazu verify` on smollm2" in refused
     done = run(project, BENTOML, "build", "-o", "tag", OKAZU_ALLOW_FAILED=1)
     bento = bentoml.get(done.stdout.strip().rpartition("__tag__:")[2])
-    assert proof.tag in [str(each.tag) for each in bento.info.all_models]
+    shipped = Lock.of(Path(bento.path, "src")).models["smollm2"].adapters["cron"].stable.evidence
+    assert (shipped.tag, shipped.result) == (proof.tag, "failed")
 
 
 def test_the_users_own_image_and_resources_stay_and_a_secret_is_refused(project):

@@ -109,6 +109,28 @@ def test_a_bad_option_names_its_fix(stub_bento, tmp_path, where, options, messag
         deploy(where, stub_bento[0], Options(**options), **usual)
 
 
+@pytest.mark.parametrize("where", ["compose", "kubernetes", "skypilot", "ray"])
+def test_a_deployment_is_open_only_if_the_user_chose_that(stub_bento, tmp_path, where):
+    def written(*options, **env):
+        okazu(stub_bento[0], "deploy", where, "--out", tmp_path, "--dry-run", *options, **env)
+        return "".join(file.read_text() for file in tmp_path.glob("*.yaml"))
+
+    keyed, allowed = written(), {"OKAZU_ALLOW_ANONYMOUS": 1}
+    needs_key = re.compile(r"secretKeyRef|secretRef|METRICS_KEY|secrets:|OKAZU_API_KEY:\?")
+    assert needs_key.search(keyed) and "anonymous" not in keyed.lower()
+    assert written(OKAZU_ALLOW_ANONYMOUS=0) == written(OKAZU_API_KEY="k", **allowed) == keyed
+    if "secret" in TARGETS[where].options:
+        assert "anonymous" not in written("--secret", "keys", **allowed).lower()
+    assert "allow_anonymous" in (text := written(**allowed)).lower() and not needs_key.search(text)
+
+
+def test_a_file_with_the_storages_password_is_private(stub_bento, tmp_path):
+    command = [stub_bento[0], "deploy", "ray", "--out", tmp_path, "--dry-run"]
+    okazu(*command, OKAZU_STORAGE="sftp://me:hunter2@example.invalid/okazu")
+    holders = [file for file in tmp_path.glob("*.yaml") if "hunter2" in file.read_text()]
+    assert {file.stat().st_mode & 0o777 for file in holders} == {0o600}
+
+
 def test_a_new_target_is_one_file_and_one_row(stub_bento, tmp_path):
     (tmp_path / "dummy.py").write_text(
         "from okazu.bundle.targets.contract import Plan, Target\n"

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from okazu.bundle.payload import Payload
 from okazu.errors import OkazuError
+from okazu.project.shipping import shipment
 from okazu.runner.opening import open_runner
 from okazu.service.deployment_hook import served_by_bento
 from okazu.settings import load_settings
@@ -66,6 +68,14 @@ async def test_a_bento_serves_with_its_evidence(top, fake):
     async with open_runner(served_by_bento(top / "bento", settings), settings).running() as runner:
         assert await weights_for(runner, "support") == "support"
         assert runner.routes.stable("cron").evidence.result == "passed"
+
+
+@both
+def test_a_new_bento_has_the_old_scores_and_not_the_examples(top, fake):
+    settings = load_settings(llama_server=fake["OKAZU_LLAMA_SERVER"], engine="llamacpp")
+    payload = Payload.of(top, shipment(top / "project", settings), entries.Store.open())
+    assert "passed" in {proof.result for proof in payload.lock.models["stub"].proofs()}
+    assert not any(".proof:" in tag for tag in payload.contents.entries)
 
 
 def test_versions_promotions_and_failures_hold(top, okazu):

@@ -10,17 +10,20 @@ from pathlib import Path
 import bentoml
 
 from okazu.bundle.building import build_bento, find_bento
+from okazu.bundle.credentials import holds_secret
 from okazu.bundle.exports import export_of, upload
 from okazu.bundle.payload import newest_bento, source_folder
 from okazu.bundle.platforms import image_platform
-from okazu.bundle.targets.contract import LOOPBACK, PORT, DeploySpec, Plan, Target
+from okazu.bundle.targets.contract import ANONYMOUS, LOOPBACK, PORT, DeploySpec, Plan, Target
 from okazu.errors import OkazuError
 from okazu.progress import warn
 from okazu.registry import TARGET_MODULES, Loaded
+from okazu.settings import load_settings
 from okazu.store.contents import Contents, Needs
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
 from okazu.store.lock import Lock
+from okazu.store.private import write_private
 
 TARGETS = Loaded[Target](TARGET_MODULES, "TARGET")
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?")
@@ -110,6 +113,7 @@ def _spec(target: Target, bento: bentoml.Bento, options: Options, folder: Path) 
         max_replicas=options.max_replicas or replicas + 2,
         platform=image_platform(options.platform),
         is_named=bool(options.name),
+        is_anonymous=_is_anonymous(options),
         spare_gpu=options.spare_gpu,
         own_routes=tuple(each for each in routes if each != "prompt"),
         secret=options.secret,
@@ -119,6 +123,11 @@ def _spec(target: Target, bento: bentoml.Bento, options: Options, folder: Path) 
         host=options.host or LOOPBACK,
         port=options.port or PORT,
     )
+
+
+def _is_anonymous(options: Options) -> bool:
+    is_allowed = os.environ.get(ANONYMOUS, "").lower() in ("1", "true", "yes", "on", "t", "y")
+    return is_allowed and not load_settings().has_keys and not options.secret
 
 
 def _name(bento: bentoml.Bento, given: str | None) -> str:
@@ -147,7 +156,8 @@ def _write_files(plan: Plan, folder: Path, *, force: bool) -> list[Path]:
                 raise OkazuError(f"{path} has edits of yours. Give another --out, or --force.")
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
-        write_atomically(path, _headed(text))
+        write = write_private if holds_secret(text) else write_atomically  # as in a storage's URL
+        write(path, _headed(text))
     return list(files)
 
 

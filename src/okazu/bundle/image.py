@@ -10,7 +10,10 @@ import attrs
 from bentoml.images import Image
 
 from okazu.bentoml_internals import CONTAINER_METADATA, BentoEnvSchema, uses_uv_lock
+from okazu.bundle.credentials import check_install_steps, check_variables
 from okazu.bundle.nvidia import with_driver_variables
+from okazu.bundle.own_code import used_files
+from okazu.bundle.own_files import Bentofile, drop_readme, keep_only
 from okazu.bundle.payload import Payload
 from okazu.bundle.requirements import image_requirements
 from okazu.engines.table import ENGINES
@@ -18,7 +21,6 @@ from okazu.errors import OkazuError, shown_plainly
 from okazu.settings import IMAGE_HOME, EngineName
 
 _FOLDER = "env/docker/okazu"
-_SECRET = re.compile(r"OKAZU_\w+_KEY|HF_TOKEN|HUGGING_FACE_HUB_TOKEN", re.IGNORECASE)
 
 
 @attrs.define
@@ -26,11 +28,12 @@ class EngineImage(Image):  # type: ignore[misc]
     """`bentoml build` lays the bentofile's options over it, then calls `freeze`."""
 
     payload: Payload = attrs.field(kw_only=True)
+    project: Path = attrs.field(kw_only=True)
     own_scripts: dict[str, str] = attrs.field(factory=dict)
     """BentoML drops `scripts` when it copies an image."""
 
     @classmethod
-    def around(cls, own: Image | None, payload: Payload) -> Self:
+    def around(cls, own: Image | None, payload: Payload, project: Path) -> Self:
         own = own or Image()
         given = {
             field.name: getattr(own, field.name) for field in attrs.fields(Image) if field.init
@@ -39,13 +42,15 @@ class EngineImage(Image):  # type: ignore[misc]
             raise OkazuError(
                 "okazu pins its own packages. Use python_packages in place of uv_lock."
             )
-        return cls(**given, payload=payload, own_scripts=own.scripts)
+        return cls(**given, payload=payload, project=project, own_scripts=own.scripts)
 
     def freeze(
         self, bento_fs: Path, envs: list[BentoEnvSchema], platform_: str | None = None
     ) -> Any:
         with shown_plainly():
-            _refuse_secrets(envs)
+            check_variables("envs", ((each.name, each.value) for each in envs))
+            check_install_steps([self.python_requirements, *self.commands, *self.post_commands])
+            self._trim(bento_fs / "src")
             pins = image_requirements(self.python_version)
             self.payload.write(bento_fs / "src")
             engines = sorted({model.engine for model in self.payload.lock.models.values()})
@@ -58,22 +63,28 @@ class EngineImage(Image):  # type: ignore[misc]
         # What is installed here is already a whole set, and to lock it again takes the network.
         self.lock_python_packages &= bool(self.python_requirements)
         self.python_requirements += "".join(f"{pin}\n" for pin in pins)
-        return super().freeze(bento_fs, envs, platform_)
+        frozen = super().freeze(bento_fs, envs, platform_)
+        with shown_plainly():  # Locking writes down the index that this machine is set to use.
+            check_install_steps([frozen.python_requirements])
+        return frozen
+
+    def _trim(self, source: Path) -> None:
+        if not source.exists():  # A bare build, as for a codespace, copies nothing.
+            source.mkdir()
+            return
+        bentofile = Bentofile.of(source, self.project)
+        check_variables("docker.env", bentofile.docker_variables)
+        local = re.findall(r"(?<!\S)(?:\./|(?=wheels\b))(\S+)", self.python_requirements)
+        named = [*bentofile.named, *(f"/{path}" for path in (*self.build_include_paths, *local))]
+        keep_only(source, self.project, used_files(self.project, self.payload.filter_code()), named)
+        bentofile.write(source)
+        drop_readme(source.parent, self.project, bentofile)
 
     def _own_commands(self) -> list[str]:
         """Without BentoML's first, which installs a compiler and git, and updates apt's lists."""
         usual = [distro["default_install_command"] for distro in CONTAINER_METADATA.values()]
         own = [command for command in self.commands if command not in usual]
         return ["apt-get update -q", *own] if own else []
-
-
-def _refuse_secrets(envs: list[BentoEnvSchema]) -> None:
-    for each in envs:
-        if each.value and _SECRET.fullmatch(each.name):
-            raise OkazuError(
-                f"envs gives {each.name} a value, which everyone with the Bento or its image could "
-                "read. Remove it, and set the variable where the Bento runs."
-            )
 
 
 def _write_install(engine: EngineName, bento_fs: Path) -> str:

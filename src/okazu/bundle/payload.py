@@ -10,11 +10,9 @@ import bentoml
 from okazu.bundle.sizing import gpu_type, needs_of
 from okazu.errors import OkazuError
 from okazu.runner.plan import served_model
-from okazu.store.captures import is_captured
 from okazu.store.contents import CONTENTS_FILE, Contents, check_digests, fingerprint
 from okazu.store.digests import digest_of
 from okazu.store.entries import Store
-from okazu.store.keys import MARK
 from okazu.store.lock import LOCK_FILE, Lock
 
 _PACKAGE = Path(__file__).parents[1]
@@ -32,6 +30,8 @@ class Payload:
         models = lock.models
         tags = [tag for model in models.values() for tag in model.shipped_tags()]
         entries = [store.get(tag) for tag in dict.fromkeys(tags)]
+        # Evidence quotes the user's examples. Its checks and their scores are in the lock.
+        entries = [entry for entry in entries if entry.manifest.kind != "evidence"]
         check_digests(entries, "Run `bentoml models delete {tag}`, then `okazu prepare`.")
         served = [(each.engine, served_model(name, each, store)) for name, each in models.items()]
         contents = Contents(
@@ -40,6 +40,12 @@ class Payload:
             needs=needs_of(served),
         )
         return cls(lock, contents)
+
+    def filter_code(self) -> list[str]:
+        models = self.lock.models.values()
+        behaviours = [version.behaviour for model in models for version in model.versions()]
+        behaviours += [model.behaviour for model in models]
+        return [code for behaviour in behaviours if behaviour for code in behaviour.code.values()]
 
     def service_config(self) -> dict[str, dict[str, Any]]:
         """BentoCloud picks an instance type and scales by these, and OpenLLM lists them."""
@@ -52,8 +58,6 @@ class Payload:
 
     def write(self, source: Path) -> None:
         """No index carries okazu, so it travels beside service.py, where Python looks first."""
-        source.mkdir(exist_ok=True)
-        _drop_secrets(source)
         for name, text in (
             (LOCK_FILE, self.lock.text()),
             (CONTENTS_FILE, self.contents.text()),
@@ -62,15 +66,6 @@ class Payload:
             (source / name).write_text(text, "utf-8")
         left_out = shutil.ignore_patterns("__pycache__", "_starter")
         shutil.copytree(_PACKAGE, source / "okazu", ignore=left_out, dirs_exist_ok=True)
-
-
-def _drop_secrets(source: Path) -> None:
-    """A wide `include` in bentofile.yaml would take the named keys and captured requests along."""
-    for file in filter(Path.is_file, list(source.rglob("*"))):
-        with file.open("rb") as opened:
-            start = opened.read(100)
-        if (start.startswith(b"{") and MARK in start) or is_captured(file):
-            file.unlink()
 
 
 def source_folder(bento: bentoml.Bento) -> Path:

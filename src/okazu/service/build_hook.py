@@ -27,4 +27,4 @@ def fitted_for_build(service: Any, own: Image | None, project: Path) -> Image:
     service.models += map(BentoModel, payload.contents.entries)
     for section, values in payload.service_config().items():
         service.config[section] = values | service.config.get(section, {})
-    return EngineImage.around(own, payload)
+    return EngineImage.around(own, payload, project)

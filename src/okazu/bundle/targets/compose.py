@@ -3,6 +3,7 @@
 from okazu.bundle.containerizing import HEALTH_CHECK
 from okazu.bundle.payload import LONGEST_ANSWER_SECONDS
 from okazu.bundle.targets.contract import (
+    ANONYMOUS,
     DRAIN_SECONDS,
     FORWARDED_SETTINGS,
     KEY,
@@ -62,7 +63,8 @@ def plan(spec: DeploySpec) -> Plan:
         "compose.yaml": yaml_text({"name": spec.name, "services": services | {"nginx": nginx}}),
         "nginx.conf": _NGINX.format(servers=servers, port=PORT, timeout=LONGEST_ANSWER_SECONDS),
     }
-    start = f"{KEY}=... docker compose up --detach  # On a smaller host, set CORES too."
+    key = "" if spec.is_anonymous else f"{KEY}=... "
+    start = f"{key}docker compose up --detach  # On a smaller host, set CORES too."
     return Plan(files, [start])
 
 
@@ -71,9 +73,12 @@ def _replica(spec: DeploySpec, index: int) -> dict[str, object]:
     resources: dict[str, object] = {
         "limits": {"cpus": f"${{CORES:-{needs.cores}}}", "memory": f"{needs.memory_gib}G"}
     }
+    # `:?` refuses an empty key too.
+    keyed = {KEY: f"${{{KEY}:?Set it to the key that clients will send.}}"}
+    access: dict[str, str | None] = {ANONYMOUS: "1", KEY: None} if spec.is_anonymous else {**keyed}
     replica: dict[str, object] = {
         "image": spec.image,
-        "environment": {KEY: f"${{{KEY}:?Set it to the key that clients will send.}}"}
+        "environment": access
         # With no value, each comes from the shell that runs Compose, if it is set there.
         | dict.fromkeys(f"OKAZU_{name}".upper() for name in ("admin_key", *FORWARDED_SETTINGS)),
         "deploy": {"resources": resources},

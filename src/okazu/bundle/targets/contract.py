@@ -11,7 +11,7 @@ from okazu.store.contents import Needs
 
 LOOPBACK, PORT = "127.0.0.1", 3000
 DRAIN_SECONDS = 300
-KEY = "OKAZU_API_KEY"
+KEY, ANONYMOUS = "OKAZU_API_KEY", "OKAZU_ALLOW_ANONYMOUS"
 USER = 1034  # BentoML's
 # The settings that go along. Not the keys, which no file holds, nor the paths, which are local.
 FORWARDED_SETTINGS = (
@@ -35,6 +35,8 @@ class DeploySpec:
     platform: str = X86
     is_named: bool = False
     """Whether the user gave the name, and so may mean to replace what has it."""
+    is_anonymous: bool = False
+    """Whether the user chose to serve everyone, with no key."""
     spare_gpu: bool = False
     own_routes: tuple[str, ...] = ()
     """The methods that the user added to service.py."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from okazu.bundle.platforms import ARM
 from okazu.bundle.targets.contract import (
+    ANONYMOUS,
     DRAIN_SECONDS,
     KEY,
     PORT,
@@ -45,7 +46,9 @@ def plan(spec: DeploySpec) -> Plan:
     service = {"selector": labels, "ports": [{"name": "http", "port": PORT, "targetPort": "http"}]}
     # An entry of its own, because OKAZU_API_KEY may hold several keys.
     authorization = {"credentials": key | {"key": "METRICS_KEY"}}
-    scraping = {"port": "http", "interval": "15s", "authorization": authorization}
+    scraping: dict[str, object] = {"port": "http", "interval": "15s"}
+    if not spec.is_anonymous:
+        scraping["authorization"] = authorization
     files = {
         "okazu.yaml": yaml_text(
             resource("apps/v1", "Deployment", deployment),
@@ -61,9 +64,12 @@ def plan(spec: DeploySpec) -> Plan:
             )
         ),
     }
-    steps = [
+    secret = (
         f"kubectl create secret generic {key['name']} --from-literal={KEY}=KEY1,KEY2 "
-        "--from-literal=METRICS_KEY=KEY2",
+        "--from-literal=METRICS_KEY=KEY2"
+    )
+    steps = [
+        *([] if spec.is_anonymous else [secret]),
         "kubectl apply -f okazu.yaml",
         "kubectl apply -f monitor.yaml  # to scale; needs Prometheus Operator, prometheus-adapter",
     ]
@@ -87,11 +93,12 @@ def scheduling(platform: str, gpus: int) -> dict[str, Any]:
 def _pod(spec: DeploySpec, key: dict[str, str]) -> dict[str, Any]:
     needs = spec.needs
     limits: dict[str, object] = {"cpu": needs.cores, "memory": f"{needs.memory_gib}Gi"}
+    keyed = {"name": KEY, "valueFrom": {"secretKeyRef": key}}
     container: dict[str, Any] = {
         "name": "okazu",
         "image": spec.image,
         "ports": [{"name": "http", "containerPort": PORT}],
-        "env": [{"name": KEY, "valueFrom": {"secretKeyRef": key}}],
+        "env": [{"name": ANONYMOUS, "value": "1"} if spec.is_anonymous else keyed],
         "resources": {"requests": limits, "limits": limits},
         "startupProbe": _probe("/readyz", 5, needs.start_seconds // 5 + 1),
         "readinessProbe": _probe("/readyz", 5, 2),

@@ -72,11 +72,13 @@ def plan(spec: DeploySpec) -> Plan:
             image=spec.image, packages=shlex.join(packages), user=USER
         ),
     }
+    head = "" if spec.is_anonymous else f"  # on a cluster whose head was started with {KEY}"
+    make_secret = f"kubectl create secret generic {secret} --from-literal={KEY}=KEY"
     steps = [
-        f"serve deploy serve.yaml  # on a cluster whose head was started with {KEY}",
+        f"serve deploy serve.yaml{head}",
         "# or, with KubeRay:",
         f"docker build --platform {spec.platform} -t {image} . && docker push {image}",
-        f"kubectl create secret generic {secret} --from-literal={KEY}=KEY",
+        *([] if spec.is_anonymous else [make_secret]),
         "kubectl apply -f rayservice.yaml",
     ]
     notes = [*rollout_notes(spec), _SECOND_CLUSTER] if spec.needs.gpus else []
@@ -90,6 +92,8 @@ def arguments(spec: DeploySpec) -> dict[str, Any]:
     assert spec.export
     given = {name: os.environ.get(f"OKAZU_{name}".upper()) for name in FORWARDED_SETTINGS}
     settings = {name: value for name, value in given.items() if value}
+    if spec.is_anonymous:
+        settings["allow_anonymous"] = "1"
     return {"bento": spec.export.url, "digest": spec.export.digest, "settings": settings}
 
 
@@ -154,7 +158,7 @@ def _service(spec: DeploySpec, image: str, secret: str) -> dict[str, Any]:
             "name": "ray",
             "image": image,
             "env": [{"name": name, "value": value} for name, value in QUIET.items()],
-            "envFrom": [{"secretRef": {"name": secret}}],
+            **({} if spec.is_anonymous else {"envFrom": [{"secretRef": {"name": secret}}]}),
             "resources": {"requests": limits, "limits": limits},
             "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         }

@@ -5,7 +5,7 @@ import shlex
 from okazu.bundle.payload import LONGEST_ANSWER_SECONDS
 from okazu.bundle.platforms import X86
 from okazu.bundle.sizing import gpu_type
-from okazu.bundle.targets.contract import KEY, PORT, DeploySpec, Plan, Target, yaml_text
+from okazu.bundle.targets.contract import ANONYMOUS, KEY, PORT, DeploySpec, Plan, Target, yaml_text
 
 # Those that rent whole machines, on which Docker runs.
 _CPU_CLOUDS = ("aws", "gcp", "azure", "lambda")
@@ -27,8 +27,9 @@ def plan(spec: DeploySpec) -> Plan:
     # SkyPilot cannot stop what root runs, so an earlier launch may still hold the port.
     clear = f"sudo docker rm --force {spec.name} 2>/dev/null || true"
     # Not as `image_id`, which needs an image in which SkyPilot can be root.
-    run = [*_DOCKER_WITH_KEY, "run", "--rm", "--init", "--name", spec.name]
-    run += ["-p", f"{PORT}:{PORT}", "-e", KEY]
+    docker = ("sudo", "docker") if spec.is_anonymous else _DOCKER_WITH_KEY
+    run = [*docker, "run", "--rm", "--init", "--name", spec.name]
+    run += ["-p", f"{PORT}:{PORT}", "-e", f"{ANONYMOUS}=1" if spec.is_anonymous else KEY]
     if needs.gpus:
         resources["accelerators"] = f"{gpu_type(needs.gpu_gib).skypilot}:{needs.gpus}"
         run += ["--gpus", "all", "--shm-size", "2g"]
@@ -40,7 +41,7 @@ def plan(spec: DeploySpec) -> Plan:
     task = {
         "name": spec.name,
         "resources": resources,
-        "secrets": {KEY: None},
+        **({} if spec.is_anonymous else {"secrets": {KEY: None}}),
         # SkyPilot picks x86-64 machines for these resources.
         "setup": shlex.join(["sudo", "docker", "pull", "--platform", X86, spec.image]),
         "run": f"{clear}\n{shlex.join([*run, spec.image])}\n",
@@ -54,9 +55,10 @@ def plan(spec: DeploySpec) -> Plan:
             "load_balancer": {"stream_timeout_seconds": LONGEST_ANSWER_SECONDS},
         },
     }
+    key, secret = ("", "") if spec.is_anonymous else (f"{KEY}=... ", f" --secret {KEY}")
     steps = [
-        f"{KEY}=... sky launch task.yaml --secret {KEY}    # one machine",
-        f"{KEY}=... sky serve up task.yaml --secret {KEY}  # or replicas",
+        f"{key}sky launch task.yaml{secret}    # one machine",
+        f"{key}sky serve up task.yaml{secret}  # or replicas",
     ]
     return Plan({"task.yaml": yaml_text(task)}, steps)
 
