@@ -40,6 +40,11 @@ def model_store_folder() -> Path:
     return Path(__getattr__("BentoMLContainer").model_store.get()._path)
 
 
+def report_metrics_from_memory() -> None:
+    """/metrics then reads prometheus_client's registry, and not its files."""
+    __getattr__("BentoMLContainer").metrics_client.get().multiproc = False
+
+
 def uses_uv_lock(image: Any) -> bool:
     return bool(image._uv_lock)
 

@@ -79,6 +79,7 @@ class Settings(BaseSettings):
     admin_key: _List = Field((), repr=False)
     rate_limit: Annotated[Rate | None, NoDecode, BeforeValidator(parse_rate)] = None
     keys_file: _Path | None = None
+    allow_anonymous: bool = False
     cors_origins: _List = ()
     storage: Annotated[str, AfterValidator(storage_url)] | None = None
     capture: _Path | None = None
@@ -104,6 +105,10 @@ class Settings(BaseSettings):
     def has_keys(self) -> bool:
         return bool(self.api_key or self.keys_file)
 
+    @property
+    def has_several_keys(self) -> bool:
+        return bool(self.keys_file) or len(self.api_key) > 1
+
 
 def load_settings(**given: Any) -> Settings:
     try:
@@ -121,6 +126,14 @@ def load_settings(**given: Any) -> Settings:
     if set(settings.admin_key) & set(settings.api_key):
         raise OkazuError("OKAZU_ADMIN_KEY is also an OKAZU_API_KEY. Give it a key of its own.")
     return settings
+
+
+def refuse_empty_keys(settings: Settings) -> None:
+    """For a server's start. An empty one is most often a secret that failed to arrive."""
+    given = {name.upper() for name in os.environ}
+    for field in ("api_key", "admin_key", "keys_file"):
+        if (name := f"OKAZU_{field}".upper()) in given and not getattr(settings, field):
+            raise OkazuError(f"{name} is set, but empty. Give it a value, or unset it.")
 
 
 def unknown_variables() -> list[str]:

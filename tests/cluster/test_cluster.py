@@ -171,7 +171,7 @@ def test_a_new_bento_rolls_out_with_no_failed_request(cluster, project):
 
 
 def test_a_deploy_that_would_drop_the_key_is_refused(cluster, project):
-    assert "open it to everyone" in cluster.deploy(project, *TWO, command=refusal)
+    assert "this would drop it" in cluster.deploy(project, *TWO, command=refusal)
     assert cluster.status("/v1/models") == 401
 
 

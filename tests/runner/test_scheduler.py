@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from okazu.engines.contract import Capacity
-from okazu.runner.scheduler import Ticket, release
+from okazu.runner.scheduler import Ticket, in_the_way, release
 
 PATIENCE = 5
 ONE_ADAPTER = Capacity(slots=4, adapters=1)
@@ -32,6 +32,22 @@ def test_an_adapter_that_is_not_loaded_waits_and_once_overdue_lets_the_engine_ru
     queue = [Ticket(1, 0), Ticket(2, 1)]
     assert release(queue, [], ONE_ADAPTER, PATIENCE, 1, resident={2}) == queue[1:]
     assert release(queue, [], ONE_ADAPTER, PATIENCE, PATIENCE, resident={2}) == []
+
+
+def test_among_several_keys_the_last_slot_is_for_one_that_has_none():
+    flood = [Ticket(None, 0, "flood", has_rivals=True) for _ in range(6)]
+    other = Ticket(None, 9, "other", has_rivals=True)
+    assert release(flood, [], ONE_ADAPTER, PATIENCE, 0) == flood[:3]
+    assert release([*flood[3:], other], flood[:3], ONE_ADAPTER, PATIENCE, 9) == [other]
+    assert release(flood, [], Capacity(slots=1, adapters=1), PATIENCE, 0) == flood[:1]
+
+
+def test_no_more_is_stopped_than_it_takes_to_make_room():
+    running, two = [Ticket(adapter, 0) for adapter in (1, 2, 2, 1)], Capacity(slots=4, adapters=2)
+    assert in_the_way(Ticket(1, 0), running, running, two, True) == running[:1]
+    assert in_the_way(Ticket(3, 0), running, running, two, True) == running[1:3]
+    assert in_the_way(Ticket(3, 0), running, running[:2], two, True) == []
+    assert in_the_way(Ticket(3, 0), running, running, two, False) == running
 
 
 @settings(max_examples=300)

@@ -49,7 +49,7 @@ def test_a_client_that_does_not_read_holds_no_slot(stub):
     with hosting(stub) as server, socket.socket() as idle:
         idle.connect(("127.0.0.1", httpx.URL(server.url).port))
         idle.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b"
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
             % (len(body), body)
         )
         until(lambda: server.metric("okazu_requests_total") == 1)

@@ -2,6 +2,7 @@
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Lifespan
@@ -21,6 +22,7 @@ from okazu.api import (
 )
 from okazu.api.endpoints import Endpoint, openapi
 from okazu.api.errors import error_response
+from okazu.api.holding import within_memory
 from okazu.api.openai import routes as openai
 from okazu.generation import RequestError
 
@@ -55,7 +57,12 @@ UNRATED_PATHS = (playground.MARKDOWN,)
 def create_app(lifespan: Lifespan[Starlette] | None) -> Starlette:
     handlers = {RequestError: _refused, 404: no_such_route, 405: _wrong_method}
     routes = [each.route() for each in ENDPOINTS]
-    app = Starlette(routes=routes, lifespan=lifespan, exception_handlers=handlers)
+    app = Starlette(
+        routes=routes,
+        middleware=[Middleware(within_memory)],
+        lifespan=lifespan,
+        exception_handlers=handlers,
+    )
     app.state.endpoints = list(ENDPOINTS)
     return app
 

@@ -1,18 +1,22 @@
-"""Keys and rates. With a key set, every route is closed but those that are named as open."""
+"""Keys and rates. Every route but the open ones needs a key, or if none is set, a local caller."""
 
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from okazu.api.anonymous import check_local, is_local_only
 from okazu.api.app import OPEN_PATHS, UNRATED_PATHS
+from okazu.api.cors import is_named_origin
 from okazu.api.errors import error_response
+from okazu.api.revocation import until_revoked
 from okazu.errors import OkazuError
 from okazu.generation import RequestError
 from okazu.runner.callers import CALLER, Caller
@@ -48,6 +52,7 @@ class Allowance:
 class _Holder:
     caller: Caller
     rate: Rate | None = None
+    is_revoked: Callable[[], bool] | None = None
 
 
 class _NamedKeys:
@@ -71,19 +76,33 @@ class _NamedKeys:
                 self._holders, self._state = {}, "unread"
         return self._holders
 
+    def _is_revoked(self, digest: str) -> bool:
+        """A file that is unreadable for a moment ends nobody's answer."""
+        return digest not in self.current() and self._state != "unread"
+
     def _read(self) -> dict[str, _Holder]:
         return {
             key.sha256: _Holder(
                 Caller(name, None if key.models is None else frozenset(key.models)),
                 parse_rate(key.rate),
+                partial(self._is_revoked, key.sha256),
             )
             for name, key in Keys.of(self._file).okazu_keys.items()
         }
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, settings: Settings, prefix: str) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        prefix: str,
+        origin_checks: Sequence[Callable[[str], bool]] = (),
+    ) -> None:
+        """`origin_checks` allow pages beside those in OKAZU_CORS_ORIGINS."""
         self._app, self._settings, self._prefix = app, settings, prefix
+        self._is_local_only = is_local_only(settings)
+        self._origin_checks = origin_checks
         self._open_paths = {prefix + path for path in OPEN_PATHS} | {"/"}
         self._unrated_paths = {prefix + path for path in UNRATED_PATHS}
         self._allowance = Allowance()
@@ -98,20 +117,28 @@ class RequireKey:
             scope["path"] in self._open_paths and scope.get("method") in ("GET", "HEAD")
         )
         try:
-            token = CALLER.set(Caller() if is_open else self._admit(scope))
+            holder = _Holder(Caller()) if is_open else self._admit(scope)
         except RequestError as error:
             refusal = error_response(error) if scope["type"] == "http" else WebSocketClose()
             await refusal(scope, receive, send)
             return
+        app = until_revoked(self._app, holder.is_revoked) if holder.is_revoked else self._app
+        token = CALLER.set(holder.caller)
         try:
-            await self._app(scope, receive, send)
+            await app(scope, receive, send)
         finally:
             CALLER.reset(token)
 
-    def _admit(self, scope: Scope) -> Caller:
+    def _is_allowed_origin(self, origin: str) -> bool:
+        is_named = is_named_origin(self._settings, origin)
+        return is_named or any(check(origin) for check in self._origin_checks)
+
+    def _admit(self, scope: Scope) -> _Holder:
         if self._admins and scope["path"].startswith(f"{self._prefix}/admin/"):
             _holder(scope, "OKAZU_ADMIN_KEY", self._admins)
-            return Caller()
+            return _Holder(Caller())
+        if self._is_local_only:
+            check_local(scope, self._is_allowed_origin)
         holder = _Holder(Caller())
         if self._settings.has_keys:
             named = self._named.current() if self._named else {}
@@ -122,7 +149,7 @@ class RequireKey:
         scope.get("okazu", {})["key"] = int(key) if key.isdigit() else key or None
         if rate and scope.get("method") == "POST" and scope["path"] not in self._unrated_paths:
             self._allowance.spend(key, rate, time.monotonic())
-        return holder.caller
+        return holder
 
 
 def _holder(scope: Scope, what: str, *known: Mapping[str, _Holder]) -> _Holder:

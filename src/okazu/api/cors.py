@@ -6,13 +6,21 @@ from starlette.types import ASGIApp
 from okazu.settings import Settings
 
 
+def is_named_origin(settings: Settings, origin: str) -> bool:
+    return not {"*", origin}.isdisjoint(_origins(settings))
+
+
+def _origins(settings: Settings) -> list[str]:
+    return [origin.rstrip("/").lower() for origin in settings.cors_origins]
+
+
 def with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
     """It goes outside the check of keys, because a browser's preflight request carries none."""
     if not settings.cors_origins:
         return app
     return CORSMiddleware(
         app,
-        allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_origins],
+        allow_origins=_origins(settings),
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
         expose_headers=[

@@ -7,6 +7,7 @@ from okazu.generation import JsonObject, RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     503: "overloaded_error",

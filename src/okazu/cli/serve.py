@@ -6,7 +6,7 @@ import click
 
 from okazu.cli.options import engine_option, setting_flag, setting_option, this_project
 from okazu.errors import OkazuError
-from okazu.settings import load_settings
+from okazu.settings import load_settings, refuse_empty_keys
 
 
 @click.command()
@@ -18,7 +18,7 @@ from okazu.settings import load_settings
 )  # fmt: skip
 @click.option(
     "--host", default="127.0.0.1", show_default=True, envvar="BENTOML_HOST",
-    help="The address to listen on. Set OKAZU_API_KEY before you use 0.0.0.0.",
+    help="The address to listen on. Other machines also need an OKAZU_API_KEY.",
 )  # fmt: skip
 @setting_option(
     "--max-new-tokens",
@@ -38,9 +38,10 @@ def serve(names: tuple[str, ...], port: int, host: str) -> None:
     from okazu.bentoml_internals import cli
     from okazu.project.scratch import names_sources, scratch_project
 
-    project = this_project()
+    project, settings = this_project(), load_settings()
+    refuse_empty_keys(settings)
     if names_sources(project, names):
-        catalog = scratch_project(names, load_settings())
+        catalog = scratch_project(names, settings)
         project, names = catalog.folder, tuple(catalog.models)
     if not (project / "service.py").exists():
         raise OkazuError(

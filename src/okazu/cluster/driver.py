@@ -1,21 +1,22 @@
 """Deploy to a running cluster, and wait until every replica serves."""
 
-import ipaddress
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+from okazu.api.anonymous import is_local_only, is_loopback
 from okazu.bundle.targets import ray as target
 from okazu.bundle.targets.contract import DeploySpec
 from okazu.errors import OkazuError
-from okazu.progress import step, warn
-from okazu.settings import load_settings
+from okazu.progress import note, step, warn
+from okazu.settings import load_settings, refuse_empty_keys
 
 
 def deploy(spec: DeploySpec) -> str:
+    refuse_empty_keys(settings := load_settings())
     with _connected(spec.address):
         import ray
         from ray import serve
@@ -30,19 +31,19 @@ def deploy(spec: DeploySpec) -> str:
                 f"the cluster has room for {room:g} of {spec.replicas} replica(s), so this waits "
                 "for more nodes. Add them, or lower --replicas."
             )
-        http, settings, args = _listening(spec), load_settings(), target.arguments(spec)
+        http, args = _listening(spec), target.arguments(spec)
         if not settings.has_keys and _has_key(spec.name):
             raise OkazuError(
-                f"{spec.name} was deployed with an OKAZU_API_KEY, and this would open it to "
-                "everyone. Set the key again, or run `serve shutdown` first."
+                f"{spec.name} was deployed with an OKAZU_API_KEY, and this would drop it. "
+                "Set the key again, or run `serve shutdown` first."
             )
         keys = {"api_key": settings.api_key, "admin_key": settings.admin_key}
         args["settings"] |= {name: value for name, value in keys.items() if value}
         args["settings"] |= settings.model_dump(
             mode="json", include={"keys_file", "storage", "capture"}, exclude_none=True
         )
-        if not settings.has_keys and not _is_loopback(http.host):
-            warn("unless the head node has an OKAZU_API_KEY, anyone can use the model. Set one.")
+        if is_local_only(settings) and not is_loopback(http.host):
+            note("Unless the head node has an OKAZU_API_KEY, other machines get a 401.")
         surge = spec.spare_gpu or _can_surge(spec, wanted, room)
         application = assembled(args, target.deployments(spec, surge=surge))
         try:
@@ -145,12 +146,6 @@ def _has_key(name: str) -> bool:
     if not _running(name, target.GATEWAY):
         return False
     return bool(serve.get_app_handle(name).was_given_key.remote().result())
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def _cause(report: str) -> str:

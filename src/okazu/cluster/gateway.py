@@ -18,6 +18,7 @@ from okazu.api.auth import RequireKey
 from okazu.api.bodies import read_bytes
 from okazu.api.cors import with_cors
 from okazu.api.errors import error_response
+from okazu.api.holding import within_memory
 from okazu.bundle.exports import Export
 from okazu.cluster.admin import Admin
 from okazu.cluster.calls import Call
@@ -26,7 +27,7 @@ from okazu.cluster.relay import Relay
 from okazu.generation import RequestError
 from okazu.runner.callers import CALLER
 from okazu.service.logs import log_to_stderr
-from okazu.settings import load_settings
+from okazu.settings import load_settings, refuse_empty_keys
 from okazu.store.shared import Storage
 
 # A full replica answers these too only when one of its requests ends.
@@ -38,6 +39,7 @@ class Gateway:
         self, replicas: Any, export: Export, given: Mapping[str, Any], deploy: str
     ) -> None:
         self._settings, self._replicas = load_settings(**given), replicas
+        refuse_empty_keys(self._settings)
         log_to_stderr(self._settings)
         self._relay = Relay(replicas, self._settings)
         self._admin = Admin(replicas, Storage(self._settings.storage or export.url, deploy), deploy)
@@ -59,7 +61,9 @@ class Gateway:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         # Ray's proxy gives each reply its X-Request-ID.
-        app = with_cors(RequireKey(self._dispatch, self._settings, ""), self._settings)
+        app = with_cors(
+            RequireKey(within_memory(self._dispatch), self._settings, ""), self._settings
+        )
         return AccessLog(app, "", tags_replies=False)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:

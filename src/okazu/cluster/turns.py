@@ -13,9 +13,8 @@ _AHEAD = 16
 
 class Turns:
     def __init__(self, settings: Settings) -> None:
-        is_shared = settings.keys_file or len(settings.api_key) > 1
         # One key has nobody to be fair to, and the autoscaler acts sooner on the whole queue.
-        self._ahead = min(_AHEAD, settings.max_queue) if is_shared else 10**6
+        self._ahead = min(_AHEAD, settings.max_queue) if settings.has_several_keys else 10**6
         self.running = 0
         """The calls that a replica has taken."""
         self.admission = Admission(self._capacity(), patience=0, max_queue=settings.max_queue)

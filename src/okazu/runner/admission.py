@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from copy import copy
 
 from okazu.engines.contract import Capacity, ServedAdapter
 from okazu.generation import RequestError, queue_full
-from okazu.runner.scheduler import Ticket, fair_order, release
+from okazu.runner.scheduler import Ticket, fair_order, in_the_way, release
 
 _FIRST_GUESS, _LEARNING = 200.0, 0.2
 
@@ -20,6 +20,8 @@ class Admission:
         """For each key that has any, what waits."""
         self._running: dict[Ticket, float] = {}
         """With the tokens that each was charged in advance."""
+        self._started: dict[Ticket, float] = {}
+        self._stops: dict[Ticket, Callable[[], None]] = {}
         self._served: dict[str, float] = {}
         self._usual: dict[str, float] = defaultdict(lambda: _FIRST_GUESS)
         self._level = 0.0
@@ -43,9 +45,18 @@ class Admission:
         return list(dict.fromkeys(each.adapter for each in tickets if each.adapter))
 
     def enter(
-        self, adapter: ServedAdapter | None, count: int, *, owed: bool = False, key: str = ""
+        self,
+        adapter: ServedAdapter | None,
+        count: int,
+        *,
+        owed: bool = False,
+        key: str = "",
+        stop: Callable[[], None] | None = None,
     ) -> dict[Ticket, asyncio.Future[None]]:
-        """Queue all of a request's sequences or none. Each future tells when its turn has come."""
+        """Queue all of a request's sequences or none. Each future tells when its turn has come.
+
+        Give `stop` where the key has rivals. It ends the request, for `make_room`.
+        """
         if self._refusal:
             raise copy(self._refusal)
         limit = self._max_queue + self._capacity.slots
@@ -58,7 +69,9 @@ class Admission:
         if lacking > 0 and not owed:
             self._take_places(key, count, lacking)
         loop, now = asyncio.get_running_loop(), time.monotonic()
-        turns = {Ticket(adapter, now, key): loop.create_future() for _ in range(count)}
+        turns = {Ticket(adapter, now, key, bool(stop)): loop.create_future() for _ in range(count)}
+        if stop:
+            self._stops |= dict.fromkeys(turns, stop)
         if key not in self._queues:
             self._served[key] = max(self._served.get(key, 0), self._level)
         self._queues.setdefault(key, {}).update(turns)
@@ -77,11 +90,29 @@ class Admission:
 
     def leave(self, ticket: Ticket, tokens: int = 0) -> None:
         """`tokens` is what it read and wrote."""
+        self._started.pop(ticket, None)
+        self._stops.pop(ticket, None)
         if not self._dequeue(ticket) and ticket in self._running:
             self._served[ticket.key] += tokens - self._running.pop(ticket)
             if tokens:
                 self._usual[ticket.key] += (tokens - self._usual[ticket.key]) * _LEARNING
         self._release()
+
+    def make_room(self, ticket: Ticket, held_seconds: float) -> None:
+        """For a key that has nothing running, stop others' sequences that have run for so long."""
+        held = Counter(each.key for each in self._running)
+        if not self._is_open or held[ticket.key] or ticket not in self._queues.get(ticket.key, ()):
+            return
+        before = time.monotonic() - held_seconds
+        old = [t for t in self._running if t in self._stops and self._started[t] <= before]
+        old.sort(key=lambda each: -held[each.key])
+        running, is_loaded = list(self._running), self.is_loaded(ticket.adapter)
+        if stopped := in_the_way(ticket, running, old, self._capacity, is_loaded):
+            # The room is for this key, whatever it has had before.
+            least = min(self._served[key] for key in self._queues)
+            self._served[ticket.key] = least - sum(self._running.values())
+            for each in stopped:
+                self._stops[each]()
 
     def open(self, capacity: Capacity, resident: Container[ServedAdapter]) -> None:
         self._capacity, self._resident = capacity, resident
@@ -138,6 +169,7 @@ class Admission:
             advanced = sum(n for each, n in self._running.items() if each.key == ticket.key)
             self._level = max(self._level, self._served[ticket.key] - advanced)
             self._running[ticket] = self._usual[ticket.key]
+            self._started[ticket] = time.monotonic()
             self._served[ticket.key] += self._running[ticket]
             if (turn := self._dequeue(ticket)) and not turn.done():  # A cancelled one will leave.
                 turn.set_result(None)

@@ -64,7 +64,8 @@ def _characters(chat: Chat) -> int:
     calls = [call.arguments for message in chat.messages for call in message.tool_calls]
     tools = [f"{tool.description}{tool.parameters}" for tool in chat.tools]
     texts = [text or "" for each in chat.messages for text in (each.content, each.reasoning)]
-    return sum(map(len, [*texts, *calls, *tools]))
+    labels = [text or "" for each in chat.messages for text in (each.name, each.tool_call_id)]
+    return sum(map(len, [*labels, *texts, *calls, *tools]))
 
 
 def _check_chat(chat: Chat, model: ServedModel, adapter: ServedAdapter | None) -> None:

@@ -11,6 +11,9 @@ that was ahead of it.
 
 A request whose adapter is not loaded fits nowhere. Once it is overdue it holds back the later ones
 in the same way, so the engine runs dry and can be restarted with that adapter.
+
+Among several keys, the last free slot is only for a key that has nothing running. So no key can
+shut the others out with answers that never end.
 """
 
 import heapq
@@ -27,6 +30,8 @@ class Ticket:
     """None for the base model."""
     arrived: float
     key: str = ""
+    has_rivals: bool = False
+    """Whether the server has other keys than its own."""
 
 
 def fair_order(
@@ -55,11 +60,14 @@ def release(
     free = capacity.slots - len(running)
     exempt: set[ServedAdapter | None] = {None} if capacity.base_is_free else set()
     active = {ticket.adapter for ticket in running} - exempt
+    busy = {ticket.key for ticket in running}
     released: list[Ticket] = []
     joinable: set[ServedAdapter | None] | None = None  # once an overdue request has been passed
     for ticket in waiting:
         if len(released) >= free or joinable == set():
             break
+        if ticket.has_rivals and ticket.key in busy and len(released) == free - 1:
+            continue
         if joinable is not None:
             fits = ticket.adapter in joinable
         elif ticket.adapter and resident is not None and ticket.adapter not in resident:
@@ -68,7 +76,32 @@ def release(
             fits = ticket.adapter in active | exempt or len(active) < capacity.adapters
         if fits:
             released.append(ticket)
+            busy.add(ticket.key)
             active |= {ticket.adapter} - exempt
         elif joinable is None and now - ticket.arrived >= patience:
             joinable = {each.adapter for each in released}
     return released
+
+
+def in_the_way(
+    ticket: Ticket,
+    running: Sequence[Ticket],
+    stoppable: Sequence[Ticket],
+    capacity: Capacity,
+    is_loaded: bool,
+) -> list[Ticket]:
+    """Those of `stoppable` that must end for `ticket` to start, by preference the first ones.
+
+    There are none if even all would not do. An adapter that is still not loaded needs a restart.
+    """
+
+    def fits(stopped: set[Ticket]) -> bool:
+        left = [each for each in running if each not in stopped]
+        return bool(release([ticket], left, capacity, 0, 0)) if is_loaded else not left
+
+    if not fits(stopped := set(stoppable)):
+        return []
+    for each in reversed(stoppable):
+        if fits(stopped - {each}):
+            stopped.remove(each)
+    return [each for each in stoppable if each in stopped]

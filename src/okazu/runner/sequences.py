@@ -22,6 +22,7 @@ from okazu.generation import (
 )
 from okazu.runner.callers import CALLER
 from okazu.runner.checks import rough_tokens
+from okazu.runner.memory import HOLD
 from okazu.runner.metrics import Usage
 from okazu.runner.routing import Route
 from okazu.runner.scheduler import Ticket
@@ -31,13 +32,17 @@ from okazu.runner.supervisor import Supervisor
 
 _OWED_SECONDS, _MOST_EXTENSIONS = 3600, 4
 _MOST_EVENTS = 64
+# The bytes that each takes, here and in the reply that is made of it.
+_EVENT_BYTES, _LOGPROB_BYTES, _ID_BYTES, _NUMBER_BYTES = 200, 600, 50, 50
+_PROMPT_TOKEN_BYTES = 12
+"""For each sequence's own copies: to the engine, and in a reply that repeats the prompt."""
 
 
 class Sequences:
     """Iterate for lists of (index, event): what has come since the last one. Always `cancel`.
 
     Events are buffered, up to the answers' own length, so a slow reader holds no slot. It would
-    otherwise hold up every other adapter too.
+    otherwise hold up every other adapter too. They count against the memory of the HTTP request.
     """
 
     def __init__(
@@ -65,11 +70,20 @@ class Sequences:
         self.error: Exception | None = None
         self.finished: dict[int, Finish] = {}
         self._changed = asyncio.Event()
+        self._hold, self._is_kept = HOLD.get(), False
+        self._most_bytes = sum(_logprob_bytes(each, supervisor.context) for each in requests)
         self._tasks = []
-        turns = supervisor.admission.enter(route.adapter, len(requests), owed=owed, key=self.key)
+        stop = self._give_way if self.key and supervisor.settings.has_several_keys else None
+        turns = supervisor.admission.enter(
+            route.adapter, len(requests), owed=owed, key=self.key, stop=stop
+        )
         # It ends with the first turn, because the rest wait for the request's own sequences.
         self._timeout = max(supervisor.settings.queue_timeout, _OWED_SECONDS * owed)
-        self._deadline = asyncio.get_running_loop().call_later(self._timeout, self._expire)
+        later = asyncio.get_running_loop().call_later
+        if stop:
+            self._deadline = later(self._timeout / 2, self._insist, next(iter(turns)))
+        else:
+            self._deadline = later(self._timeout, self._expire)
         for index, (ticket, turn) in enumerate(turns.items()):
             task = asyncio.create_task(self._run(index, ticket, turn, requests[index]))
             # Not a `finally`: a task that is cancelled before its first step runs none of its body.
@@ -88,26 +102,51 @@ class Sequences:
             self._changed.clear()
             await self._changed.wait()
         # Only so many at once, for a reader that has fallen far behind.
-        return [self._buffer.popleft() for _ in range(min(len(self._buffer), _MOST_EVENTS))]
+        events = [self._buffer.popleft() for _ in range(min(len(self._buffer), _MOST_EVENTS))]
+        if not self._is_kept:
+            self._hold.give_back(sum(_event_bytes(event) for _, event in events))
+        return events
 
     async def whole(self) -> list[tuple[Delta, Finish]]:
         """Each sequence's answer, in order."""
         deltas: list[list[Delta]] = [[] for _ in self._tasks]
+        self._is_kept = True
         try:
+            if len(self._tasks) > 1:  # One answer alone often has a max_tokens far above its need.
+                self._hold.check(self._most_bytes)
             async for events in self:
                 for index, event in events:
                     if isinstance(event, Delta):
                         deltas[index].append(event)
+        except RequestError as error:
+            self.fail(error)
+            raise
         finally:
             self.cancel()
         return [(joined(each), self.finished[index]) for index, each in enumerate(deltas)]
 
     def cancel(self) -> None:
+        self.fail(client_left())
+
+    def fail(self, error: RequestError) -> None:
+        """End what is unfinished. The reader gets the error after what has come."""
         if len(self.finished) < len(self._tasks):
-            self._fail(client_left())
+            self._fail(error)
 
     def _leave(self, index: int, ticket: Ticket, _: object) -> None:
         self._supervisor.admission.leave(ticket, self._tokens[index])
+
+    def _insist(self, ticket: Ticket) -> None:
+        """Half of its time in the queue is over."""
+        self._deadline = asyncio.get_running_loop().call_later(self._timeout / 2, self._expire)
+        self._supervisor.admission.make_room(ticket, self._timeout / 4)
+
+    def _give_way(self) -> None:
+        message = (
+            f"The answer was ended, because it kept another key waiting for {self._timeout / 2:g} "
+            "s. Send it again with a lower max_tokens, or raise OKAZU_QUEUE_TIMEOUT."
+        )
+        self.fail(RequestError(message, status=429, code="preempted"))
 
     def _expire(self, extensions: int = 0) -> None:
         if self._supervisor.changes and extensions < _MOST_EXTENSIONS:
@@ -165,10 +204,12 @@ class Sequences:
         if behaviour.output:
             tokenize = supervisor.session.tokenize if request.token_ids else None
             events = filtered(events, behaviour, tokenize)
+        self._hold.take(self._tokens[index] * _PROMPT_TOKEN_BYTES)
         tally.running += 1
         try:
             async with aclosing(events):
                 async for event in events:
+                    self._hold.take(_event_bytes(event))
                     if not begun:
                         begun = True
                         tally.time_to_first_token_seconds.observe(time.monotonic() - ticket.arrived)
@@ -177,7 +218,7 @@ class Sequences:
                     else:
                         self._tokens[index] += 1
                         if self.on_answer:
-                            kept.append(event)
+                            kept.append(replace(event, logprobs=()) if event.logprobs else event)
                     self._buffer.append((index, event))
                     self._changed.set()
         except NeverSent as error:
@@ -192,6 +233,22 @@ class Sequences:
             counts.completion_tokens += end.completion_tokens
         if self.on_answer:
             self.on_answer(index, joined(deltas), end)
+
+
+def _event_bytes(event: Event) -> int:
+    if isinstance(event, Finish):
+        numbers = sum(map(len, event.vectors)) // 4
+        return numbers * _NUMBER_BYTES + len(event.prompt_token_ids) * _ID_BYTES
+    if not event.logprobs:
+        return _EVENT_BYTES
+    return _EVENT_BYTES + sum(1 + len(t.alternatives) for t in event.logprobs) * _LOGPROB_BYTES
+
+
+def _logprob_bytes(request: GenerationRequest, context: int) -> int:
+    """For an answer of the length that it asks for."""
+    if request.logprobs is None:
+        return 0
+    return min(request.sampling.max_tokens or 0, context) * (1 + request.logprobs) * _LOGPROB_BYTES
 
 
 def error_code(error: Exception) -> str:

@@ -23,7 +23,9 @@ from okazu.bentoml_internals import (
     set_defining_module,
 )
 from okazu.errors import shown_plainly
+from okazu.service.connections import close_stalled_connections
 from okazu.service.logs import format_logs
+from okazu.service.metrics import keep_metrics_in_memory
 from okazu.service.middleware import arranged
 from okazu.service.parent_watch import report_failure
 from okazu.service.prompt_api import prompt_api
@@ -57,6 +59,9 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         atexit.register(report_failure)  # until the worker has started
         settings, prefix = load_settings(), join_paths(self.path_prefix).rstrip("/")
         format_logs(settings)
+        close_stalled_connections()
+        if is_main and not self.dependencies:  # Several services report through those files.
+            keep_metrics_in_memory()
         if settings.admin_key:
             add_admin_routes(self._api)
         app = super().to_asgi(is_main)

@@ -8,16 +8,17 @@ from pathlib import Path
 
 import click
 
+from okazu.api.anonymous import is_local_only
 from okazu.bentoml_internals import BentoMLContainer
 from okazu.errors import OkazuError, shown_plainly
 from okazu.host.hardware import Hardware
-from okazu.progress import warn
+from okazu.progress import note, warn
 from okazu.project.start import ready_to_serve
 from okazu.runner.opening import open_runner
 from okazu.service.logs import format_logs
 from okazu.service.parent_watch import accept_failure_reports
 from okazu.service.startup_state import hand_over
-from okazu.settings import IMAGE_HOME, Settings, load_settings, unknown_variables
+from okazu.settings import IMAGE_HOME, Settings, load_settings, refuse_empty_keys, unknown_variables
 from okazu.store.captures import check_folder
 from okazu.store.contents import Contents
 from okazu.store.entries import Store
@@ -34,6 +35,7 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
                 "Remove it: one worker already serves many requests at once."
             )
         settings = load_settings()
+        refuse_empty_keys(settings)
         format_logs(settings)
         for warning in unknown_variables():
             warn(warning)
@@ -93,8 +95,5 @@ def _check_address(settings: Settings) -> None:
         raise OkazuError(
             f"Cannot listen on {host}, port {port}: {error}. Give another --host or --port."
         ) from None
-    if not address.is_loopback and not settings.has_keys:
-        warn(
-            f"anyone who can reach {host}, port {port}, can use the model. Set OKAZU_API_KEY, "
-            "or give --host 127.0.0.1."
-        )
+    if not address.is_loopback and is_local_only(settings):
+        note("There is no OKAZU_API_KEY, so other machines and a container's host get a 401.")

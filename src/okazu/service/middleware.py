@@ -1,9 +1,11 @@
 """BentoML's middleware, arranged for long streams, for keys, and for the open network."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any, cast
 
 from starlette.middleware import Middleware
 from starlette.middleware import cors as starlette_cors
+from starlette.responses import Response
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -28,12 +30,14 @@ def arranged(
         return any(route.matches(scope)[0] is Match.FULL for route in users_routes)
 
     cors: list[Middleware] = [Middleware(with_cors, settings)]
-    rest = []
+    rest, origin_checks = [], []
     for each in stack:
         kind: object = each.cls
         match kind:
             case starlette_cors.CORSMiddleware:
                 cors.append(each)
+                rules = starlette_cors.CORSMiddleware(Response(), **cast(Any, each.kwargs))
+                origin_checks.append(rules.is_allowed_origin)
             case bentoml.TimeoutMiddleware:
                 # A long answer is no failure, and its timers linger.
                 rest.append(Middleware(_Where, each, is_users))
@@ -48,7 +52,7 @@ def arranged(
             case _:
                 rest.append(each)
     first = [Middleware(closing_unread), Middleware(AccessLog, prefix)]
-    return [*first, *cors, Middleware(RequireKey, settings, prefix), *rest]
+    return [*first, *cors, Middleware(RequireKey, settings, prefix, origin_checks), *rest]
 
 
 class _Where:

@@ -1,5 +1,6 @@
 """Events as OpenAI's completions and chunks."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -32,12 +33,13 @@ class Encoder(ABC):
     async def whole(self, sequences: Sequences) -> AsyncIterator[bytes]:
         answers = await sequences.whole()
         self._finished = sequences.finished
-        choices = [
-            self._choice(index, delta, finish.reason, streamed=False)
-            for index, (delta, finish) in enumerate(answers)
-        ]
-        reply = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        yield to_json(self._head | reply)
+        choices = []
+        for index, (delta, finish) in enumerate(answers):
+            if index:  # Many logprobs take seconds to write, and others are waiting.
+                await asyncio.sleep(0)
+            choices.append(to_json(self._choice(index, delta, finish.reason, streamed=False)))
+        head = to_json(self._head | {"object": self.whole_object, "usage": self._usage()})
+        yield b'%b,"choices":[%b]}' % (head[:-1], b",".join(choices))
 
     async def streamed(
         self, sequences: Sequences, *, usage: bool, counted: bool

@@ -19,13 +19,13 @@ async function call(path, options = {}) {
   const bytes = String.fromCharCode(...new TextEncoder().encode(key ?? ""));
   const reply = await fetch(path, { ...options, headers: key ? { Authorization: `Bearer ${bytes}` } : {} });
   if (reply.ok) return reply;
-  if (reply.status === 401) {
+  const error = (await reply.json().catch(() => null))?.error;
+  if (reply.status === 401 && error?.code !== "local_only") {
     sessionStorage.removeItem("key");
     $("unlock").hidden = false;
     $("key").focus();
     throw new Error(key ? "That key is not one of this server's." : "");
   }
-  const error = (await reply.json().catch(() => null))?.error;
   if (error?.code === "context_length_exceeded") throw new Error(FULL);
   throw new Error(error?.message ?? `The server answered ${reply.status}.`);
 }
