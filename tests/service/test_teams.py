@@ -142,5 +142,5 @@ def test_neither_keys_nor_captured_requests_enter_a_bento(server, fake):
     command = [sys.executable, "-m", "okazu", "build", "--json"]
     tag = json.loads(run(server.project, *command, **fake).stdout)["tag"]
     names = {file.name for file in Path(bentoml.get(tag).path).rglob("*")}
-    assert "cron.yaml" in names and "keys.json" not in names
+    assert "service.py" in names and not {"cron.yaml", "keys.json"} & names
     assert list(server.project.glob("captured/*")) and not any(".jsonl" in each for each in names)

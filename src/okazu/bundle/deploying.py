@@ -14,7 +14,7 @@ from okazu.bundle.credentials import holds_secret
 from okazu.bundle.exports import export_of, upload
 from okazu.bundle.payload import newest_bento, source_folder
 from okazu.bundle.platforms import image_platform
-from okazu.bundle.targets.contract import ANONYMOUS, LOOPBACK, PORT, DeploySpec, Plan, Target
+from okazu.bundle.targets.contract import LOOPBACK, PORT, DeploySpec, Plan, Target
 from okazu.errors import OkazuError
 from okazu.progress import warn
 from okazu.registry import TARGET_MODULES, Loaded
@@ -126,8 +126,8 @@ def _spec(target: Target, bento: bentoml.Bento, options: Options, folder: Path) 
 
 
 def _is_anonymous(options: Options) -> bool:
-    is_allowed = os.environ.get(ANONYMOUS, "").lower() in ("1", "true", "yes", "on", "t", "y")
-    return is_allowed and not load_settings().has_keys and not options.secret
+    settings = load_settings()
+    return settings.allow_anonymous and not settings.has_keys and not options.secret
 
 
 def _name(bento: bentoml.Bento, given: str | None) -> str:

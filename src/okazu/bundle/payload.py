@@ -30,8 +30,6 @@ class Payload:
         models = lock.models
         tags = [tag for model in models.values() for tag in model.shipped_tags()]
         entries = [store.get(tag) for tag in dict.fromkeys(tags)]
-        # Evidence quotes the user's examples. Its checks and their scores are in the lock.
-        entries = [entry for entry in entries if entry.manifest.kind != "evidence"]
         check_digests(entries, "Run `bentoml models delete {tag}`, then `okazu prepare`.")
         served = [(each.engine, served_model(name, each, store)) for name, each in models.items()]
         contents = Contents(

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Self
 
 from okazu.engines.contract import ServedModel, Session
@@ -100,9 +101,15 @@ class Runner:
         tally.requests += 1
         usage.requests += 1
         tally.cold_requests += not supervisor.admission.is_loaded(route.adapter)
+
+        @cache
+        def plain(text: str) -> str:
+            check_request(GenerationRequest(text), supervisor.model, None, supervisor.context)
+            return supervisor.model.vocabulary.plain(text, route.behaviour.template)
+
         try:
             supervisor.check(route.adapter)
-            sent = [shaped(each, route.behaviour, index) for index, each in enumerate(requests)]
+            sent = [shaped(each, route.behaviour, i, plain) for i, each in enumerate(requests)]
             for request in sent:
                 check_task(request, supervisor.model)
                 check_fields(supervisor.engine_name, request)

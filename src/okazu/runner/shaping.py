@@ -27,12 +27,16 @@ _calls: dict[tuple[Filter, ...], set[object]] = defaultdict(set)
 """For each list of filters, its calls that have not returned. Python cannot end a stuck one."""
 
 
-def shaped(request: GenerationRequest, behaviour: Behaviour, index: int) -> GenerationRequest:
-    """`index` is its place among its request's sequences."""
+def shaped(
+    request: GenerationRequest, behaviour: Behaviour, index: int, plain: Callable[[str], str] = str
+) -> GenerationRequest:
+    """`index` is its place among its request's sequences. `plain` escapes control tokens."""
     given = request.input
     if isinstance(given, str) and not request.verbatim:
-        is_chat = behaviour.prompt_template == CHAT
-        given = Chat((Message("user", given),)) if is_chat else behaviour.filled(given)
+        if behaviour.prompt_template == CHAT:
+            given = Chat((Message("user", given),))
+        elif behaviour.template:
+            given = behaviour.filled(plain(given))
     usual = {key: value for key, value in behaviour.generation if value is not None}
     effort = usual.pop("reasoning_effort", None)
     if isinstance(given, Chat):

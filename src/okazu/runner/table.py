@@ -141,7 +141,8 @@ class AdapterTable:
             return "is not an adapter"
         if manifest.root != weights.manifest.root:
             return f"was prepared for another base than that of {model}"
-        if manifest.recipe.get(RESCALED_FOR) != (weights.version if locked.rescaled else None):
+        variant = locked.weights.tag.partition(":")[2] if locked.rescaled else None
+        if manifest.recipe.get(RESCALED_FOR) != variant:
             return (
                 f"was prepared for a variant whose layers have other scales than those of {model}"
             )

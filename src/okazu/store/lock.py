@@ -74,13 +74,10 @@ class LockedModel(Record):
                 adapters[bare] = chosen.model_copy(update={"decided": after(release.decided)})
         return self.with_adapters(adapters)
 
-    def proofs(self) -> list[Proof]:
-        return list(filter(None, [self.evidence, *(each.evidence for each in self.versions())]))
-
     def shipped_tags(self) -> list[str]:
-        served = [self.served.tag, *(version.served.tag for version in self.versions())]
-        served += [self.tokenizer.tag] if self.tokenizer else []
-        return [*served, *(proof.tag for proof in self.proofs())]
+        """No evidence, which quotes the user's examples. Its checks are in the lock."""
+        refs = [self.served, self.tokenizer, *(version.served for version in self.versions())]
+        return [ref.tag for ref in refs if ref]
 
     def refs(self) -> list[Ref]:
         adapters = (ref for each in self.versions() for ref in (each.weights, each.served))
