@@ -60,7 +60,7 @@ def test_an_answer_with_no_length_ends_at_the_context(server):
         ),
         (shaped({"pattern": "(" * 600 + ")" * 600}), "nested too deeply"),
         (shaped({"anyOf": [{}] * 6000}), "over 5000 objects"),
-        ({"": 1}, "is not supported"),
+        ({"min_tokens": 5}, "min_tokens is not supported"),
         (shaped(nested(100)), "nested over 64 levels"),
         ({"metadata": nested(300)}, "recursion limit"),
         ({"stop": "\ud83d"}, "not valid JSON"),

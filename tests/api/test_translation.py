@@ -89,6 +89,7 @@ def test_llama_servers_reply_has_its_counts_and_how_it_stopped(server):
     assert reply == {
         **{"index": 0, "content": "base a b.", "stop": True, "model": "stub", "truncated": False},
         **{"stop_type": "limit", "tokens_evaluated": 2, "tokens_predicted": 3},
+        "stopping_word": "",
     }
     both = server.post("/completions", prompt=["a", "b"], n_predict=9, stop=["."]).json()
     assert [(each["content"], each["stop_type"]) for each in both] == [

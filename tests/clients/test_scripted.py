@@ -91,12 +91,11 @@ def test_a_stream_that_fails_midway_raises_in_both_clients(server):
     ("route", "fields", "cause"),
     [
         ("/v1/responses", {"input": "Hi", "previous_response_id": "r"}, "previous_response_id is"),
-        ("/v1/responses", {"input": "Hi", "tools": [{"type": "web_search"}]}, "tool web_search"),
+        ("/v1/responses", {"input": "Hi", "tools": [{"type": "local_shell"}]}, "tool local_shell"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "store to false"),
         ("/v1/responses", {"input": "Hi", "background": True}, "background is not"),
         ("/v1/messages", {"messages": [ASK], "tools": [{"type": "bash_1", "name": "b"}]}, "bash_1"),
         ("/v1/messages", {"messages": [ASK | {"content": [{"type": "image"}]}]}, "only text"),
-        ("/v1/messages", {"messages": [ASK, ASK | {"role": "assistant"}]}, "a begun answer"),
         ("/v1/messages", {"messages": [ASK | {"content": []}]}, "has no content"),
         ("/v1/responses", {"input": []}, "input"),
         (CHAT, {"messages": []}, "messages"),

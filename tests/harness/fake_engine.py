@@ -5,7 +5,8 @@ to max_tokens. Each word of a prompt is a token. The prompt "hang" is never answ
 takes 100 MB, and "die" ends the process. "cached?" is answered with whether it may use its cache.
 A chat's "think" gets two tokens of reasoning first. With a schema, the answer is the
 prompt itself. With tools, it calls the first for Oslo; after a result it answers, or calls the last
-if it must call one. These variables change it:
+if it must call one. If the user has lines such as `CALL NAME {"a": 1}`, it makes those calls in
+turn, and then answers with all their results. These variables change it:
 
 - FAKE_TOKEN_SECONDS is the time of a token.
 - The file FAKE_HANG_MARK appears once it hangs.
@@ -25,6 +26,7 @@ import json
 import math
 import os
 import random
+import re
 import sys
 import zlib
 from contextlib import suppress
@@ -126,9 +128,16 @@ def send(writer, content, status=200):
     writer.write(head(status, "application/json", f"Content-Length: {len(data)}") + data)
 
 
-def call(name, length, writer):
-    opening = {"id": "call_1", "function": {"name": name, "arguments": '{"city": '}}
-    parts = opening, {"function": {"arguments": '"Oslo"}'}}
+def scripted(messages):
+    """The calls that the user has asked for, and the results so far."""
+    asked = "\n".join(each["content"] for each in messages if each["role"] == "user")
+    results = [each["content"] for each in messages if each["role"] == "tool"]
+    return re.findall(r"^CALL (\S+) (\{.*\})$", asked, re.MULTILINE), results
+
+
+def call(name, length, writer, arguments='{"city": "Oslo"}', number=1):
+    opening = {"id": f"call_{number}", "function": {"name": name, "arguments": arguments[:9]}}
+    parts = opening, {"function": {"arguments": arguments[9:]}}
     chunks = [chunk(True, [{"index": 0, **each}], part="tool_calls") for each in parts]
     usage = {"prompt_tokens": length, "completion_tokens": 2}
     writer.write(head(200, "text/event-stream", "Transfer-Encoding: chunked") + b"".join(chunks))
@@ -154,7 +163,13 @@ async def complete(body, writer):
             "try increasing it"
         )
     count = body.get("max_tokens", 2)
-    if body.get("tool_choice", "none") != "none":
+    calls, results = scripted(body.get("messages", ()))
+    if len(results) < len(calls):
+        tool, arguments = calls[len(results)]
+        if tool not in [each["function"]["name"] for each in body.get("tools", ())]:
+            raise Refused(f"The model was not offered {tool}")
+        return call(tool, length, writer, arguments, len(results) + 1)
+    if body.get("tool_choice", "none") != "none" and not calls:
         has_result = body["messages"][-1]["role"] == "tool"
         if not has_result or body["tool_choice"] == "required":
             return call(body["tools"][-has_result]["function"]["name"], length, writer)
@@ -162,6 +177,8 @@ async def complete(body, writer):
     pieces = [f"{name} ", prompt[-20:], *"." * count][:count]
     if "response_format" in body or "json_schema" in body:
         pieces = [prompt]
+    if calls:
+        pieces = ["The results: ", "\n".join(results)]
     pieces, stopped = until_stop(pieces, body.get("stop") or ())
     thinks = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
     thoughts = ["Hm", " yes"][: body.get("reasoning_budget_tokens")] * thinks

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import Field
 from starlette.requests import ClientDisconnect, Request
@@ -26,6 +27,8 @@ from okazu.store.release import LockedVersion, Release
 
 
 class _Version(Fields):
+    closed: ClassVar = True
+
     tag: str = Field(pattern=r"^[a-z0-9][-._a-z0-9]{0,62}:[0-9a-f]{20}$")
     number: int | None = Field(None, ge=1, lt=10**9)
     chat_template: str | None = Field(None, max_length=200_000)

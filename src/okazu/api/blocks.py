@@ -4,7 +4,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from okazu.generation import Delta, Finish
+from pydantic_core import from_json
+
+from okazu.generation import Delta, Finish, JsonObject
 from okazu.runner.sequences import Sequences
 
 Kind = Literal["reasoning", "text", "call"]
@@ -17,11 +19,30 @@ class Block:
     call: tuple[int, str, str] | None = None
     """A tool call's index, id and name."""
     pieces: list[str] = field(default_factory=list)
+    is_cut: bool = False
+    """Whether the answer ended before this block was whole."""
 
     @property
     def text(self) -> str:
         """For a tool call, its arguments."""
-        return "".join(self.pieces) or ("{}" if self.call else "")
+        return "".join(self.pieces) or ("{}" if self.call and not self.is_cut else "")
+
+    @property
+    def arguments(self) -> JsonObject | None:
+        """None unless they are whole: a part, such as 12 of 12345, would pass for another call."""
+        try:
+            given = from_json("".join(self.pieces), allow_inf_nan=False)
+        except ValueError:
+            return None
+        return given if isinstance(given, dict) else None
+
+    def end(self, finish: Finish) -> None:
+        """For an answer's last block."""
+        is_early = finish.reason in ("length", "content_filter")
+        if self.call:
+            self.is_cut = (is_early or finish.stop is not None) and self.arguments is None
+        else:
+            self.is_cut = is_early
 
 
 Step = tuple[Literal["open", "more", "close"], Block, str]
@@ -44,6 +65,7 @@ class Blocks:
                 if isinstance(event, Delta):
                     steps += self._steps_of(event)
                 elif self.all:
+                    self.all[-1].end(event)
                     steps.append(("close", self.all[-1], ""))
             yield steps
 

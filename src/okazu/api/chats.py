@@ -4,20 +4,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 from pydantic_core import from_json, to_json
 
+from okazu.api.ignored import ignore
 from okazu.api.schemas import MAX_PARTS
-from okazu.generation import Chat, Message, Tool
+from okazu.generation import Chat, JsonObject, Message, Tool
 
 MAX_MESSAGES, MAX_TOOLS = 10_000, 512
 
 
-def _joined_parts(content: object) -> object:
+def _joined_parts(content: object, info: ValidationInfo) -> object:
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise ValueError("only text is supported. Leave out images, audio and files")
+    for part in content:
+        for name in part.keys() - {"type", "text"}:
+            if part[name]:
+                ignore(name, (), info)
     return "\n".join(part["text"] for part in content)
 
 
@@ -31,7 +36,7 @@ def _an_object(text: str) -> str:
     return to_json({"invalid_arguments": text}).decode()
 
 
-def _quick_to_check(tools: object) -> object:
+def quick_to_check(tools: object) -> object:
     if to_json(tools).count(b"{") > 4 * MAX_PARTS:
         raise ValueError(f"they have over {4 * MAX_PARTS} objects in all. Send fewer")
     return tools
@@ -40,7 +45,7 @@ def _quick_to_check(tools: object) -> object:
 Text = Annotated[str, BeforeValidator(_joined_parts)]
 """A text, or a list of parts that are all text."""
 Arguments = Annotated[str, AfterValidator(_an_object)]
-FEW_ENOUGH = BeforeValidator(_quick_to_check)
+FEW_ENOUGH = BeforeValidator(quick_to_check)
 
 
 def with_tools(
@@ -49,11 +54,33 @@ def with_tools(
     """With a `name`, that tool must be called, once."""
     if name is not None:
         if not (tools := [tool for tool in tools if tool.name == name]):
-            raise ValueError("tool_choice names a function that is not in tools. Add it there")
+            raise ValueError(
+                "tool_choice names a function that is not in tools, and okazu runs no hosted tool. "
+                "Add the function there"
+            )
         return replace(chat, tools=tuple(tools), tool_choice="required", parallel_tool_calls=False)
     if choice == "required" and not tools:
-        raise ValueError("tool_choice is required, but there are no tools. Add one")
+        raise ValueError(
+            "tool_choice is required, but there are no tools, and okazu runs no hosted tool. "
+            "Add a function"
+        )
     return replace(chat, tools=tuple(tools), tool_choice=choice)
+
+
+def continued(chat: Chat, schema: JsonObject | None = None) -> Chat:
+    """Have the answer go on with the last message."""
+    if not chat.messages or chat.messages[-1].role != "assistant":
+        raise ValueError(
+            "only the assistant's message can be continued. End with one, or leave out "
+            "continue_final_message"
+        )
+    if chat.messages[-1].tool_calls:
+        raise ValueError("a message with tool calls cannot be continued. Add the calls' results")
+    if schema is not None or chat.tool_choice == "required":
+        raise ValueError(
+            "a begun answer cannot be held to a schema or a forced call. Leave out one of the two"
+        )
+    return replace(chat, continued=True)
 
 
 def as_turns(parts: Iterable[Message]) -> tuple[Message, ...]:

@@ -6,10 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from okazu.api.ignored import naming_ignored
 from okazu.runner.runner import Runner
 
 
@@ -21,7 +23,8 @@ class Endpoint:
     body: type[BaseModel] | None = None
 
     def route(self, prefix: str = "") -> Route:
-        return Route(prefix + self.path, self.handler, methods=[self.method])
+        around = [Middleware(naming_ignored)] if self.body else []
+        return Route(prefix + self.path, self.handler, methods=[self.method], middleware=around)
 
 
 def runner_of(request: Request) -> Runner:

@@ -12,6 +12,7 @@ from okazu.api.bodies import read_body
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.replies import JSON, LINES, Reply, json_line
 from okazu.api.sampling import BeamFields, read_prompts
+from okazu.api.unsupported import GENERATION
 from okazu.generation import Delta, GenerationRequest, JsonObject
 from okazu.runner.sequences import Sequences
 
@@ -22,7 +23,7 @@ class GenerateRequest(BeamFields):
         "max_new_tokens": "max_tokens",
         "adapter_name": "model",
     }
-    neutral: ClassVar = {"early_stopping": False, "skip_special_tokens": True, "min_tokens": 0}
+    unsupported: ClassVar = GENERATION
 
     prompt: str | list[str]
     model: str | None = None

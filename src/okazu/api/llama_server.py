@@ -8,27 +8,20 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from okazu.api.bodies import ANY, read_body
+from okazu.api.bodies import read_body
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.replies import EVENTS, JSON, Reply, server_events
 from okazu.api.sampling import Alternatives, SamplingFields, is_several, read_prompts
 from okazu.api.schemas import Schema
+from okazu.api.unsupported import GENERATION
 from okazu.generation import Delta, Finish, GenerationRequest, RequestError, TokenLogprob
 from okazu.runner.sequences import Sequences
 
 
 class LlamaRequest(SamplingFields):
     synonyms: ClassVar = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
-    neutral: ClassVar = {
-        # okazu picks the slot and keeps the cache. The last four act only with another field.
-        **dict.fromkeys(("cache_prompt", "id_slot", "slot_id", "n_keep"), ANY),
-        **dict.fromkeys(
-            ("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"), ANY
-        ),
-        **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability"), 0),
-        **{"n_predict": -1, "max_tokens": -1, "typical_p": 1, "tfs_z": 1, "repeat_last_n": 64},
-        **{"min_keep": 0, "grammar": "", "image_data": [], "logit_bias": [], "lora": []},
-    }
+    neutral: ClassVar = {"n_predict": -1, "max_tokens": -1, "logit_bias": []}
+    unsupported: ClassVar = GENERATION
 
     prompt: str | list[Any]
     model: str | None = None
@@ -122,11 +115,12 @@ def _token(token: TokenLogprob) -> dict[str, object]:
 
 
 def _ending(finish: Finish, model: str) -> dict[str, object]:
+    usual = "limit" if finish.reason == "length" else "eos"
     return {
         "stop": True,
         "model": model,
-        # The engines do not all tell a stop string from the end token.
-        "stop_type": "limit" if finish.reason == "length" else "eos",
+        "stop_type": usual if finish.stop is None else "word",
+        "stopping_word": finish.stop or "",
         "tokens_evaluated": finish.prompt_tokens,
         "tokens_predicted": finish.completion_tokens,
         "truncated": False,

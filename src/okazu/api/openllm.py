@@ -17,6 +17,7 @@ from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.openai.messages import ChatMessage
 from okazu.api.replies import DONE, EVENTS, JSON, Reply, server_events
 from okazu.api.sampling import SeveralFields, Stops
+from okazu.api.unsupported import GENERATION, PROMPT
 from okazu.engines.contract import NEUTRAL_SAMPLING
 from okazu.generation import Chat, Delta, Finish, GenerationRequest, JsonObject, joined
 from okazu.runner.runner import Runner
@@ -31,34 +32,13 @@ _ADVERTISED = (
 
 class _Config(SeveralFields):
     synonyms: ClassVar = {"max_new_tokens": "max_tokens"}
-    # The 0.5 client sends every field of transformers' and vLLM's configs.
-    neutral: ClassVar = {
-        **dict.fromkeys(("use_cache", "generation_config"), ANY),
-        **dict.fromkeys(
-            ("detokenize", "skip_special_tokens", "spaces_between_special_tokens"), True
-        ),
-        **dict.fromkeys(
-            (
-                *("best_of", "encoder_repetition_penalty", "length_penalty", "num_beam_groups"),
-                *("num_beams", "num_return_sequences", "typical_p"),
-            ),
-            1,
-        ),
-        **dict.fromkeys(
-            (
-                *("diversity_penalty", "early_stopping", "encoder_no_repeat_ngram_size"),
-                *("epsilon_cutoff", "eta_cutoff", "include_stop_str_in_output", "logprobs"),
-                *("min_length", "min_tokens", "no_repeat_ngram_size", "output_attentions"),
-                *("output_hidden_states", "output_scores", "prompt_logprobs"),
-                *("remove_invalid_values", "renormalize_logits", "use_beam_search"),
-            ),
-            0,
-        ),
-    }
+    # The clients send the metadata's own object back, beside its values.
+    neutral: ClassVar = {"generation_config": ANY}
+    unsupported: ClassVar = GENERATION
 
 
 class OpenLLMRequest(Fields):
-    neutral: ClassVar = {"stop_token_ids": [], "request_id": ANY}
+    unsupported: ClassVar = GENERATION
 
     prompt: str = Field(min_length=1)
     llm_config: _Config = _Config()
@@ -67,6 +47,8 @@ class OpenLLMRequest(Fields):
 
 
 class MessagesRequest(Fields):
+    unsupported: ClassVar = {**PROMPT, "model": False, "tools": False}
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_generation_prompt: bool = False
     adapter_name: str | None = None

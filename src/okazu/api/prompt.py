@@ -24,6 +24,7 @@ from okazu.runner.sequences import Sequences
 
 class PromptRequest(SamplingFields):
     synonyms: ClassVar = {"max_new_tokens": "max_tokens", "system_prompt": "system"}
+    closed: ClassVar = True
 
     prompt: str | None = Field(None, min_length=1)
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)

@@ -7,15 +7,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from okazu.api.bodies import Fields, read_body
-from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS
+from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS, continued
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.openai.messages import ChatMessage, DeclaredTool
 from okazu.api.schemas import Bounded
+from okazu.api.unsupported import PROMPT
 from okazu.generation import Chat
 
 
 class TokenizeRequest(Fields):
-    neutral: ClassVar = {"return_token_strs": False, "continue_final_message": False}
+    unsupported: ClassVar = {**PROMPT, "return_token_strs": False, "with_pieces": False}
 
     model: str | None = None
     prompt: str | None = None
@@ -24,7 +25,8 @@ class TokenizeRequest(Fields):
     tools: Annotated[list[DeclaredTool], FEW_ENOUGH] = Field(
         [], max_length=MAX_TOOLS, fail_fast=True
     )
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: Bounded | None = None
 
     @model_validator(mode="after")
@@ -33,7 +35,16 @@ class TokenizeRequest(Fields):
             raise ValueError("give either prompt or messages")
         if self.messages and self.add_special_tokens:
             raise ValueError("a chat template writes the special tokens. Remove add_special_tokens")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("continue_final_message opens no turn. Remove add_generation_prompt")
+        self.chat()
         return self
+
+    def chat(self) -> Chat:
+        messages = tuple(each.translated() for each in self.messages)
+        tools = tuple(each.translated() for each in self.tools)
+        chat = Chat(messages, tools, template_variables=self.chat_template_kwargs)
+        return continued(chat) if self.continue_final_message else chat
 
 
 class DetokenizeRequest(Fields):
@@ -49,10 +60,8 @@ async def _tokenize(request: Request) -> Response:
             route, body.prompt, opened=body.add_special_tokens is not False
         )
     else:
-        messages = tuple(each.translated() for each in body.messages)
-        tools = tuple(each.translated() for each in body.tools)
-        chat = Chat(messages, tools, template_variables=body.chat_template_kwargs)
-        tokens = await runner.tokenize(route, chat, for_answer=body.add_generation_prompt)
+        for_answer = body.continue_final_message or body.add_generation_prompt is not False
+        tokens = await runner.tokenize(route, body.chat(), for_answer=for_answer)
     context = runner.context(route)
     return JSONResponse({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 

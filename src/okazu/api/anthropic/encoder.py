@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from okazu.api.blocks import Block, Blocks, Step
 from okazu.api.errors import anthropic_error
@@ -45,11 +45,13 @@ class Encoder:
         yield named_events([ending, {"type": "message_stop"}])
 
     def _ending(self) -> JsonObject:
-        usual = "tool_use" if any(block.call for block in self._blocks.all) else "end_turn"
-        return {
-            "stop_reason": _REASONS.get(self._blocks.finish.reason, usual),
-            "stop_sequence": None,
-        }
+        finish = self._blocks.finish
+        if finish.reason in _REASONS:
+            return {"stop_reason": _REASONS[finish.reason], "stop_sequence": None}
+        if finish.stop is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop}
+        has_calls = any(block.call for block in self._blocks.all)
+        return {"stop_reason": "tool_use" if has_calls else "end_turn", "stop_sequence": None}
 
     def _usage(self) -> JsonObject:
         finish = self._blocks.finish
@@ -86,9 +88,5 @@ def _content(block: Block, text: str) -> JsonObject:
             if is_text
             else {"type": "thinking", "thinking": text, "signature": ""}
         )
-    try:
-        given = from_json(text, allow_partial=True)  # max_tokens may have cut it.
-    except ValueError:
-        given = {}
-    arguments = given if isinstance(given, dict) else {}
+    arguments = (block.arguments if text else None) or {}
     return {"type": "tool_use", "id": block.call[1], "name": block.call[2], "input": arguments}

@@ -3,68 +3,114 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
+from okazu.api.anthropic.tools import DeclaredTool, Tools
 from okazu.api.bodies import ANY, Fields
-from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS, Text, as_turns, with_tools
+from okazu.api.chats import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Text,
+    as_turns,
+    continued,
+    quick_to_check,
+    with_tools,
+)
 from okazu.api.sampling import Count, SamplingFields
 from okazu.api.schemas import Schema
-from okazu.generation import Chat, Effort, GenerationRequest, Message, Tool, ToolCall
+from okazu.api.unsupported import GENERATION
+from okazu.generation import Chat, Effort, GenerationRequest, JsonObject, Message, Tool, ToolCall
 
 
-class _Part(Fields):
-    # The engines cache prompts unasked. The rest comes back from earlier replies.
-    neutral: ClassVar = dict.fromkeys(
-        ("cache_control", "signature", "citations", "caller", "parsed_output"), ANY
-    )
-
-
-class _Text(_Part):
+class _Text(Fields):
     type: Literal["text"]
     text: str
 
 
-class _Thinking(_Part):
+class _Thinking(Fields):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
-    data: Any = None
 
 
-class _ToolUse(_Part):
+class _ToolUse(Fields):
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class _ToolResult(_Part):
+class _Reference(Fields):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is now available."
+
+
+def _as_blocks(content: object) -> object:
+    for each in content if isinstance(content, list) else ():
+        if isinstance(each, dict) and each.get("type") in ("image", "document"):
+            raise ValueError("only text is supported. Leave out images and documents")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
+    content: Annotated[
+        list[Annotated[_Text | _Reference, Field(discriminator="type")]],
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        BeforeValidator(_as_blocks),
+    ] = Field([])
     is_error: bool = False
 
 
-_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+class _Named(Fields):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class _Defined(Fields):
+    type: Literal["tool_definition"]
+    definition: DeclaredTool
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+
+class _ToolChange(Fields):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _Named | _Defined = Field(discriminator="type")
+
+
+_Block = Annotated[
+    _Text | _Thinking | _ToolUse | _ToolResult | _ToolChange, Field(discriminator="type")
+]
 
 
 class _Turn(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: list[_Block] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+    unsupported: ClassVar = {"tool_calls": False}
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _blocks(cls, value: object) -> object:
-        for each in value if isinstance(value, list) else ():
-            if isinstance(each, dict) and each.get("type") in ("image", "document"):
-                raise ValueError("only text is supported. Leave out images and documents")
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[_Block], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_blocks)
+    ] = Field([])
+    clear_at: Literal["never", "next_user_message"] = "never"
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise ValueError("content is missing. Add it")
+        return self
 
     def translated(self) -> Iterator[Message]:
         texts = [block.text for block in self.content if isinstance(block, _Text)]
         for block in self.content:
             if isinstance(block, _ToolResult):
-                text = "Error: " * block.is_error + block.content
+                text = "Error: " * block.is_error + "\n".join(part.text for part in block.content)
                 yield Message("tool", text, tool_call_id=block.tool_use_id)
             elif isinstance(block, _ToolUse):
                 call = ToolCall(block.id, block.name, to_json(block.input).decode())
@@ -75,22 +121,12 @@ class _Turn(Fields):
             yield Message(self.role, "\n".join(texts))
 
 
-class _Tool(Fields):
-    neutral: ClassVar = {"type": "custom", "defer_loading": False} | dict.fromkeys(
-        ("cache_control", "eager_input_streaming"), ANY
-    )
-
-    name: str = Field(min_length=1, max_length=256)
-    description: str = ""
-    input_schema: Schema
-    strict: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_a_function(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (kind := values.get("type") or "custom") != "custom":
-            raise ValueError(f"the tool {str(kind)[:100]} is not supported. Send only your own")
-        return values
+def _with_few_definitions(turns: object) -> object:
+    """The tools that messages define take as long to check as those in `tools`."""
+    dicts = [turn for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
+    contents = (turn["content"] for turn in dicts if isinstance(turn.get("content"), list))
+    quick_to_check([b["tool"] for c in contents for b in c if isinstance(b, dict) and "tool" in b])
+    return turns
 
 
 class _ToolChoice(Fields):
@@ -100,8 +136,6 @@ class _ToolChoice(Fields):
 
 
 class _ThinkingOptions(Fields):
-    neutral: ClassVar = {"display": ANY}
-
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Count | None = None
 
@@ -118,30 +152,62 @@ class _Output(Fields):
 
 class AnthropicRequest(SamplingFields):
     synonyms: ClassVar = {"stop_sequences": "stop"}
-    neutral: ClassVar = dict.fromkeys(("service_tier", "cache_control"), ANY)
+    neutral: ClassVar = {"speed": ANY}
+    unsupported: ClassVar = GENERATION
 
     metadata: dict[str, object] = Field({})
-    messages: list[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: Annotated[
+        list[_Turn],
+        Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+        BeforeValidator(_with_few_definitions),
+    ]
     model: str | None = None
     system: Text = ""
     stream: bool = False
-    tools: Annotated[list[_Tool], FEW_ENOUGH] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools = Field([])
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _ThinkingOptions | None = None
     output_config: _Output = _Output()
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
-        if self.messages[-1].role == "assistant":
-            raise ValueError("okazu cannot go on with a begun answer. End with a user's message")
-        if not self.messages[-1].content:
+        if self.messages[-1].role != "system" and not self.messages[-1].content:
             raise ValueError("the last message has no content. Give it a text or a tool's result")
-        self._with_tools(Chat(()))
+        self.chat()
         return self
 
+    @property
+    def _schema(self) -> JsonObject | None:
+        return self.output_config.format.content if self.output_config.format else None
+
+    def _offered(self) -> list[Tool]:
+        """A deferred tool is left out until a message or `tool_choice` brings it in."""
+        declared = {tool.name: tool for tool in self.tools}
+        names = {tool.name for tool in self.tools if not tool.defer_loading}
+        for block in (block for turn in self.messages for block in turn.content):
+            if isinstance(block, _ToolResult):
+                names |= {part.tool_name for part in block.content if isinstance(part, _Reference)}
+            elif isinstance(block, _ToolChange) and block.type == "tool_removal":
+                names.discard(block.tool.name)
+            elif isinstance(block, _ToolChange):
+                names.add(block.tool.name)
+                if isinstance(block.tool, _Defined):
+                    declared[block.tool.name] = block.tool.definition
+        if len(declared) > MAX_TOOLS:
+            raise ValueError(f"there are over {MAX_TOOLS} tools in all. Send fewer")
+        names.add(self.tool_choice.name)
+        return [tool.translated() for name, tool in declared.items() if name in names]
+
+    def _shown(self) -> Iterator[Message]:
+        if self.system:
+            yield Message("system", self.system)
+        last_user = max((i for i, t in enumerate(self.messages) if t.role == "user"), default=0)
+        for index, turn in enumerate(self.messages):
+            if turn.clear_at == "never" or index >= last_user:
+                yield from turn.translated()
+
     def _with_tools(self, chat: Chat) -> Chat:
-        tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
-        choice = self.tool_choice
+        tools, choice = self._offered(), self.tool_choice
         if choice.type == "any" or choice.type == "tool":
             return with_tools(
                 chat, tools, "required", choice.name if choice.type == "tool" else None
@@ -149,18 +215,19 @@ class AnthropicRequest(SamplingFields):
         return with_tools(chat, tools, choice.type, None)
 
     def chat(self) -> Chat:
-        opening = [Message("system", self.system)] if self.system else []
         effort, thinking = self.output_config.effort, self.thinking
         if thinking:
             effort = "none" if thinking.type == "disabled" else effort or "high"
         chat = Chat(
-            as_turns([*opening, *(part for turn in self.messages for part in turn.translated())]),
+            as_turns(self._shown()),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             reasoning_effort=effort,
             reasoning_tokens=thinking.budget_tokens if thinking else None,
         )
-        return self._with_tools(chat)
+        if not chat.messages:
+            raise ValueError("the messages have no content. Give one a text")
+        chat = self._with_tools(chat)
+        return continued(chat, self._schema) if self.messages[-1].role == "assistant" else chat
 
     def generation(self) -> GenerationRequest:
-        shape = self.output_config.format
-        return GenerationRequest(self.chat(), self.sampling(), shape.content if shape else None)
+        return GenerationRequest(self.chat(), self.sampling(), self._schema)

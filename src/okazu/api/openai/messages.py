@@ -1,6 +1,6 @@
 """The messages and tools of a chat request."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,12 +15,17 @@ class _Name(Fields):
 
 
 class _Function(_Name):
+    unsupported: ClassVar = {"input_schema": None}
+
     description: str = ""
     parameters: Schema = Field({"type": "object", "properties": {}})
     strict: bool = False
 
 
 class DeclaredTool(Fields):
+    # These belong in `function`.
+    unsupported: ClassVar = {"parameters": None, "strict": False}
+
     type: Literal["function"] = "function"
     function: _Function
 
@@ -35,18 +40,19 @@ class NamedTool(Fields):
 
 class _Arguments(_Name):
     arguments: Arguments = "{}"
-    parsed_arguments: Any = None
 
 
 class _Call(Fields):
     id: str = ""
     type: Literal["function"] = "function"
     function: _Arguments
-    index: Any = None
-    provider_specific_fields: Any = None
 
 
 class ChatMessage(Fields):
+    unsupported: ClassVar = dict.fromkeys(
+        ("audio", "function_call", "images", "prefix", "tools"), False
+    )
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     name: str | None = None
@@ -54,13 +60,6 @@ class ChatMessage(Fields):
     tool_call_id: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
-    # Clients send an earlier answer back as they got it. These parts are no input to a model.
-    annotations: Any = None
-    id: Any = None
-    provider_specific_fields: Any = None
-    cache_control: Any = None
-    parsed: Any = None
-    refusal: Any = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

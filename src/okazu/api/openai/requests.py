@@ -10,27 +10,27 @@ from pydantic import (
 )
 
 from okazu.api.bodies import Fields
-from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS, with_tools
+from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS, continued, with_tools
 from okazu.api.openai.messages import ChatMessage, DeclaredTool, NamedTool
 from okazu.api.sampling import Alternatives, Prompt, SeveralFields, read_prompts
 from okazu.api.schemas import Bounded, Schema
+from okazu.api.unsupported import GENERATION
 from okazu.generation import Chat, Effort, GenerationRequest, JsonObject
 
 
 class _StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
 
 
 class _NamedSchema(Fields):
     content: Schema = Field(alias="schema")
-    name: str = ""
-    description: str = ""
     strict: bool = True
 
 
 class _ResponseFormat(Fields):
+    unsupported: ClassVar = {"schema": None}
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
 
@@ -43,19 +43,14 @@ class _ResponseFormat(Fields):
 
 class GenerationFields(SeveralFields):
     synonyms: ClassVar = {"max_completion_tokens": "max_tokens"}
+    unsupported: ClassVar = GENERATION
 
     model: str | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat = _ResponseFormat(type="text")
-    # These label a request for OpenAI's own records, and change no answer.
     user: Any = None
-    metadata: Any = None
     safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_retention: Any = None
-    service_tier: Any = None
-    store: bool = False
 
     @property
     def counted(self) -> bool:
@@ -68,6 +63,8 @@ class GenerationFields(SeveralFields):
 
 
 class ChatRequest(GenerationFields):
+    neutral: ClassVar = {"add_special_tokens": False}
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: Annotated[list[DeclaredTool], FEW_ENOUGH] = Field(
         [], max_length=MAX_TOOLS, fail_fast=True
@@ -78,8 +75,8 @@ class ChatRequest(GenerationFields):
     top_logprobs: Alternatives = 0
     chat_template_kwargs: Bounded | None = None
     reasoning_effort: Effort | None = None
-    verbosity: Literal["low", "medium", "high"] | None = None  # No open model was trained on it.
-    modalities: list[Literal["text"]] = Field([], fail_fast=True)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -92,7 +89,11 @@ class ChatRequest(GenerationFields):
     def _fields_agree(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs. Set logprobs to true")
-        self._with_tools(Chat(()))
+        if self.add_generation_prompt == self.continue_final_message:
+            raise ValueError(
+                "add_generation_prompt must be the opposite of continue_final_message. Leave it out"
+            )
+        self._chat()
         return self
 
     def _with_tools(self, chat: Chat) -> Chat:
@@ -101,7 +102,7 @@ class ChatRequest(GenerationFields):
             return with_tools(chat, tools, "required", self.tool_choice.function.name)
         return with_tools(chat, tools, self.tool_choice, None)
 
-    def generations(self) -> list[GenerationRequest]:
+    def _chat(self) -> Chat:
         chat = Chat(
             tuple(message.translated() for message in self.messages),
             parallel_tool_calls=self.parallel_tool_calls,
@@ -109,12 +110,17 @@ class ChatRequest(GenerationFields):
             reasoning_effort=self.reasoning_effort,
         )
         chat = self._with_tools(chat)
+        return continued(chat, self._schema()) if self.continue_final_message else chat
+
+    def generations(self) -> list[GenerationRequest]:
         logprobs = self.top_logprobs if self.logprobs else None
         fields = self.sampling(), self._schema(), logprobs
-        return self.copies(GenerationRequest(chat, *fields, running_usage=self.counted))
+        return self.copies(GenerationRequest(self._chat(), *fields, running_usage=self.counted))
 
 
 class CompletionRequest(GenerationFields):
+    neutral: ClassVar = {"add_special_tokens": True}
+
     prompt: Annotated[list[Prompt], BeforeValidator(read_prompts)]
     logprobs: Alternatives | None = None
     echo: bool = False

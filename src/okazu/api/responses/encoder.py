@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from okazu.api.blocks import Block, Blocks, Step
 from okazu.api.replies import named_events
 from okazu.api.responses.request import ResponsesRequest
+from okazu.api.responses.tools import functions
 from okazu.generation import JsonObject, RequestError
 from okazu.runner.sequences import Sequences
 
@@ -24,6 +25,11 @@ _STREAMED = {
 class Encoder:
     def __init__(self, sequences: Sequences, body: ResponsesRequest, model: str) -> None:
         self._blocks, self._id, self._numbers = Blocks(sequences), sequences.id, count()
+        self._namespaced = {
+            tool.name: {"namespace": namespace, "name": name}
+            for namespace, name, tool in functions(body.tools)
+            if namespace
+        }
         echoed = {"instructions", "metadata", "temperature", "top_p", "tool_choice", "tools"}
         self._head = body.model_dump(include=echoed) | {
             "id": f"resp_{self._id}",
@@ -79,19 +85,24 @@ class Encoder:
             yield f"{_STREAMED[block.kind]}.delta", {**inner, **more, "delta": piece}
         else:
             all_of_it = {"arguments" if block.call else "text": block.text}
-            all_of_it |= {"name": block.call[2]} if block.call else {}
-            yield f"{_STREAMED[block.kind]}.done", {**inner, **more, **all_of_it}
+            all_of_it |= {"name": self._called(block.call[2])["name"]} if block.call else {}
+            if not (block.call and block.is_cut):  # A client may run the call at this event.
+                yield f"{_STREAMED[block.kind]}.done", {**inner, **more, **all_of_it}
             if not block.call:
                 yield "content_part.done", {**inner, "part": _part(block, block.text)}
             yield "output_item.done", {**place, "item": self._item(block, is_done=True)}
+
+    def _called(self, name: str) -> dict[str, str]:
+        return self._namespaced.get(name, {"name": name})
 
     def _item_id(self, block: Block) -> str:
         return f"{_PREFIXES[block.kind]}_{self._id}{block.index}"
 
     def _item(self, block: Block, *, is_done: bool) -> JsonObject:
-        item = {"id": self._item_id(block), "status": "completed" if is_done else "in_progress"}
+        ending = "incomplete" if block.is_cut else "completed"
+        item = {"id": self._item_id(block), "status": ending if is_done else "in_progress"}
         if block.call:
-            call = {"call_id": block.call[1], "name": block.call[2]}
+            call = {"call_id": block.call[1], **self._called(block.call[2])}
             return item | {"type": "function_call", **call, "arguments": block.text * is_done}
         content = [_part(block, block.text)] * is_done
         if block.kind == "reasoning":
@@ -101,8 +112,9 @@ class Encoder:
     def _finished(self) -> JsonObject:
         finish = self._blocks.finish
         cause = _INCOMPLETE.get(finish.reason)
+        is_cut = cause or any(block.is_cut for block in self._blocks.all)
         return self._head | {
-            "status": "incomplete" if cause else "completed",
+            "status": "incomplete" if is_cut else "completed",
             "incomplete_details": cause and {"reason": cause},
             "output": [self._item(block, is_done=True) for block in self._blocks.all],
             "usage": {

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from okazu.api.bodies import ANY, Fields
+from okazu.api.bodies import Fields
 from okazu.api.chats import (
-    FEW_ENOUGH,
     MAX_MESSAGES,
     MAX_TOOLS,
     Arguments,
@@ -14,19 +13,19 @@ from okazu.api.chats import (
     as_turns,
     with_tools,
 )
+from okazu.api.ignored import MAX_IGNORED, ignore
+from okazu.api.responses.tools import Tools, flat_name, functions
 from okazu.api.sampling import SamplingFields
 from okazu.api.schemas import Bounded, Schema
-from okazu.generation import Chat, Effort, GenerationRequest, Message, Tool, ToolCall
+from okazu.api.unsupported import GENERATION
+from okazu.generation import Chat, Effort, GenerationRequest, Message, ToolCall
 
 _STATELESS = "okazu stores no responses. Send the whole conversation in input"
 
 
-class _Item(Fields):
-    # A client sends earlier output back as it got it.
-    neutral: ClassVar = dict.fromkeys(("id", "status", "phase", "parsed_arguments"), ANY)
+class _Message(Fields):
+    unsupported: ClassVar = {"tool_calls": False}
 
-
-class _Message(_Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
@@ -35,18 +34,19 @@ class _Message(_Item):
         return Message("system" if self.role == "developer" else self.role, self.content)
 
 
-class _Call(_Item):
+class _Call(Fields):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: Arguments = "{}"
 
     def translated(self) -> Message:
-        call = ToolCall(self.call_id, self.name, self.arguments)
+        call = ToolCall(self.call_id, flat_name(self.namespace, self.name), self.arguments)
         return Message("assistant", "", tool_calls=(call,))
 
 
-class _Result(_Item):
+class _Result(Fields):
     type: Literal["function_call_output"]
     call_id: str
     output: Text
@@ -55,41 +55,24 @@ class _Result(_Item):
         return Message("tool", self.output, tool_call_id=self.call_id)
 
 
-class _Reasoning(_Item):
+class _Reasoning(Fields):
     type: Literal["reasoning"]
     content: Text = ""
     summary: Text = ""
-    encrypted_content: Any = None
 
     def translated(self) -> Message:
         return Message("assistant", "", reasoning=self.content or self.summary or None)
 
 
-class _Function(Fields):
-    type: Literal["function"]
-    name: str = Field(min_length=1, max_length=256)
-    description: str = ""
-    parameters: Schema = Field({"type": "object", "properties": {}})
-    strict: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_a_function(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (kind := values.get("type", "function")) != "function":
-            raise ValueError(f"the tool {str(kind)[:100]} is not supported. Send only functions")
-        return values
-
-
 class _NamedFunction(Fields):
     type: Literal["function"]
     name: str
+    namespace: str | None = None
 
 
 class _Format(Fields):
     type: Literal["text", "json_object", "json_schema"]
     content: Schema | None = Field(None, alias="schema")
-    name: str = ""
-    description: str = ""
     strict: bool = True
 
     @model_validator(mode="after")
@@ -100,13 +83,11 @@ class _Format(Fields):
 
 
 class _TextOptions(Fields):
-    neutral: ClassVar = {"verbosity": ANY}
-
     format: _Format = _Format(type="text")
 
 
 class _ReasoningOptions(Fields):
-    neutral: ClassVar = dict.fromkeys(("summary", "generate_summary"), ANY)
+    unsupported: ClassVar = {"mode": "standard", "max_tokens": None}
 
     effort: Effort | None = None
 
@@ -121,22 +102,18 @@ def _reference(item: object) -> str | None:
 
 class ResponsesRequest(SamplingFields):
     synonyms: ClassVar = {"max_output_tokens": "max_tokens"}
-    neutral: ClassVar = {
-        **dict.fromkeys(("store", "service_tier"), ANY),
-        **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention", "stream_options"), ANY),
-        **{"background": False, "truncation": "disabled", "top_logprobs": 0},
-    }
+    unsupported: ClassVar = GENERATION
 
     input: list[_Input] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     model: str | None = None
     instructions: str | None = None
     stream: bool = False
-    tools: Annotated[list[_Function], FEW_ENOUGH] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: Tools = Field([])
     tool_choice: Literal["auto", "none", "required"] | _NamedFunction = "auto"
     parallel_tool_calls: bool | None = None
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
-    include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)
+    include: list[str] = Field([], max_length=MAX_IGNORED, fail_fast=True)
     user: str | None = None
     safety_identifier: str | None = None
     metadata: dict[str, str] = Field({}, max_length=16)
@@ -165,16 +142,41 @@ class ResponsesRequest(SamplingFields):
             )
         return [{"type": "message", **each} if isinstance(each, dict) else each for each in items]
 
+    @field_validator("include")
+    @classmethod
+    def _nothing_to_include(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        for name in names:
+            if name == "message.output_text.logprobs":
+                raise ValueError(f"{name} is not supported. Ask /v1/chat/completions for logprobs")
+            ignore(name, (), info)
+        return names
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _forces_a_function(cls, value: object) -> object:
+        if isinstance(value, dict) and (kind := value.get("type", "function")) != "function":
+            raise ValueError(
+                f"{str(kind)[:100]} is not supported, and okazu runs no hosted tool. Name a "
+                "function, or choose auto"
+            )
+        return value
+
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
+        found = [(tool.name, namespace) for namespace, _, tool in functions(self.tools)]
+        if len(found) > MAX_TOOLS:
+            raise ValueError(f"there are over {MAX_TOOLS} tools in all. Send fewer")
+        owners = dict(found)
+        if twice := next((name for name, namespace in found if owners[name] != namespace), None):
+            raise ValueError(f"two tools would both be called {twice}. Rename one")
         self._with_tools(Chat(()))
         return self
 
     def _with_tools(self, chat: Chat) -> Chat:
-        tools = [Tool(t.name, t.description, t.parameters, t.strict) for t in self.tools]
-        if isinstance(self.tool_choice, _NamedFunction):
-            return with_tools(chat, tools, "required", self.tool_choice.name)
-        return with_tools(chat, tools, self.tool_choice, None)
+        tools = [tool for _, _, tool in functions(self.tools)]
+        if isinstance(named := self.tool_choice, _NamedFunction):
+            return with_tools(chat, tools, "required", flat_name(named.namespace, named.name))
+        return with_tools(chat, tools, named, None)
 
     def generation(self) -> GenerationRequest:
         opening = [Message("system", self.instructions)] if self.instructions else []
