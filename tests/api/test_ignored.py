@@ -80,7 +80,7 @@ def test_every_dialect_accepts_a_new_field_and_names_it(server, route):
         (RESPONSES, {"include": ["a.b"], "text": {"verbosity": 1}}, "include.a.b, text.verbosity"),
         (MESSAGES, {"context_management": {"edits": []}}, "context_management"),
         (MESSAGES, {"tools": [ANTHROPIC_SEARCH]}, "tools.web_search_20250305"),
-        ("/completion", {"cache_prompt": True, "mirostat": 0}, "cache_prompt"),
+        ("/completion", {"id_slot": 1, "n_keep": 4, "mirostat": 0}, "id_slot, n_keep"),
         ("/v1/generate", {"llm_config": {"use_cache": 1, "num_beams": 1}}, "llm_config.use_cache"),
     ],
 )
@@ -108,7 +108,7 @@ def test_a_field_is_named_at_any_depth_unless_it_is_turned_off(server, route, fi
         ("/v1/completions", {"suffix": "end"}, "suffix is not"),
         ("/v1/generate", {"temperature": 0}, "temperature is not"),
         ("/tokenize", {"chat_template": "a"}, "chat_template is not"),
-        (RESPONSES, {"previousResponseId": "r"}, "Did you mean previous_response_id?"),
+        (RESPONSES, {"previousResponseId": "r"}, "nor is previous_response_id"),
         (RESPONSES, {"response_format": {"type": "json_object"}}, "Use text."),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "logprobs is not"),
         (RESPONSES, {"tools": [CLOCK | {"type": "functon"}]}, "Did you mean function?"),

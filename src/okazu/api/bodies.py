@@ -4,7 +4,6 @@ import asyncio
 import codecs
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
@@ -75,7 +74,7 @@ class Fields(BaseModel):
             ours = (n for names in SPELLINGS if name in names for n in names if n in known)
             fix = f"Use {other}" if (other := next(ours, None)) else "Leave it out"
         else:
-            ignore(name, chain(known, cls.unsupported), info)
+            ignore(name, known, info, cls.unsupported)
             return
         raise ValueError(f"{name[:100]} is not supported. {fix}")
 

@@ -25,7 +25,7 @@ Ignored = dict[tuple[str | None, str], None]
 """The context of a validation: each ignored name, after that of the field that holds it."""
 
 
-def near_miss(name: str, known: Iterable[str]) -> str | None:
+def _near_miss(name: str, known: Iterable[str]) -> str | None:
     """The known name that this is a slip for, in its case, its separators or a letter or two."""
     given = _letters(name[:_LONGEST_NAME])
     alike = {_letters(each): each for each in known if abs(len(_letters(each)) - len(given)) <= 2}
@@ -34,13 +34,21 @@ def near_miss(name: str, known: Iterable[str]) -> str | None:
     return alike.get(next(iter(close), None) or next(swapped, ""))
 
 
-def ignore(name: str, known: Iterable[str], info: ValidationInfo) -> None:
-    """Note that the request's `name` has no effect, or refuse it as a slip for a known one."""
+def ignore(
+    name: str, known: Iterable[str], info: ValidationInfo, refused: Iterable[str] = ()
+) -> None:
+    """Note that the request's `name` has no effect, or refuse it as a slip for a known one.
+
+    A `refused` name counts only with the very same letters, or n_keep would pass for min_keep.
+    """
     ignored: Ignored = {} if info.context is None else info.context
     if (info.field_name, name) in ignored:
         return
-    if meant := near_miss(name, known):
+    if meant := _near_miss(name, known):
         raise ValueError(f"{name[:100]} is not supported. Did you mean {meant}?")
+    given = _letters(name[:_LONGEST_NAME])
+    if same := next((each for each in refused if _letters(each) == given), None):
+        raise ValueError(f"{name[:100]} is not supported, and nor is {same}. Leave it out")
     if len(ignored) >= MAX_IGNORED:
         raise ValueError(f"the body has over {MAX_IGNORED} unknown fields. Leave them out")
     ignored[info.field_name, name] = None
