@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.chats import assert_read_as, drawn_chats, expected_tokens
+from tests.harness.projects import CRON_PROMPT
 
 GREEDY = {"model": "smollm2", "temperature": 0}
 FRANCE, MARKERS = "The capital of France is", ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
@@ -74,3 +75,27 @@ def test_max_tokens_past_the_context_is_cut_to_fit(server):
     reply = server.post("/v1/completions", **GREEDY, **fields).json()
     assert reply["choices"][0]["finish_reason"] == "length"
     assert 511 <= reply["usage"]["total_tokens"] <= 512
+
+
+def test_a_begun_answer_is_continued(server):
+    asked = {"role": "user", "content": "What is the capital of France?"}
+    fields = {"messages": [asked, {"role": "assistant", "content": FRANCE}], "max_tokens": 1}
+    reply = server.post("/v1/chat/completions", **GREEDY, **fields, continue_final_message=True)
+    assert reply.json()["choices"][0]["message"]["content"] == " Paris"
+    assert server.post("/v1/messages", **GREEDY, **fields).json()["content"][0]["text"] == " Paris"
+
+
+@pytest.mark.structured
+def test_a_begun_answer_is_continued_beside_tools(server):
+    turns = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3,"}]
+    fields = {"messages": turns, "tools": [{"name": "f", "input_schema": {"type": "object"}}]}
+    reply = server.post("/v1/messages", **GREEDY, **fields, max_tokens=2).json()
+    assert reply["content"][0]["text"] == " 4"
+
+
+def test_messages_names_the_stop_sequence(server):
+    fields = {"model": "cron", "temperature": 0, "max_tokens": 20, "stop_sequences": ["x", " * "]}
+    reply = server.post(
+        "/v1/messages", messages=[{"role": "user", "content": CRON_PROMPT}], **fields
+    )
+    assert (reply.json()["stop_reason"], reply.json()["stop_sequence"]) == ("stop_sequence", " * ")

@@ -93,8 +93,8 @@ def test_llama_servers_reply_has_its_counts_and_how_it_stopped(server):
     }
     both = server.post("/completions", prompt=["a", "b"], n_predict=9, stop=["."]).json()
     assert [(each["content"], each["stop_type"]) for each in both] == [
-        ("base a", "eos"),
-        ("base b", "eos"),
+        ("base a", "word"),
+        ("base b", "word"),
     ]
     chunks = events(server.post("/completion", prompt="a", n_predict=2, stream=True))
     assert [each["stop"] for each in chunks] == [False, False, True]

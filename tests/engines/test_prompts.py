@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import openai
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from okazu.api.openai.requests import ChatRequest
+from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import Capacity
 from okazu.engines.families import in_family_terms
 from okazu.engines.installs.llamacpp import llama_source
@@ -19,7 +21,18 @@ from okazu.engines.pooling import token_rows
 from okazu.engines.stops import stopped
 from okazu.engines.templates import rendered
 from okazu.engines.vocabulary import CUT, ESCAPE, Vocabulary
-from okazu.generation import Chat, Delta, Finish, Message, Pooling, RequestError, TokenLogprob
+from okazu.generation import (
+    Chat,
+    Delta,
+    Finish,
+    GenerationRequest,
+    Message,
+    Pooling,
+    RequestError,
+    TokenLogprob,
+)
+from okazu.runner.checks import as_text
+from okazu.runner.shaping import shaped
 from okazu.settings import load_settings
 from okazu.verify.asking import Output
 from okazu.verify.verdicts import _misreading
@@ -138,6 +151,14 @@ def test_only_a_control_token_is_escaped_and_only_outside_a_system_message(from_
     assert system == text and others == [escaped] * 3
     assert from_gguf.variables == {"bos_token": "<s>"}
     assert from_gguf.parts(f"<s>>a<s><{ESCAPE}s> <{CUT}|x|>") == [2, "a", 1, "<s> <", "|x|>"]
+
+
+def test_a_prompt_in_a_declared_template_is_text_and_a_plain_one_is_not(from_gguf):
+    served = replace(model(), read_vocabulary=lambda: from_gguf)
+    for template, read in (("<s>{prompt}", f"<s><{ESCAPE}s>"), (None, "<s>")):
+        behaviour = Behaviour(prompt_template=template)
+        plain = partial(as_text, served, behaviour)
+        assert shaped(GenerationRequest("<s>"), behaviour, 0, plain).input == read
 
 
 @given(

@@ -29,5 +29,6 @@ def with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
             "X-Should-Retry",
             "X-Okazu-Version",
             "X-Okazu-Answer",
+            "X-Okazu-Ignored",
         ],
     )

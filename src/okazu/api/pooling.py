@@ -14,6 +14,7 @@ from starlette.responses import Response
 from okazu.api.bodies import ANY, Fields, read_body
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.replies import JSON, Reply
+from okazu.api.unsupported import POOLING
 from okazu.generation import RequestError
 from okazu.runner.pooling import pooled, submit_texts
 
@@ -37,6 +38,7 @@ _Texts = Annotated[
 
 class _PoolingRequest(Fields):
     neutral: ClassVar = {"user": ANY}
+    unsupported: ClassVar = POOLING
 
     model: str | None = None
     truncate: bool | Literal["END", "NONE"] | None = None

@@ -17,6 +17,7 @@ from okazu.api.sampling import SamplingFields
 from okazu.api.schemas import Schema
 from okazu.engines.contract import ServedModel
 from okazu.generation import Chat, Effort, GenerationRequest, Message, RequestError
+from okazu.runner.checks import as_text
 from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
@@ -61,7 +62,9 @@ class PromptRequest(SamplingFields):
                 "that out, or send messages.",
                 param="system",
             )
-        return self.prompt if self.raw else behaviour.filled(self.prompt, self.system)
+        if self.raw:
+            return self.prompt
+        return behaviour.filled(as_text(model, behaviour, self.prompt), self.system)
 
 
 async def _prompt(request: Request) -> Response:

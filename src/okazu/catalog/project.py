@@ -20,7 +20,7 @@ from okazu.catalog.yaml_file import read_declaration
 from okazu.errors import OkazuError, about, did_you_mean
 
 # What a variant takes from its base unless it sets its own. The rest depends on the engine.
-_INHERITED = ("context_length", "chat_template", "trust_remote_code")
+_INHERITED = ("context_length", "chat_template", "truncate", "trust_remote_code")
 
 Declaration = ModelDeclaration | AdapterDeclaration
 

@@ -2,6 +2,7 @@
 
 import re
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.families import same_syntax
 from okazu.generation import Chat, GenerationRequest, Pooling, RequestError, context_exceeded
@@ -50,6 +51,16 @@ def check_task(request: GenerationRequest, model: ServedModel) -> None:
             f"call {_PATHS[task]}.",
             param="model",
         )
+
+
+def as_text(model: ServedModel, behaviour: Behaviour, prompt: str) -> str:
+    """For a place in the declared template. One that is far too long is refused later, unread."""
+    if (
+        not behaviour.template
+        or len(prompt) > model.facts.context_length * MOST_CHARACTERS_PER_TOKEN
+    ):
+        return prompt
+    return model.vocabulary.plain(prompt, behaviour.template)
 
 
 def rough_tokens(request: GenerationRequest) -> int:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 from okazu.engines.contract import ServedModel, Session
@@ -14,7 +14,7 @@ from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeou
 from okazu.host.hardware import Hardware
 from okazu.runner.callers import CALLER
 from okazu.runner.capture import Capture, capturing
-from okazu.runner.checks import check_request, check_task
+from okazu.runner.checks import as_text, check_request, check_task
 from okazu.runner.following import Follower
 from okazu.runner.metrics import metrics_text, storage_text
 from okazu.runner.plan import plan_models, plan_routes
@@ -101,12 +101,7 @@ class Runner:
         tally.requests += 1
         usage.requests += 1
         tally.cold_requests += not supervisor.admission.is_loaded(route.adapter)
-
-        @cache
-        def plain(text: str) -> str:
-            check_request(GenerationRequest(text), supervisor.model, None, supervisor.context)
-            return supervisor.model.vocabulary.plain(text, route.behaviour.template)
-
+        plain = cache(partial(as_text, supervisor.model, route.behaviour))
         try:
             supervisor.check(route.adapter)
             sent = [shaped(each, route.behaviour, i, plain) for i, each in enumerate(requests)]

@@ -67,8 +67,10 @@ def served_by_bento(project: Path, settings: Settings) -> Lock:
             "build the Bento again with --engine llamacpp."
         )
     contents.check(Store.open())
-    for proof in (proof for model in served.models.values() for proof in model.proofs()):
-        if proof.verdict == "failed":
+    proofs = [model.evidence for model in served.models.values()]
+    proofs += [each.evidence for model in served.models.values() for each in model.versions()]
+    for proof in proofs:
+        if proof and proof.verdict == "failed":
             warn(
                 f"{proof.tag.partition('.proof:')[0]} failed `okazu verify`, and is served anyway."
             )
