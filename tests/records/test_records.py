@@ -98,7 +98,7 @@ def test_an_instruction_takes_its_input_and_system_prompt_and_an_answer_may_be_j
         ("a.jsonl", lines([ROWS[0] | {"tools": [{}]}]), "tools are not a JSON list of functions"),
         ("a.jsonl", '{"prompt": "\\ud83d", "completion": "a"}', "half of a character"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
-        ("a.jsonl", lines([[m | {"weight": 0} for m in chats()[0]]]), "has weight 0"),
+        ("a.jsonl", lines([[m | {"weight": 0} for m in chats()[0]]]), "is marked as bad"),
         ("a.jsonl", "\n", "holds no records"),
         ("a.csv", CSV + "one, two,three", ":5: This row has 3 cells, but the header has 2"),
         ("a.csv", CSV + "one,", ":5: This record's answer is blank"),

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Model
@@ -11,7 +13,7 @@ from okazu.catalog.sources import HubSource
 from okazu.engines.families import family_of, in_family_terms
 from okazu.engines.installs.environments import TRAINING
 from okazu.errors import OkazuError
-from okazu.generation import Chat
+from okazu.generation import Chat, Message
 from okazu.prepare.context import Context
 from okazu.prepare.importing import normalise
 from okazu.prepare.inputs import adapter_inputs, training_setup
@@ -45,7 +47,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
             if (folder / _RESULT).exists() or context.store.has(f"{adapter.name}:{version}"):
                 return
             records = [
-                (each.place, *_as_chat(each, behaviour, template))
+                (each.place, *as_lesson(each, behaviour, template))
                 for each in read_training_records(data, columns)
             ]
             on_cpu = not context.jobs.gpus("training")
@@ -88,8 +90,17 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
     return entry
 
 
-def _as_chat(record: Record, behaviour: Behaviour, template: str | None) -> tuple[object, object]:
-    """Its messages and its tools, as an engine would be given them."""
+def as_lesson(
+    record: Record, behaviour: Behaviour, template: str | None
+) -> tuple[list[dict[str, Any]], object, list[int]]:
+    """Its messages and its tools as an engine would be given them, and the answers to learn."""
     messages = (*as_served(record.messages[:-1], behaviour), record.messages[-1])
     chat = in_family_terms(Chat(messages), template)
-    return as_json(chat.messages), [tool.as_json() for tool in record.tools] or None
+    # From the end, because a prompt template folds the earlier answers into the prompt.
+    pairs = zip(_answers(chat.messages)[::-1], _answers(record.messages)[::-1], strict=False)
+    learnt = sorted(index for index, own in pairs if own not in record.bad)
+    return as_json(chat.messages), [tool.as_json() for tool in record.tools] or None, learnt
+
+
+def _answers(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message.role == "assistant"]

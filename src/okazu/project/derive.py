@@ -50,7 +50,7 @@ def train(
     file = catalog.path(Path("adapters/any"), str(how["data"]))
     read_training_records(file, Columns(prompt, answer), quiet=True)
     if examples:
-        read_records(examples.expanduser(), Columns(prompt, answer, required=False))
+        read_records(examples.expanduser(), Columns(prompt, answer, required=False), quiet=True)
     base = base or (old.declared.base if old else likely_base(catalog, None))
     values = {"base": base, "train": how, **examples_section(catalog, examples, old)}
     with open_context(catalog.folder, settings) as context:

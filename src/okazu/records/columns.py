@@ -6,7 +6,7 @@ from typing import Any
 
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError, did_you_mean
-from okazu.records.shapes import ANSWER_NAMES, CHAT_NAMES, PROMPT_NAMES, is_header
+from okazu.records.shapes import ANSWER_NAMES, CHAT_NAMES, PROMPT_NAMES, holds_contents, is_header
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,16 @@ class Columns:
         is_named = (
             bool(named) and named <= names and is_header(self._renamed(dict.fromkeys(names)).keys())
         )
-        return is_named or _is_usual(names)
+        return is_named or _is_usual(names) or ("contents" in names and not named)
 
     def applied(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The record, under names that `messages_of` reads."""
+        """The record, under names that `turns_of` reads."""
         names = set(map(key_spelling, record))
+        if "contents" in names and not is_header(names) and holds_contents(record):
+            record = {
+                "messages" if key_spelling(k) == "contents" else k: v for k, v in record.items()
+            }
+            names = set(map(key_spelling, record))
         if not (missing := [name for name in self._named() if name not in names]) and self._named():
             return self._renamed(record)
         if missing and (self.required or not _is_usual(names)):

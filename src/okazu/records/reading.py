@@ -1,7 +1,7 @@
 """A whole file of records, or the places of the bad ones."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from okazu.generation import Message, Tool, with_system
 from okazu.progress import warn
 from okazu.records.columns import USUAL, Columns
 from okazu.records.files import NOT_UTF8, read_text, small_file
-from okazu.records.row import Row, is_empty
+from okazu.records.marks import UNCLEAR_LABEL, MarkedBad, value_of
+from okazu.records.row import is_empty
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Layout, read_rows
-from okazu.records.shapes import Blank, is_header, messages_of, tools_of
+from okazu.records.shapes import Blank, is_header, tools_of, turns_of
 
 _MOST_REPORTED = 10
 _RECORDS = Layout(
@@ -31,31 +32,46 @@ class Record:
     place: str
     """Its file, and its line or its number."""
     messages: tuple[Message, ...]
+    """The last one is a good answer."""
     tools: tuple[Tool, ...] = ()
+    bad: frozenset[int] = frozenset()
+    """The indexes of earlier answers that are marked as bad. They are context, and no more."""
 
 
-def read_records(path: Path, columns: Columns = USUAL) -> list[Record]:
+@dataclass
+class _LeftOut:
+    """The places of what is not learnt."""
+
+    blanks: list[str] = field(default_factory=list)
+    records: list[str] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)
+
+    def report(self, kept: int) -> None:
+        total = kept + len(self.blanks) + len(self.records)
+        for places, what in (
+            (self.blanks, f"Skipped {{}} of {total} records for a blank prompt or answer"),
+            (self.records, f"Skipped {{}} of {total} records that are marked as bad"),
+            (self.answers, "Left out {} of the answers within chats, which are marked as bad"),
+        ):
+            if places:
+                warn(f"{what.format(len(places))}. The first is at {places[0]}.")
+
+
+def read_records(path: Path, columns: Columns = USUAL, *, quiet: bool = False) -> list[Record]:
     """Every record must be whole: a score on fewer examples than were given would mislead."""
-    return _read(path, columns, None)
+    return _read(path, columns, quiet=quiet, skips_blanks=False)
 
 
 def read_training_records(
     path: Path, columns: Columns = USUAL, *, quiet: bool = False
 ) -> list[Record]:
     """Records with a blank prompt or answer are skipped, as most large data sets have a few."""
-    blanks: list[str] = []
-    records = _read(path, columns, blanks)
-    if blanks and not quiet:
-        warn(
-            f"Skipped {len(blanks)} of {len(blanks) + len(records)} records for a blank prompt or "
-            f"answer. The first is at {blanks[0]}."
-        )
-    return records
+    return _read(path, columns, quiet=quiet, skips_blanks=True)
 
 
-def _read(path: Path, columns: Columns, blanks: list[str] | None) -> list[Record]:
-    """The places of blank records go to `blanks`. Without that list, they are bad records."""
-    records, problems = [], []
+def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> list[Record]:
+    records, problems, left_out = [], [], _LeftOut()
+    labels: dict[object, str] = {}
     layout = replace(_RECORDS, fits=columns.fits)
     if named := " and ".join(filter(None, (columns.prompt, columns.answer))):
         cause = f"No header has {named} among its prompt and answer columns. Check the names."
@@ -63,10 +79,16 @@ def _read(path: Path, columns: Columns, blanks: list[str] | None) -> list[Record
     try:
         for row in read_rows(small_file(path), layout):
             try:
-                records.append(_record(row, path, columns))
+                if row.problem:
+                    raise OkazuError(row.problem)
+                given = columns.applied(row.given)
+                _note_label(given, row.place(path), labels)
+                records.append(_record(given, row.place(path), left_out))
+            except MarkedBad:
+                left_out.records.append(row.place(path))
             except OkazuError as error:
-                if isinstance(error, Blank) and blanks is not None:
-                    blanks.append(row.place(path))
+                if isinstance(error, Blank) and skips_blanks:
+                    left_out.blanks.append(row.place(path))
                 else:
                     problems.append(f"{row.place(path)}: {error}")
             if len(problems) == _MOST_REPORTED or row.problem == NOT_UTF8:
@@ -75,18 +97,40 @@ def _read(path: Path, columns: Columns, blanks: list[str] | None) -> list[Record
         problems.append(str(error))
     if problems:
         raise OkazuError("\n".join(problems))
-    if blanks and not records:
+    if 0 in labels and labels.keys() <= {0, 1}:
+        raise OkazuError(f"{labels[0]}: {UNCLEAR_LABEL}")
+    if left_out.records and not records:
+        raise OkazuError(
+            f"{path}: Every record is marked as bad, as by a false label or train, or a weight of "
+            "0. Add good ones, or rename that field."
+        )
+    if left_out.blanks and not records:
         raise OkazuError(f"{path}: Every record has a blank prompt or answer. Fill them in.")
     if not records:
         raise OkazuError(f"{path} holds no records. Add some.")
+    if not quiet:
+        left_out.report(len(records))
     return records
 
 
-def _record(row: Row, path: Path, columns: Columns) -> Record:
-    if row.problem:
-        raise OkazuError(row.problem)
-    given = columns.applied(row.given)
-    return Record(row.place(path), messages_of(given), tools_of(given))
+def _note_label(given: Mapping[str, Any], place: str, labels: dict[object, str]) -> None:
+    """Keep the first place of each label that is neither true nor false."""
+    for cell in (cell for name, cell in given.items() if key_spelling(name) == "label"):
+        if not is_empty(cell) and not isinstance(label := value_of(cell), bool):
+            labels.setdefault(label, place)
+
+
+def _record(given: Mapping[str, Any], place: str, left_out: _LeftOut) -> Record:
+    """It ends at its last good answer."""
+    turns, tools = turns_of(given), tools_of(given)
+    bad = [index for index, turn in enumerate(turns) if turn.is_bad]
+    while turns and (turns[-1].is_bad or turns[-1].message.role != "assistant"):
+        turns.pop()
+    if not any(turn.message.role == "user" for turn in turns):
+        raise MarkedBad("Its answers are marked as bad.")
+    left_out.answers += [place] * len(bad)
+    messages = tuple(turn.message for turn in turns)
+    return Record(place, messages, tools, frozenset(index for index in bad if index < len(turns)))
 
 
 def read_texts(path: Path) -> Sequence[str | Record]:

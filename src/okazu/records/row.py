@@ -52,4 +52,6 @@ def is_nan(cell: object) -> bool:
 
 def is_message(value: object) -> bool:
     names = set(map(key_spelling, value)) if isinstance(value, dict) else set()
-    return bool(names & {"role", "from"} and (names & {"content", "value"} or len(names) == 1))
+    return bool(
+        names & {"role", "from"} and (names & {"content", "value", "parts"} or len(names) == 1)
+    )

@@ -1,18 +1,21 @@
 """From a chat, prompt/completion or instruction record to one list of messages."""
 
+import ast
 import json
 from collections.abc import Collection, Mapping, Set
-from dataclasses import replace
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError, did_you_mean
 from okazu.generation import Message, Tool
+from okazu.records.marks import MarkedBad, is_bad, is_bad_turn
+from okazu.records.parts import Content, are_parts, read_parts
 from okazu.records.row import is_empty
 from okazu.records.tools import answered_call, read_calls, read_tools
 
 _CHATS = ("messages", "conversations", "conversation")
-_SYSTEMS = ("system", "system_prompt", "system_message")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _ASKS = ("instruction", "prompt", "question", "query", "user")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _CONTEXTS = ("input", "context")
@@ -40,34 +43,53 @@ class Blank(OkazuError):
     """The record has the right shape, but its prompt or its answer was left blank."""
 
 
+class Turn(NamedTuple):
+    message: Message
+    is_bad: bool = False
+    """Whether it is an answer that is marked as not to be learnt."""
+
+
 def is_header(names: Set[str]) -> bool:
     asks = names & {*_ASKS, *_CONTEXTS}
     return bool(names & set(_CHATS) or (asks and names & set(_ANSWERS)))
 
 
-def messages_of(record: Mapping[str, Any]) -> tuple[Message, ...]:
+def holds_contents(record: Mapping[str, Any]) -> bool:
+    """Whether its `contents` is Vertex's chat, and not a column that happens to have that name."""
+    return _is_chat(_from_cell(_fields(record).get("contents")))
+
+
+def turns_of(record: Mapping[str, Any]) -> list[Turn]:
     fields = _fields(record)
+    if is_bad(fields):
+        raise MarkedBad("This record is marked as bad.")
     if stray := next((key for key in ("tool_calls", "function_call") if key in fields), None):
         raise OkazuError(f"The field {stray} belongs in an assistant's message. Move it there.")
     system = _one_of(fields, _SYSTEMS)
-    messages = [Message("system", _text(fields[system]))] if system else []
+    opening = [Turn(Message("system", _system(fields[system])))] if system else []
     chat = _one_of(fields, _CHATS)
     turns = _chat(fields[chat]) if chat else _exchange(fields, set(map(key_spelling, record)))
-    if not any(message.role == "user" for message in turns):
+    if not any(turn.message.role == "user" for turn in turns):
         raise OkazuError("This record has no user message. Add one, or remove the record.")
-    if turns[-1].role != "assistant":
+    if turns[-1].message.role != "assistant":
         raise OkazuError("This record does not end with an answer. Add one, or remove the record.")
-    while turns[0].role == "system":
-        messages.append(turns.pop(0))
-    return (*messages, *earlier_turns(fields.get("history", [])), *turns)
+    while turns[0].message.role == "system":
+        opening.append(turns.pop(0))
+    return [*opening, *_history(fields.get("history", [])), *turns]
 
 
 def tools_of(record: Mapping[str, Any]) -> tuple[Tool, ...]:
     fields = _fields(record)
-    return read_tools(_from_cell(fields.get("tools", fields.get("functions", []))))
+    config = _from_cell(fields.get("toolconfig"))  # Bedrock's
+    others = config.get("tools", []) if isinstance(config, dict) else []
+    return read_tools(_from_cell(fields.get("tools", fields.get("functions", others))))
 
 
 def earlier_turns(history: object) -> list[Message]:
+    return [turn.message for turn in _history(history)]
+
+
+def _history(history: object) -> list[Turn]:
     """LLaMA-Factory's `history`, which is a list of pairs, or the same as a list of messages."""
     history = _from_cell(history)
     if _is_chat(history):
@@ -82,9 +104,9 @@ def earlier_turns(history: object) -> list[Message]:
     if any(_is_blank(text) for pair in history for text in pair):
         raise Blank("The history has a blank prompt or answer. Fill it in, or remove that pair.")
     return [
-        message
+        Turn(message)
         for asked, answer in history
-        for message in (Message("user", _text(asked)), Message("assistant", _text(answer)))
+        for message in (Message("user", _words(asked)), Message("assistant", _words(answer)))
     ]
 
 
@@ -93,11 +115,15 @@ def _is_blank(value: object) -> bool:
 
 
 def _from_cell(value: object) -> object:
-    """A CSV cell holds a list as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return None
+    """A CSV cell holds a list as JSON, or as Python prints it if pandas wrote the file."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    if value.startswith(("[{'", "{'", "[['")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(value)))
+    return None
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +137,7 @@ def _one_of(fields: Mapping[str, Any], names: Collection[str]) -> str | None:
     return found[0] if found else None
 
 
-def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Message]:
+def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Turn]:
     asks = [fields[key] for key in (_one_of(fields, _ASKS), _one_of(fields, _CONTEXTS)) if key]
     answer = _one_of(fields, _ANSWERS)
     if not asks or not answer:
@@ -124,21 +150,55 @@ def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Message]:
             "Give it messages, or prompt and completion, or instruction and output; or name "
             "its columns with --prompt-column and --answer-column."
         )
-    prompt, reply = "\n\n".join(map(_text, asks)), fields[answer]
+    reply = _reply(fields[answer])
+    if reply and isinstance(fields[answer], str):  # Both are cells of a table.
+        asks[0] = cell if _is_chat(cell := _from_cell(asks[0])) else asks[0]
+    asks[0] = [asks[0]] if _is_message(asks[0]) else asks[0]
     if _is_chat(asks[0]) and len(asks) > 1:
         raise OkazuError("This record has messages as its prompt, and an input too. Join the two.")
-    asked = _chat(asks[0]) if _is_chat(asks[0]) else [Message("user", prompt)]
-    return asked + (_chat(reply) if _is_chat(reply) else [Message("assistant", _text(reply))])
+    if _is_chat(asks[0]):
+        asked = _chat(asks[0])
+    else:
+        asked = [Turn(Message("user", "\n\n".join(map(_words, asks))))]
+    return asked + (_chat(reply) if reply else [Turn(Message("assistant", _words(fields[answer])))])
+
+
+def _reply(given: object) -> object:
+    """The messages in an answer's field, which may hold one, several, or an API's whole reply."""
+    value = _from_cell(given)
+    match value:
+        case {"choices": [{"message": inner}]} | {"candidates": [{"content": inner}]}:
+            value = inner
+        case {"output": {"message": inner}}:
+            value = inner
+    if _is_chat(given):
+        return given
+    chat = value if isinstance(value, list) else [value]
+    return chat if chat and _is_chat(chat) and _ROLES.get(_role(chat[0])) == "assistant" else None
 
 
 def _is_chat(value: object) -> bool:
     return isinstance(value, list) and all(
-        isinstance(each, dict) and "role" in each and each.keys() & {"content", "tool_calls"}
+        _is_message(each)
+        or (isinstance(each, dict) and "role" in each and each.keys() & {"content", "tool_calls"})
         for each in value
     )
 
 
-def _chat(value: object) -> list[Message]:
+def _is_message(value: object) -> bool:
+    if not isinstance(value, dict) or _role(value) not in _ROLES:
+        return False
+    return bool(_fields(value).keys() & {"content", "value", "parts", "tool_calls"})
+
+
+def _role(message: Mapping[str, Any]) -> str:
+    fields = _fields(message)
+    unnamed = "user" if are_parts(fields.get("parts")) else ""  # as Vertex has it
+    named = fields.get("role") or fields.get("from") or fields.get("author")
+    return str(named or unnamed).strip().lower()
+
+
+def _chat(value: object) -> list[Turn]:
     value = _from_cell(value)
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise OkazuError(
@@ -146,37 +206,76 @@ def _chat(value: object) -> list[Message]:
             '"content": "Hi"}].'
         )
     messages: list[Message] = []
+    bad = set()
     for number, given in enumerate(value, 1):
-        fields = _fields(given)
-        role = str(fields.get("role") or fields.get("from") or "").strip().lower()
-        content = fields.get("content", fields.get("value"))
-        if fields.get("weight") == 0:
-            raise OkazuError(
-                f"Message {number} has weight 0, but okazu trains on every answer. Remove it."
-            )
+        fields, role = _fields(given), _role(given)
         if role not in _ROLES:
             known = did_you_mean(role, ("system", "user", "assistant"))
             has = f"the unknown role {role[:50]}" if role else "no role"
             raise OkazuError(f"Message {number} has {has}. {known}")
-        if isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content):
-            if not all(isinstance(part.get("text"), str) for part in content):
-                raise OkazuError(f"Message {number} holds more than text. Remove its other parts.")
-            content = "\n".join(part["text"] for part in content)
-        calls = fields.get("tool_calls", fields.get("function_call"))
+        content = _content(fields, f"Message {number}")
+        for id, result in content.results:
+            answered = answered_call({"tool_call_id": id} if id else {}, messages)
+            messages.append(Message("tool", _text(result), tool_call_id=answered))
+        text = _text("\n".join(content.texts))
+        calls = fields.get("tool_calls", fields.get("function_call", content.calls))
         if role == "function_call":  # ShareGPT's, whose value is the call
-            calls, content = content, None
-        if content is not None or calls:
-            thought = next((_text(fields[key]) for key in _THOUGHTS if key in fields), None)
-            message = Message(_ROLES[role], "" if content is None else _text(content))
-            made = read_calls(_from_cell(calls), number) if calls else ()
-            answered = answered_call(fields, messages) if message.role == "tool" else None
-            messages.append(
-                replace(message, tool_calls=made, tool_call_id=answered, reasoning=thought)
+            calls, text = text, ""
+        if text.strip() or calls:
+            thoughts = [_words(fields[key]) for key in _THOUGHTS if key in fields][:1]
+            message = Message(
+                _ROLES[role],
+                text,
+                tool_calls=read_calls(_from_cell(calls), number) if calls else (),
+                tool_call_id=answered_call(fields, messages) if _ROLES[role] == "tool" else None,
+                reasoning=_text("\n".join(thoughts or content.thoughts)) or None,
             )
-        elif _ROLES[role] != "system":
-            kind = Blank if {"content", "value"} & set(map(key_spelling, given)) else OkazuError
+            if message.role == "assistant" and is_bad_turn(fields):
+                bad.add(len(messages))
+            messages.append(message)
+        elif _ROLES[role] != "system" and not content.results:
+            is_blank = {"content", "value", "parts"} & set(map(key_spelling, given))
+            kind = Blank if is_blank else OkazuError
             raise kind(f"Message {number} has no content. Add it, or remove the record.")
-    return messages
+    return [Turn(message, index in bad) for index, message in enumerate(messages)]
+
+
+def _content(fields: Mapping[str, Any], whose: str) -> Content:
+    given = fields.get("content", fields.get("value"))
+    if given is None and "parts" in fields:
+        parts = fields["parts"]
+        return read_parts(parts if isinstance(parts, list) else [parts], whose)
+    match given:
+        case None:
+            return Content()
+        case {"parts": list(parts)} if are_parts(parts) or "content_type" in given:
+            return read_parts(parts, whose)
+        case {"text": str()} if are_parts([given]):
+            return read_parts([given], whose)
+    return read_parts(given, whose) if are_parts(given) else Content([_text(given)])
+
+
+def _system(given: object) -> str:
+    value = _from_cell(given)
+    if isinstance(value, dict) and value.keys() & {"parts", "content"}:
+        content = _content(value, "The system prompt")
+        if "role" in value or are_parts(value.get("parts")):
+            return _text("\n".join(content.texts))
+    return _words(value if are_parts(value) else given)
+
+
+def _words(value: object) -> str:
+    """Of a field that has room for a text alone."""
+    if not isinstance(value, list) or not are_parts(value):
+        return _text(value)
+    content = read_parts(value, "This record")
+    if content.calls or content.results:
+        raise OkazuError(
+            "This record has a tool's call or result outside a message. Move it there."
+        )
+    if not (text := "\n".join(content.texts)).strip():
+        raise Blank("This record has a blank text. Fill it in, or remove the record.")
+    return _text(text)
 
 
 def _text(value: object) -> str:

@@ -1,4 +1,4 @@
-"""A record's tools and tool calls, as OpenAI's and ShareGPT's formats write them."""
+"""A record's tools and tool calls, as the APIs and ShareGPT's format write them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,9 @@ from okazu.generation import Message, Tool, ToolCall
 
 
 def read_tools(given: object) -> tuple[Tool, ...]:
+    listed = given if isinstance(given, list) else [given]
     functions = _functions(
-        given,
+        [function for each in listed for function in _unwrapped(each)],
         "The tools are not a JSON list of functions. Give each a name and parameters.",
     )
     no_parameters = {"type": "object", "properties": {}}
@@ -18,6 +19,29 @@ def read_tools(given: object) -> tuple[Tool, ...]:
         Tool(each["name"], each.get("description") or "", each.get("parameters") or no_parameters)
         for each in functions
     )
+
+
+def _unwrapped(tool: object) -> list[object]:
+    """Bedrock's, Anthropic's and Vertex's, as OpenAI spells a function."""
+    match tool:
+        case {"toolSpec": {"inputSchema": {"json": schema}} as spec}:
+            return [{**spec, "parameters": schema}]
+        case {"input_schema": schema}:
+            return [{**tool, "parameters": schema}]
+        case {"functionDeclarations": list(found)} | {"function_declarations": list(found)}:
+            return [_with_json_types(each) for each in found]
+    return [tool]
+
+
+def _with_json_types(value: object) -> object:
+    """Vertex writes a schema's types in capitals."""
+    if not isinstance(value, dict):
+        return list(map(_with_json_types, value)) if isinstance(value, list) else value
+    renamed = dict.fromkeys(("parametersJsonSchema", "parameters_json_schema"), "parameters")
+    return {
+        renamed.get(k, k): v.lower() if k == "type" and isinstance(v, str) else _with_json_types(v)
+        for k, v in value.items()
+    }
 
 
 def read_calls(given: object, number: int) -> tuple[ToolCall, ...]:

@@ -45,12 +45,15 @@ def train(
     dtype: str,
     template: str | None,
     thought: tuple[str, str] | None,
-    records: list[tuple[str, Chat, Tools]],
+    records: list[tuple[str, Chat, Tools, list[int]]],
     options: dict[str, Any],
     folder: str,
     trained_on: str,
 ) -> dict[str, Any]:
-    """Each record comes with its place in the user's file. The result goes to `folder`/adapter."""
+    """Each record comes with its place in the user's file, and the indexes of its good answers.
+
+    The result goes to `folder`/adapter.
+    """
     tokenizer = load_tokenizer(base, trusted)
     rows = [_rows(*each, tokenizer, template, thought, options["max_length"]) for each in records]
     random.Random(options["seed"]).shuffle(rows)
@@ -106,14 +109,15 @@ def _rows(
     place: str,
     chat: Chat,
     tools: Tools,
+    learnt: list[int],
     tokenizer: Any,
     template: str | None,
     thought: tuple[str, str] | None,
     most: int,
 ) -> list[dict[str, list[int]]]:
-    """One for each answer, after the very prompt that an engine would be given for it."""
+    """One for each of the `learnt`, after the very prompt that an engine would be given for it."""
     rows = []
-    for end in (index for index, message in enumerate(chat) if message["role"] == "assistant"):
+    for end in learnt:
         try:
             prompt = prompt_text(chat[:end], tokenizer, template, tools)
             answer = answer_text(chat[: end + 1], prompt, tokenizer, template, tools)
