@@ -22,6 +22,9 @@ ROWS = {
     "fives": {"type": "integer", "multipleOf": 25, "minimum": 30},
     "even": {"type": "integer", "multipleOf": 2},
     "not": {"type": "integer", "not": {"enum": [0, 1, 2]}},
+    "ranges": {"allOf": [{"type": "integer", "minimum": 70}, {"type": "integer", "maximum": 72}]},
+    "overlap": {"oneOf": [{"type": "integer", "minimum": n, "maximum": 99} for n in (0, 2)]},
+    "length": {"type": "string", "pattern": r"^[a-z]+@[a-z]+$", "minLength": 4, "maxLength": 6},
     "root": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
 }
 

@@ -47,6 +47,30 @@ def is_unbounded(schema: JsonObject) -> bool:
     return _steps(schema, Fraction(1)) == (-_LARGEST, _LARGEST)
 
 
+def whole_bounds(schema: JsonObject) -> dict[str, int]:
+    """An integer's bounds, each by one keyword: llama.cpp reads only one of two."""
+    low, high = _steps(schema, Fraction(1))
+    bounds = {"minimum": low, "maximum": high}
+    return {key: bound for key, bound in bounds.items() if abs(bound) != _LARGEST}
+
+
+def without_flags(schema: JsonObject) -> dict[str, Any]:
+    """With draft 4's exclusive bounds as later drafts write them."""
+    node = dict(schema)
+    for key in ("minimum", "maximum"):
+        flag = f"exclusive{key.title()}"
+        if isinstance(node.get(flag), bool) and node.pop(flag) and key in node:
+            node[flag] = node.pop(key)
+    return node
+
+
+def are_apart(a: JsonObject, b: JsonObject, kind: str) -> bool:
+    """Whether two ranges share no number that a grammar can write."""
+    step = Fraction(1) if kind == "integer" else Fraction(1, 10 ** (2 * _DECIMALS))
+    lows, highs = zip(_steps(a, step), _steps(b, step), strict=True)
+    return bool(max(lows) > min(highs))
+
+
 def _step(schema: JsonObject) -> Fraction | None:
     step = Fraction(str(schema["multipleOf"])) if "multipleOf" in schema else None
     return Fraction((step or 1).numerator) if schema["type"] == "integer" else step

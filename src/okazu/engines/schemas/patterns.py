@@ -4,11 +4,12 @@ llama.cpp skips a pattern that has \\d or lacks its anchors, and lets `.` match 
 xgrammar takes every pattern as anchored, and knows no \\p.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache, lru_cache
 
 import regex
 
+from okazu.engines.schemas.lengths import Tokens, alternatives, within
 from okazu.engines.schemas.validation import in_python
 
 _TOKEN = regex.compile(
@@ -32,8 +33,10 @@ def spelt_out(pattern: str, least: int = 0, most: int | None = None) -> str | No
         at = found.end()
     if at < len(text) or len({each for kind, each in tokens if kind == "atom"}) > _MOST_ATOMS:
         return None
-    ways = [_within(_anchored(way), least, most) for way in _alternatives(tokens)]
-    spelt = [[_spelt(*token) for token in way] if way else [None] for way in ways]
+    bounded = [within(_anchored(way), least, most) for way in alternatives(tokens)]
+    if None in bounded or not any(bounded):
+        return None
+    spelt = [[_spelt(*token) for token in way] for ways in bounded for way in ways or ()]
     if any(None in way for way in spelt):
         return None
     return "^(" + "|".join("".join(map(str, way)) for way in spelt) + ")$"
@@ -52,55 +55,11 @@ def none_of(words: Collection[str]) -> str:
     return f"^{after('')}$"
 
 
-_Tokens = list[tuple[str, str]]
-
-
-def _alternatives(tokens: _Tokens) -> Iterator[_Tokens]:
-    depth = start = 0
-    for index, token in enumerate(tokens):
-        depth += (token[0] == "open") - (token == ("plain", ")"))
-        if token == ("plain", "|") and not depth:
-            yield tokens[start:index]
-            start = index + 1
-    yield tokens[start:]
-
-
-def _anchored(way: _Tokens) -> _Tokens:
+def _anchored(way: Tokens) -> Tokens:
     anything = [("atom", _ANY), ("count", "*")]
     way = way[1:] if way[:1] == [("plain", "^")] else anything + way
     way = way[:-1] if way[-1:] == [("plain", "$")] else way + anything
     return way or [("atom", "a"), ("count", "{0}")]
-
-
-def _within(way: _Tokens, least: int, most: int | None) -> _Tokens | None:
-    """If only one count in it is open, that one takes what the bounds leave."""
-    if not least and most is None:
-        return way
-    if any(kind not in ("atom", "count") for kind, _ in way):
-        return way  # The finished answer's check still holds it to the bounds.
-    spans: list[tuple[str, int, int | None]] = []
-    for kind, text in way:
-        if kind == "atom":
-            spans.append((text, 1, 1))
-        elif spans:
-            low, comma, high = {"*": "0,", "+": "1,", "?": "0,1"}.get(text, text[1:-1]).partition(
-                ","
-            )
-            spans[-1] = spans[-1][0], int(low), int(high) if high else None if comma else int(low)
-    loose = [index for index, (_, low, high) in enumerate(spans) if low != high]
-    if len(loose) > 1:
-        return way
-    fixed = sum(low for index, (_, low, _) in enumerate(spans) if index not in loose)
-    for index in loose:
-        atom, low_, high_ = spans[index]
-        highs = [
-            each for each in (high_, None if most is None else most - fixed) if each is not None
-        ]
-        spans[index] = atom, max(low_, least - fixed), min(highs, default=None)
-    if any(high is not None and low > high for _, low, high in spans):
-        return None
-    counts = ((atom, f"{{{low},{'' if high is None else high}}}") for atom, low, high in spans)
-    return [token for atom, count in counts for token in (("atom", atom), ("count", count))]
 
 
 def _spelt(kind: str, text: str) -> str | None:
