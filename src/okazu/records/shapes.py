@@ -173,7 +173,7 @@ def _reply(given: object) -> object:
             value = inner
     if _is_chat(given):
         return given
-    chat = value if isinstance(value, list) else [value]
+    chat: list[Any] = value if isinstance(value, list) else [value]
     return chat if chat and _is_chat(chat) and _ROLES.get(_role(chat[0])) == "assistant" else None
 
 

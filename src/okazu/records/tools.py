@@ -21,7 +21,7 @@ def read_tools(given: object) -> tuple[Tool, ...]:
     )
 
 
-def _unwrapped(tool: object) -> list[object]:
+def _unwrapped(tool: Any) -> list[object]:
     """Bedrock's, Anthropic's and Vertex's, as OpenAI spells a function."""
     match tool:
         case {"toolSpec": {"inputSchema": {"json": schema}} as spec}:
