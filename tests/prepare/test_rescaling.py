@@ -4,7 +4,10 @@ import shutil
 import pytest
 
 from okazu.prepare.convert import adapter_form
-from okazu.prepare.rescaling import rescaling_of
+from okazu.prepare.rescaling import Rescaling, rescaling_of
+from okazu.project.shipping import shipment
+from okazu.project.start import ready_to_serve
+from okazu.settings import load_settings
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from tests.harness import commands
@@ -33,7 +36,7 @@ def test_a_rescaled_adapter_on_rescaled_weights_answers_as_it_was_trained(
     tmp_path, tiny, variants, context, loads
 ):
     project = project_of(tmp_path, tiny, variants, "smoothed", "rounded")
-    assert "cannot fit" not in commands.okazu(project, "prepare", "smoothed", "rounded").stderr
+    assert "not served" not in commands.okazu(project, "prepare", "smoothed", "rounded").stderr
     models, get = Lock.of(project).models, context.store.get
     locked = {name: model.adapters["a"] for name, model in models.items()}
     assert locked["rounded"].stable.served == locked["rounded"].stable.weights
@@ -75,9 +78,24 @@ def test_a_server_takes_only_the_form_that_was_rescaled_for_its_variant(tmp_path
         )
 
 
-def test_a_layer_that_no_factors_explain_is_named(tmp_path, tiny, variants):
-    done = commands.okazu(project_of(tmp_path, tiny, variants, "rotated"), "prepare", "rotated")
-    assert "cannot fit a's model.layers.0.self_attn.q_proj" in done.stderr
+def test_an_adapter_that_cannot_be_rescaled_is_not_served_even_if_its_form_is_stored(
+    tmp_path, tiny, variants, monkeypatch
+):
+    project = project_of(tmp_path, tiny, variants, "rotated", "rounded")
+    with monkeypatch.context() as earlier:  # It served whatever it had not rescaled.
+        earlier.setattr(Rescaling, "_was_base_of", lambda *_: True)
+        commands.okazu(project, "prepare", "rotated", "rounded")
+    assert "a" in Lock.of(project).models["rotated"].adapters
+
+    assert "a@1 cannot be served on rotated" in commands.refusal(project, "promote", "a@1")
+    settings = load_settings().model_copy(update={"models": ("rotated",)})
+    assert not shipment(project, settings).models["rotated"].adapters
+    done = commands.okazu(project, "prepare", "rotated", "rounded")
+    assert "its model.layers.0.self_attn.q_proj cannot be fitted" in done.stderr
+    served = {name: list(model.adapters) for name, model in Lock.of(project).models.items()}
+    assert served == {"rotated": [], "rounded": ["a"]}
+    commands.okazu(project, "promote", "a@1")
+    assert not ready_to_serve(project, settings).models["rotated"].adapters
 
 
 def test_an_adapter_that_was_trained_on_the_variant_itself_keeps_its_weights(

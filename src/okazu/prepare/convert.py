@@ -69,7 +69,7 @@ def adapter_form(
 
     def write_peft(folder: Path) -> Description:
         assert rescaling
-        rescaling.write(name, adapter, folder, context)
+        rescaling.write(adapter, folder, context)
         return Description(adapter=adapter.adapter)
 
     def write_plain(folder: Path) -> Description:
@@ -104,7 +104,7 @@ def adapter_form(
             context.jobs.run("", "experts.add_to_gguf", fix=fix, plain=plain, file=output)
         return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
 
-    own = {RESCALED_FOR: rescaling.variant.version} if rescaling else {}
+    own = {RESCALED_FOR: rescaling.variant.version, "wholly_rescaled": "yes"} if rescaling else {}
     if loads == "peft":
         return context.store.ensure(f"{name}.peft", "form", own, write_peft, parent=adapter)
     if loads == "plain":
@@ -112,5 +112,5 @@ def adapter_form(
         is_composite = root.model.architecture.endswith("ForConditionalGeneration")
         recipe = own | ({"plain": "2"} if is_composite else _PLAIN)
         return context.store.ensure(f"{name}.plain", "form", recipe, write_plain, parent=adapter)
-    recipe = _PLAIN | {"tool": LLAMA_TOOL, "convert": "f32"}
+    recipe = own | _PLAIN | {"tool": LLAMA_TOOL, "convert": "f32"}
     return context.store.ensure(f"{name}.gguf", "form", recipe, write_gguf, parent=adapter)

@@ -19,6 +19,9 @@ from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
 from okazu.prepare.convert import Unconvertible, model_form
 from okazu.prepare.preflight import obstacles_for
+from okazu.prepare.rescaling import rescaling_of
+from okazu.prepare.resolve import adapter_of, version_of, weights_of
+from okazu.prepare.versions import history_of
 from okazu.registry import GGUF_TYPES
 from okazu.settings import EngineName
 from okazu.store.entries import Entry
@@ -93,7 +96,13 @@ def engine_for(
     for name, each in adapters.items():
         adapter, (_, cause) = catalog.adapters[name], _adapter_need(each)
         if can_serve(engine, each, context):
-            served.append(name)
+            if unfit := _unscalable(catalog, adapter, weights, context):
+                context.warn(
+                    f"{adapter.file}: {unfit}, so it is not served on {model.name}. Use a variant "
+                    "that okazu quantizes."
+                )
+            else:
+                served.append(name)
         else:
             merges = ", ".join(merge.name for merge in catalog.merges_of(name))
             fix = _merge_offer(adapter) if each.format == "peft" else "Declare its PEFT folder."
@@ -102,6 +111,22 @@ def engine_for(
                 + (f"It is merged into {merges}." if merges else fix)
             )
     return engine, served
+
+
+def _unscalable(catalog: Catalog, adapter: Adapter, weights: Entry, context: Context) -> str | None:
+    """Why a version that gets the adapter's requests does not fit these weights' scales."""
+    root = weights_of(catalog, adapter.root, context)
+    if not (rescaling := rescaling_of(weights, root, context)):
+        return None
+    history = history_of(adapter.name, context)
+    promoted = [history.versions[id] for id in history.traffic.shares] if history.promotions else []
+    entries = [version_of(catalog, adapter, version, context) for version in promoted]
+    causes = (
+        rescaling.obstacle(entry, context)
+        for entry in entries or [adapter_of(catalog, adapter, context)]
+        if entry.adapter.format == "peft"
+    )
+    return next(filter(None, causes), None)
 
 
 def can_serve(engine: EngineName, adapter: AdapterFacts, context: Context) -> bool:

@@ -16,6 +16,10 @@ from okazu.store.lock import LockedModel
 from okazu.store.release import LockedVersion, Release
 
 
+class Unscalable(OkazuError):
+    """The other models of its base may still serve the release."""
+
+
 def release_of(
     catalog: Catalog, adapter: Adapter, model: Model, locked: LockedModel, context: Context
 ) -> Release:
@@ -39,6 +43,16 @@ def release_of(
                     f"{history.label(version.id)} is to be served, but was made for other weights "
                     f"of {model.root}, or for another engine. Run `okazu promote {adapter.name}`."
                 )
+            continue
+        if rescaling and (cause := rescaling.obstacle(entry, context)):
+            said = f"{history.label(version.id)} cannot be served on {model.name}: {cause}."
+            if version.id in traffic.shares:
+                raise Unscalable(
+                    f"{said} Promote another version, or replace {model.name} with a variant that "
+                    "okazu quantizes."
+                )
+            if version.id == history.newest or (adapter.name, version.number) in context.wanted:
+                context.warn(said)
             continue
         declared = as_it_was(adapter, version)
         with about(adapter.file):

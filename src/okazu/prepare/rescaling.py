@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from okazu.prepare.context import Context
+from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
 from okazu.store.locking import exclusive
 
@@ -18,9 +19,27 @@ class Rescaling:
     root: Entry
     factors: Path
 
-    def write(self, name: str, adapter: Entry, folder: Path, context: Context) -> None:
+    def obstacle(self, adapter: Entry, context: Context) -> str | None:
+        """Why the adapter would answer wrongly on this variant, whatever form the store has."""
+        if self._was_base_of(adapter):
+            return None
+        memo = context.store.cache / "uncovered" / f"{self.variant.version}-{adapter.digest[:20]}"
+        if not memo.exists():
+            left = context.jobs.run(
+                "", "rescaling.uncovered", fix=_FIX, source=adapter.path, factors=self.factors
+            )
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(memo, left[0] if left else "")
+        if not (module := memo.read_text("utf-8")):
+            return None
+        variant = self.variant.tag.partition(":")[0]
+        return (
+            f"its {module} cannot be fitted to the layers that the quantizer of {variant} changed"
+        )
+
+    def write(self, adapter: Entry, folder: Path, context: Context) -> None:
         """Fill `folder` with the adapter as this variant needs it, in PEFT's form."""
-        left = context.jobs.run(
+        context.jobs.run(
             "",
             "rescaling.apply",
             fix=_FIX,
@@ -28,13 +47,6 @@ class Rescaling:
             target=folder,
             factors=None if self._was_base_of(adapter) else self.factors,
         )
-        if left:
-            variant = self.variant.tag.partition(":")[0]
-            context.warn(
-                f"The quantizer of {variant} changed its layers, and okazu cannot fit {name}'s "
-                f"{left[0]} to that. Run `okazu verify {variant}`, or serve {name} on a variant "
-                "that okazu quantizes."
-            )
 
     def _was_base_of(self, adapter: Entry) -> bool:
         """Whether the adapter records that it was trained on the variant itself."""

@@ -18,6 +18,7 @@ from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.entrypoints.convert import converters
 from safetensors.torch import load_file, save_file
 
+from . import Refusal
 from .checkpoints import read_json
 from .loading import show_progress
 from .lora_tensors import module_of, read_tensors, stored_tensors, write_tensors
@@ -39,10 +40,10 @@ def find(original: str, variant: str, target: str) -> None:
     norms = ((weight, _weight(after[name])) for name, weight in weights.items() if weight.ndim == 1)
     if all(new is None or old.float().allclose(new.float(), 0.01, 1e-4) for old, new in norms):
         return
-    # An imported adapter has a layer's experts in one tensor, which `apply` leaves alone.
+    # An imported adapter has a layer's experts in one tensor, which gets no factors.
     layers = [name for name, w in weights.items() if w.ndim == 2 and ".experts." not in name]
     factors = {}
-    # For a layout that the library does not know, `apply` reports the modules as not covered.
+    # For a layout that the library does not know, every module is `uncovered`.
     with suppress(KeyError, ValueError, NotImplementedError):
         unpack = _unpacker(Path(variant))
         for done, name in enumerate(layers):
@@ -52,18 +53,28 @@ def find(original: str, variant: str, target: str) -> None:
     save_file(factors, target)
 
 
-def apply(source: str, target: str, factors: str | None) -> list[str]:
-    """Return the modules in the model's layers that `factors` does not cover."""
-    tensors, left = read_tensors(Path(source)), set()
-    known = load_file(factors) if factors else {}
-    for key, tensor in tensors.items():
-        module = module_of(key)
-        if (factor := known.get(tail(module) + key.partition(module)[2])) is not None:
-            tensors[key] = tensor.float() * factor
-        elif factors and is_text(module) and _IN_A_LAYER.search(key):
-            left.add(module)
+def uncovered(source: str, factors: str) -> list[str]:
+    """The adapter's modules in the model's layers that `factors` does not cover."""
+    return _rescale(read_tensors(Path(source)), load_file(factors))
+
+
+def apply(source: str, target: str, factors: str | None) -> None:
+    tensors = read_tensors(Path(source))
+    if factors and (left := _rescale(tensors, load_file(factors))):
+        raise Refusal(f"its {left[0]} cannot be rescaled. Use a variant that okazu quantizes.")
     shutil.copy(Path(source, "adapter_config.json"), target)
     write_tensors(tensors, Path(target))
+
+
+def _rescale(tensors: Tensors, factors: Tensors) -> list[str]:
+    """In place. Return the modules that needed factors and had none."""
+    left = set()
+    for key, tensor in tensors.items():
+        module = module_of(key)
+        if (factor := factors.get(tail(module) + key.partition(module)[2])) is not None:
+            tensors[key] = tensor.float() * factor
+        elif is_text(module) and _IN_A_LAYER.search(key):
+            left.add(module)
     return sorted(left)
 
 
