@@ -87,6 +87,16 @@ def test_an_image_is_refused(tmp_path, part):
         read(tmp_path, {"messages": [ASK | {"content": [part, {"text": "Q"}]}, ANSWER]})
 
 
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [({"text": None}, "no content"), ({}, "no content"), ({"text": "a", "n": 1}, "unknown fields")],
+)
+def test_a_damaged_part_is_named_and_never_learnt(tmp_path, part, message):
+    asked = ASK | {"content": [{"text": "Q"}]}
+    with pytest.raises(OkazuError, match=f"Message 2 has .*{message}"):
+        read(tmp_path, {"messages": [asked, ANSWER | {"content": [part]}]})
+
+
 def test_tools_calls_results_and_thoughts_are_read_from_parts(tmp_path):
     schema, named, given = {"type": "object"}, {"name": "f"}, {"a": 1}
 

@@ -33,7 +33,7 @@ def are_parts(value: object) -> bool:
     """Anything else, such as [{"text": "Oslo", "label": "city"}], is JSON to be learnt."""
     if not isinstance(value, list) or not value:
         return False
-    return all(map(_kind, value)) or any(map(_is_typed_text, value))
+    return value == [{"text": None}] or all(map(_kind, value)) or any(map(_is_typed_text, value))
 
 
 def read_parts(parts: list[Any], whose: str) -> Content:
@@ -56,7 +56,12 @@ def read_parts(parts: list[Any], whose: str) -> Content:
             content.results.append((id, _result(inner.get("content", ""), whose)))
         elif kind == "functionresponse":
             content.results.append((id, _as_json(inner.get("response", {}))))
-        elif kind not in _SILENT:
+        elif not kind and isinstance(part.get("text"), str):
+            raise OkazuError(
+                f"{whose} has a part with unknown fields beside its text. Remove them, or write "
+                "the JSON as a string if it is to be learnt."
+            )
+        elif kind not in _SILENT and (part or not isinstance(given, dict)):
             raise OkazuError(f"{whose} holds more than text. Remove its other parts.")
     return content
 

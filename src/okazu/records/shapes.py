@@ -56,7 +56,8 @@ def is_header(names: Set[str]) -> bool:
 
 def holds_contents(record: Mapping[str, Any]) -> bool:
     """Whether its `contents` is Vertex's chat, and not a column that happens to have that name."""
-    return _is_chat(_from_cell(_fields(record).get("contents")))
+    value = _from_cell(_fields(record).get("contents"))
+    return isinstance(value, list) and any(map(_is_message, value))
 
 
 def turns_of(record: Mapping[str, Any]) -> list[Turn]:
@@ -206,14 +207,14 @@ def _chat(value: object) -> list[Turn]:
             '"content": "Hi"}].'
         )
     messages: list[Message] = []
-    bad = set()
+    bad, in_parts = set(), any(are_parts(_fields(each).get("content")) for each in value)
     for number, given in enumerate(value, 1):
         fields, role = _fields(given), _role(given)
         if role not in _ROLES:
             known = did_you_mean(role, ("system", "user", "assistant"))
             has = f"the unknown role {role[:50]}" if role else "no role"
             raise OkazuError(f"Message {number} has {has}. {known}")
-        content = _content(fields, f"Message {number}")
+        content = _content(fields, f"Message {number}", in_parts and _ROLES[role] != "tool")
         for id, result in content.results:
             answered = answered_call({"tool_call_id": id} if id else {}, messages)
             messages.append(Message("tool", _text(result), tool_call_id=answered))
@@ -240,7 +241,8 @@ def _chat(value: object) -> list[Turn]:
     return [Turn(message, index in bad) for index, message in enumerate(messages)]
 
 
-def _content(fields: Mapping[str, Any], whose: str) -> Content:
+def _content(fields: Mapping[str, Any], whose: str, in_parts: bool = False) -> Content:
+    """In a chat that is written `in_parts`, a list that does not look like parts is damaged."""
     given = fields.get("content", fields.get("value"))
     if given is None and "parts" in fields:
         parts = fields["parts"]
@@ -248,6 +250,8 @@ def _content(fields: Mapping[str, Any], whose: str) -> Content:
     match given:
         case None:
             return Content()
+        case list() if in_parts:
+            return read_parts(given, whose)
         case {"parts": list(parts)} if are_parts(parts) or "content_type" in given:
             return read_parts(parts, whose)
         case {"text": str()} if are_parts([given]):

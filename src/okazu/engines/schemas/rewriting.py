@@ -253,9 +253,12 @@ class _Rewriter:
             try:
                 node["properties"][name] = self._node(each)
             except _NothingFits:
-                if name in required:
+                if not self.strict and each is not False:
+                    node["properties"][name] = each
+                elif name in required:
                     raise
-                node["additionalProperties"] = False
+                else:
+                    node["additionalProperties"] = False
         if isinstance(other := node.get("additionalProperties"), dict):
             node["additionalProperties"] = False
             with suppress(_NothingFits):
@@ -267,7 +270,7 @@ class _Rewriter:
     def _array(self, node: Node) -> Node:
         """The grammars write all of a tuple's items and no more, whatever its bounds."""
         (first, rest), least = tuple_of(node), node.get("minItems", 0)
-        most: int = node.get("maxItems", max(least, len(first)))
+        most: Any = node.get("maxItems", max(least, len(first)))
         if least > most:
             raise _NothingFits
         if not first and rest is not False:
