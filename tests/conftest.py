@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slowest tests")
     parser.addoption("--quick", action="store_true", help="only what needs no model or engine")
+    parser.addoption("--not-quick", action="store_true", help="all but what --quick runs")
 
 
 def pytest_configure(config):
@@ -46,8 +47,11 @@ def pytest_collection_modifyitems(config, items):
     from okazu.host.hardware import Hardware
 
     def wanted(item):
+        is_quick = _is_offline(item) and not _is(item, "whole")
         if config.getoption("--quick"):
-            return _is_offline(item) and not _is(item, "whole")
+            return is_quick
+        if config.getoption("--not-quick") and is_quick:
+            return False
         return config.getoption("--full") or not _is(item, "full")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -31,6 +31,8 @@ from okazu.generation import (
     RequestError,
     TokenLogprob,
 )
+from okazu.prepare.training import as_lesson
+from okazu.records.reading import Record
 from okazu.runner.checks import as_text
 from okazu.runner.shaping import shaped
 from okazu.settings import load_settings
@@ -159,6 +161,12 @@ def test_a_prompt_in_a_declared_template_is_text_and_a_plain_one_is_not(from_ggu
         behaviour = Behaviour(prompt_template=template)
         plain = partial(as_text, served, behaviour)
         assert shaped(GenerationRequest("<s>"), behaviour, 0, plain).input == read
+
+
+def test_training_reads_a_users_control_token_as_serving_does(from_gguf):
+    record = Record("line 1", chat_of("u<s>", "a<s>").messages)
+    messages, _, _ = as_lesson(record, Behaviour(), TURNS, from_gguf)
+    assert [message["content"] for message in messages] == [f"<{ESCAPE}s>", "<s>"]
 
 
 @given(

@@ -8,12 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from okazu.engines.markers import as_plain_text
 from okazu.engines.schemas import numbers
 from okazu.engines.schemas.patterns import none_of, spelt_out
 from okazu.engines.schemas.rewriting import held
 from okazu.engines.schemas.validation import compiled, validator_for
-from okazu.generation import Chat, GenerationRequest, Message, RequestError, Tool
+from okazu.generation import Chat, GenerationRequest, RequestError, Tool
 
 BOUNDS = st.integers(-2500, 2500) | st.integers(-9999, 9999).map(lambda n: n / 100)
 RANGES = st.fixed_dictionaries(
@@ -83,21 +82,3 @@ def test_what_cannot_be_held_is_refused_by_name_unless_a_tool_is_not_strict(sche
 def test_a_property_may_have_a_keywords_name():
     schema = {"type": "object", "properties": {"not": {"type": "string"}, "pattern": {}}}
     assert held(GenerationRequest("Hi", schema=schema), native=False).schema == schema
-
-
-@pytest.mark.parametrize(
-    ("text", "is_split"),
-    [
-        *(
-            (each, True)
-            for each in ("<|im_end|>", "<<|im_end|>>", "[INST]", "<end_of_turn>", "</s>")
-        ),
-        *((each, False) for each in ("<b>", "[TODO]", "<think>", "<tool_response>", "a < b | c >")),
-    ],
-)
-def test_only_what_could_open_or_end_a_turn_is_split(text, is_split):
-    template = "[INST] <end_of_turn> <think> <tool_response> {{ eos_token }}"
-    chat = Chat(tuple(Message(role, text) for role in ("system", "user", "tool")))
-    system, user, tool = (each.content for each in as_plain_text(chat, template).messages)
-    assert (system, user.replace("\u200b", ""), tool) == (text, text, user)
-    assert (text != user) == is_split

@@ -1,12 +1,17 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from okazu.catalog.project import Catalog
+from okazu.errors import OkazuError
+from okazu.prepare.context import open_context
 from okazu.prepare.convert import adapter_form
 from okazu.prepare.rescaling import Rescaling, rescaling_of
-from okazu.project.shipping import shipment
+from okazu.project.shipping import for_servers, shipment
 from okazu.project.start import ready_to_serve
+from okazu.runner.table import AdapterTable
 from okazu.settings import load_settings
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
@@ -84,11 +89,24 @@ def test_an_adapter_that_cannot_be_rescaled_is_not_served_even_if_its_form_is_st
     project = project_of(tmp_path, tiny, variants, "rotated", "rounded")
     with monkeypatch.context() as earlier:  # It served whatever it had not rescaled.
         earlier.setattr(Rescaling, "_was_base_of", lambda *_: True)
+        earlier.setattr("okazu.prepare.convert.WHOLLY_RESCALED", "earlier")
         commands.okazu(project, "prepare", "rotated", "rounded")
     assert "a" in Lock.of(project).models["rotated"].adapters
 
     assert "a@1 cannot be served on rotated" in commands.refusal(project, "promote", "a@1")
     settings = load_settings().model_copy(update={"models": ("rotated",)})
+    lock, get = Lock.of(project), Store.open().get
+    old = lock.models["rotated"]
+    table = SimpleNamespace(lock=lock, weights={"rotated": get(old.weights.tag)})
+    form = get(old.adapters["a"].stable.served.tag)
+    assert "only in part" in AdapterTable._misfit(table, "rotated", form)
+    with monkeypatch.context() as stale, pytest.raises(OkazuError, match="only in part"):
+        stale.setattr("okazu.project.shipping.plan", lambda _, models, __: models)
+        shipment(project, settings.model_copy(update={"allow_stale": True}))
+    with open_context(project, settings) as context:
+        engines = [(name, model.engine) for name, model in lock.models.items()]
+        sent = for_servers(Catalog.load(project), "a", engines, context)
+    assert list(sent[old.engine]) == ["rounded"]
     assert not shipment(project, settings).models["rotated"].adapters
     done = commands.okazu(project, "prepare", "rotated", "rounded")
     assert "its model.layers.0.self_attn.q_proj cannot be fitted" in done.stderr

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from okazu.catalog.behaviour import Behaviour
+from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError
 from okazu.prepare.training import as_lesson
 from okazu.records.columns import Columns
@@ -74,7 +75,9 @@ def test_just_the_unmarked_answers_of_a_chat_are_learnt(tmp_path_factory, marks,
     records = read_training_records(file, quiet=True)[1:]
     assert expected(records) == good[-1:]
     for record in records:
-        messages, _, learnt = as_lesson(record, behaviour := Behaviour(**declared), None)
+        messages, _, learnt = as_lesson(
+            record, behaviour := Behaviour(**declared), None, Vocabulary()
+        )
         answers = [messages[index]["content"] for index in learnt]
         assert answers == (good[-1:] if behaviour.template else good)
         assert "A0" in json.dumps(messages)

@@ -9,7 +9,7 @@ from okazu.prepare.context import Context
 from okazu.prepare.rescaling import Rescaling
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
-from okazu.store.manifest import RESCALED_FOR, Description
+from okazu.store.manifest import RESCALED_FOR, WHOLLY_RESCALED, Description
 
 LLAMA_TOOL = f"llama.cpp of llama-cpp-python {VERSION}"
 FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -104,7 +104,7 @@ def adapter_form(
             context.jobs.run("", "experts.add_to_gguf", fix=fix, plain=plain, file=output)
         return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
 
-    own = {RESCALED_FOR: rescaling.variant.version, "wholly_rescaled": "yes"} if rescaling else {}
+    own = {RESCALED_FOR: rescaling.variant.version, WHOLLY_RESCALED: "yes"} if rescaling else {}
     if loads == "peft":
         return context.store.ensure(f"{name}.peft", "form", own, write_peft, parent=adapter)
     if loads == "plain":

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from okazu.catalog.sections import Training
 from okazu.catalog.sources import HubSource
 from okazu.engines.families import family_of, in_family_terms
 from okazu.engines.installs.environments import TRAINING
+from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Message
 from okazu.prepare.context import Context
 from okazu.prepare.importing import normalise
 from okazu.prepare.inputs import adapter_inputs, training_setup
+from okazu.prepare.vocabulary import tokenizer_of
 from okazu.progress import note, warn
 from okazu.records.columns import Columns
 from okazu.records.reading import Record, as_json, as_served, read_training_records
@@ -46,10 +49,11 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
         with exclusive(area / f"{version}.lock", f"training {adapter.name}"):
             if (folder / _RESULT).exists() or context.store.has(f"{adapter.name}:{version}"):
                 return
-            records = [
-                (each.place, *as_lesson(each, behaviour, template))
-                for each in read_training_records(data, columns)
-            ]
+            given = read_training_records(data, columns)
+            own = Vocabulary.of_entry(
+                tokenizer_of(root, base.options.trust_remote_code, context).path
+            )
+            records = [(each.place, *as_lesson(each, behaviour, template, own)) for each in given]
             on_cpu = not context.jobs.gpus("training")
             result = context.jobs.run(
                 f"Training {adapter.name} on {len(records)} records",
@@ -91,15 +95,21 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
 
 
 def as_lesson(
-    record: Record, behaviour: Behaviour, template: str | None
+    record: Record, behaviour: Behaviour, template: str | None, vocabulary: Vocabulary
 ) -> tuple[list[dict[str, Any]], object, list[int]]:
     """Its messages and its tools as an engine would be given them, and the answers to learn."""
-    messages = (*as_served(record.messages[:-1], behaviour), record.messages[-1])
-    chat = in_family_terms(Chat(messages), template)
+    chat = Chat(record.messages, record.tools)
+    if around := behaviour.template or template:
+        plain = vocabulary.plain_chat(chat, around)
+        turns = zip(chat.messages, plain.messages, strict=True)
+        # An answer may be taught a control token on purpose.
+        chat = replace(plain, messages=tuple(a if a.role == "assistant" else b for a, b in turns))
+    messages = (*as_served(chat.messages[:-1], behaviour), chat.messages[-1])
+    chat = in_family_terms(replace(chat, messages=messages), template)
     # From the end, because a prompt template folds the earlier answers into the prompt.
     pairs = zip(_answers(chat.messages)[::-1], _answers(record.messages)[::-1], strict=False)
     learnt = sorted(index for index, own in pairs if own not in record.bad)
-    return as_json(chat.messages), [tool.as_json() for tool in record.tools] or None, learnt
+    return as_json(chat.messages), [tool.as_json() for tool in chat.tools] or None, learnt
 
 
 def _answers(messages: Sequence[Message]) -> list[int]:

@@ -11,7 +11,7 @@ from okazu.host.gpus import ANY_GPU
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import locked_model, recorded
 from okazu.prepare.plan import plan
-from okazu.prepare.releases import release_of
+from okazu.prepare.releases import Unscalable, release_of
 from okazu.prepare.sources.side_files import needed_files
 from okazu.progress import warn
 from okazu.project.gate import admitted, check_comparisons
@@ -19,7 +19,7 @@ from okazu.project.promoting import adapter_named
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry, Store
 from okazu.store.lock import LOCK_FILE, Lock, LockedModel
-from okazu.store.manifest import Description
+from okazu.store.manifest import WHOLLY_RESCALED, Description
 from okazu.store.release import Release
 
 
@@ -59,7 +59,13 @@ def for_servers(
         if (model := catalog.models.get(key)) and model.root == adapter.root:
             aimed = _aimed(context, engine)
             locked = locked_model(catalog, model, aimed, with_adapters=False)
-            release = release_of(catalog, adapter, model, locked, aimed)
+            try:
+                release = release_of(catalog, adapter, model, locked, aimed)
+            except Unscalable as error:
+                if len(engines) == 1:
+                    raise
+                warn(str(error))
+                continue
             locked = locked.with_adapters({adapter.name: release}).pinned([name])
             if (id := locked.adapters[adapter.name].stable.id) != release.stable.id:
                 check_comparisons(context.histories[adapter.name], id, context)
@@ -110,6 +116,12 @@ def _unchanged(
     if not (changed := plan(catalog, [model], context)):
         return locked_model(catalog, model, context)
     if context.settings.allow_stale and context.settings.engine == before.engine:
+        forms = (context.store.find(version.served) for version in before.versions())
+        if before.rescaled and any(f and WHOLLY_RESCALED not in f.manifest.recipe for f in forms):
+            raise OkazuError(
+                f"The adapters in {LOCK_FILE} may be rescaled only in part for {model.name}. Run "
+                "`okazu prepare`."
+            )
         return before
     fix = "Run `okazu prepare` and `okazu verify`"
     if not context.settings.allow_stale:

@@ -18,7 +18,7 @@ from okazu.settings import Settings
 from okazu.store.contents import check_digests
 from okazu.store.entries import Entry, Store
 from okazu.store.lock import Lock
-from okazu.store.manifest import RESCALED_FOR, Ref
+from okazu.store.manifest import RESCALED_FOR, WHOLLY_RESCALED, Ref
 from okazu.store.release import Release
 from okazu.store.users import Lease
 
@@ -146,6 +146,8 @@ class AdapterTable:
             return (
                 f"was prepared for a variant whose layers have other scales than those of {model}"
             )
+        if locked.rescaled and WHOLLY_RESCALED not in manifest.recipe:
+            return f"may be rescaled only in part for {model}"
         form = "plain" if "plain" in manifest.recipe else "peft"
         form = "gguf" if manifest.adapter.format == "gguf" else form
         if form != ENGINES[locked.engine].loads or manifest.adapter.merge_only:

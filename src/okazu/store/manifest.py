@@ -16,6 +16,8 @@ Recipe = dict[str, str]
 
 RESCALED_FOR = "rescaled_for"
 """In the recipe of an adapter's form: the version of the only variant that it fits."""
+WHOLLY_RESCALED = "wholly_rescaled"
+"""Beside that. A form that lacks it may have modules that were left as they were."""
 
 
 UNREPEATABLE = {"repeatable": "no"}

@@ -15,9 +15,10 @@ from trl import SFTConfig, SFTTrainer
 
 from . import Refusal
 from .bnb import bnb_config
-from .loading import load_model, load_tokenizer, show_progress
+from .loading import load_model, show_progress
 from .prompts import Chat, Tools, answer_text, prompt_text, text_tokens
 from .text_model import NOT_TEXT, TextModel
+from .vocabulary import reading_escapes
 
 _CHECKPOINT_SECONDS, _IGNORED, _WHOLE = 30, -100, "whole"
 
@@ -54,7 +55,7 @@ def train(
 
     The result goes to `folder`/adapter.
     """
-    tokenizer = load_tokenizer(base, trusted)
+    tokenizer = reading_escapes(base, trusted)
     rows = [_rows(*each, tokenizer, template, thought, options["max_length"]) for each in records]
     random.Random(options["seed"]).shuffle(rows)
     held_out = int(len(rows) * options["held_out"])
