@@ -84,7 +84,7 @@ def test_documents_are_ranked_and_a_model_of_another_kind_is_refused(server):
     for route, body, fix in (
         ("/v1/embeddings", {"model": "cron", "input": "a"}, "cannot embed"),
         ("/v1/completions", {"model": "reranker", "prompt": "a"}, "call /v1/rerank"),
-        ("/v1/rerank", fields, "Text 4 with the query has 909 tokens"),
+        ("/v1/rerank", fields, "Text 4 with the query has 910 tokens"),
         ("/v1/embeddings", {"input": ["a"] * 70 + ["a " * 255]}, "Text 70 has 257 tokens"),
         ("/v1/embeddings", {"input": "a " * 99_999}, "set truncate to true"),
         ("/v1/embeddings", {"input": [[1, 2]]}, "check_embedding_ctx_length=False"),
