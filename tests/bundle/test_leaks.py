@@ -136,6 +136,10 @@ def test_what_include_names_stays_but_no_pattern_brings_a_secret(tmp_path, inclu
         "AWS_SESSION_TOKEN=hunter2",
         "AZURE_CLIENT_SECRET=hunter2",
         "PGPASSWORD=hunter2",
+        "SECRET_KEY_BASE=hunter2",
+        "MY_API_KEYS=hunter2",
+        "PIP_INDEX_URL=https://hunter2hunter2hunter2@example.invalid/me/",
+        "OTEL_EXPORTER_OTLP_HEADERS=authorization=Basic hunter2",
         "OKAZU_STORAGE=sftp://me:hunter2@example.invalid/okazu",
         "CACHE=redis://:hunter2@example.invalid",
         "BLOBS=https://example.invalid/a?sv=1&sig=hunter2",
@@ -152,6 +156,8 @@ def test_a_secret_variable_is_refused_and_not_repeated(variable):
 def test_settings_that_are_no_secrets_pass():
     plain = {
         "HF_TOKEN": "",
+        "EOS_TOKEN": "</s>",
+        "SORT_KEY": "name",
         "OKAZU_MAX_NEW_TOKENS": "99",
         "OKAZU_KEYS_FILE": "/run/keys.json",
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",

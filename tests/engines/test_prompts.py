@@ -1,6 +1,7 @@
 """What a model reads: its own template's text, in its own tokenizer's tokens."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +31,8 @@ from okazu.generation import (
     Pooling,
     RequestError,
     TokenLogprob,
+    Tool,
+    ToolCall,
 )
 from okazu.prepare.training import as_lesson
 from okazu.records.reading import Record
@@ -90,6 +93,35 @@ def test_qwen35_takes_a_system_message_in_mid_chat_and_a_begun_answer():
     chat = chat_of("sOne", "uHi", "aYes", "sTwo", "uBye", "aSo, ", continued=True)
     text = rendered(template, in_family_terms(chat, template), {})
     assert "user\nTwo\n\nBye<|im_end|>" in text and text.endswith("</think>\n\nSo, ")
+
+
+@pytest.mark.real
+def test_other_real_templates_lose_nothing_of_an_agents_chat():
+    def text(name, chat):
+        template = real_template(name)
+        return rendered(
+            template, in_family_terms(chat, template), {"bos_token": "", "eos_token": ""}
+        )
+
+    both = text(
+        "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", chat_of("sMAIN", "ua", "ab", "sNOTE", "uc")
+    )
+    assert "MAIN" in both and "NOTE" in both
+    calls = tuple(ToolCall(city, "weather", "{}") for city in ("Oslo12345", "Rome12345"))
+    results = [Message("tool", f"in {call.id}", tool_call_id=call.id) for call in calls[::-1]]
+    turns = (
+        Message("user", "Hi"),
+        Message("assistant", "", tool_calls=calls, reasoning="HM"),
+        *results,
+    )
+    chat = Chat(turns, (Tool("weather", "", {"type": "object", "properties": {}}),))
+    assert re.search("in Oslo.*in Rome", text("deepseek-ai-DeepSeek-V3.2", chat), re.DOTALL)
+    assert "[THINK]HM[/THINK]" in text("mistralai-Ministral-3-14B-Reasoning-2512", chat)
+    assert all(
+        "in Oslo" in text(name, chat) for name in ("Kimi-K2-Instruct", "llama-cpp-deepseek-r1")
+    )
+    begun = text("NVIDIA-Nemotron-Nano-v2", chat_of("uHi", "aSo", continued=True))
+    assert begun.endswith("</think>So")
 
 
 @pytest.mark.parametrize(

@@ -34,13 +34,14 @@ def project(tmp_path, monkeypatch, home):  # noqa: F811
 
 def shipped(project):
     store = Store.open()
-    [tag] = Payload.of(project, shipment(project, load_settings()), store).contents.entries
+    tag, own = Payload.of(project, shipment(project, load_settings()), store).contents.entries
+    assert own.startswith("m.tokenizer:")
     return store.get(tag)
 
 
 def test_an_import_takes_only_what_the_model_needs(project):
     assert set(shipped(project).manifest.files) == NEEDED
-    assert [set(entry.manifest.files) for entry in Store.open().everything()] == [NEEDED]
+    assert [set(entry.manifest.files) for entry in Store.open().versions("m")] == [NEEDED]
 
 
 def test_a_models_own_code_goes_as_far_as_its_config_leads(project, tmp_path):

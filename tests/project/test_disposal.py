@@ -105,6 +105,8 @@ def test_a_base_whose_original_was_pruned_serves_after_its_source_is_gone(
     def job(_, description, job, **given):
         if job == "checkpoints.describe":
             return model().facts.model_dump()
+        if job == "vocabulary.write":
+            (given["target"] / "tokenizer_config.json").write_text("{}")
         return write_model(given["arguments"][-1]) if job == "converters.convert_model" else None
 
     monkeypatch.setattr(JobRunner, "run", job)

@@ -136,3 +136,16 @@ def test_tools_calls_results_and_thoughts_are_read_from_parts(tmp_path):
         ),
     }
     assert [read(tmp_path, row) for row in (bedrock, anthropic, vertex)] == [openai] * 3
+
+
+def test_bedrocks_guarded_and_cited_texts_are_text(tmp_path):
+    def row(asked, answer):
+        turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+        return {"messages": turns}
+
+    guarded = [{"guardContent": {"text": {"text": "Hi", "qualifiers": ["query"]}}}]
+    cited = [{"citationsContent": {"content": [{"text": "billing"}], "citations": []}}]
+    cached = {"toolConfig": {"tools": [{"cachePoint": {"type": "default"}}]}}
+    assert read(tmp_path, row(guarded, cited) | cached) == read(tmp_path, row("Hi", "billing"))
+    with pytest.raises(OkazuError, match="more than text"):
+        read(tmp_path, row([{"searchResult": {"title": "a"}}], cited))

@@ -74,7 +74,8 @@ async def test_a_bento_serves_with_its_evidence(top, fake):
 def test_a_new_bento_has_the_old_scores_and_not_the_examples(top, fake):
     settings = load_settings(llama_server=fake["OKAZU_LLAMA_SERVER"], engine="llamacpp")
     payload = Payload.of(top, shipment(top / "project", settings), entries.Store.open())
-    assert "passed" in {proof.result for proof in payload.lock.models["stub"].proofs()}
+    proofs = [version.evidence for version in payload.lock.models["stub"].versions()]
+    assert "passed" in {proof.result for proof in proofs if proof}
     assert not any(".proof:" in tag for tag in payload.contents.entries)
 
 

@@ -8,6 +8,7 @@ in `prepare/jobs/text_model.py`. llama-server works out its own parser from the 
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
 
 from okazu.engines.templates import traits, with_systems_placed
 from okazu.generation import Chat, Message
@@ -102,6 +103,8 @@ def in_family_terms(chat: Chat, template: str | None) -> Chat:
     if family.thought is _HARMONY:
         chat = replace(chat, messages=tuple(map(_with_one_thought, chat.messages)))
     has_switch = re.search(r"enable_thinking|\bthinking is\b", text)
+    if "tool_call_id" not in text:
+        chat = replace(chat, messages=_in_order_of_calls(chat.messages))
     if has_switch and traits(text).is_quiet:  # The engines' parsers would expect reasoning.
         effort = effort or "none"
     if family.id_length:
@@ -119,6 +122,18 @@ def in_family_terms(chat: Chat, template: str | None) -> Chat:
     switched = [own[key] for key in ("enable_thinking", "thinking") if key in own]
     given = (dict.fromkeys(variables, switched[0]) if switched and has_switch else variables) | own
     return replace(chat, template_variables=given or None, reasoning_tokens=budget)
+
+
+def _in_order_of_calls(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Where a template writes no ids, only its place says which call a result answers."""
+    ordered: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = ordered[-1].tool_calls if is_result and ordered else ()
+        places = {call.id: place for place, call in enumerate(calls)}
+        ordered += sorted(
+            run, key=lambda message: places.get(message.tool_call_id or "", len(places))
+        )
+    return tuple(ordered)
 
 
 def _with_one_thought(message: Message) -> Message:

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Message, RequestError
@@ -17,6 +18,7 @@ from okazu.generation import Chat, Message, RequestError
 SWITCH = "okazu_template"
 """The template variable that picks a branch: 0 for the model's, and 1 for the first of the rest."""
 _MARK = "\ufdd2"
+_THINKING_PART = re.compile(r"\[THINK\]. \+ block\[")
 _USER, _ANSWER = Message("user", "a"), Message("assistant", "b")
 
 
@@ -25,10 +27,11 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _as_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
-_JINJA = ImmutableSandboxedEnvironment(
+# A GGUF file's template may change its lists, which llama.cpp allows. So it is given copies.
+_JINJA = SandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
 )
 _JINJA.filters["tojson"] = _as_json
@@ -70,12 +73,17 @@ def rendered(
             "messages to suit it.",
             param="messages",
         ) from None
-    if chat.continued and _MARK not in text:
-        message = (
-            "The model's chat template leaves out the last message, so it cannot be continued."
-        )
+    return _up_to_the_mark(text, chat.messages[-1].content) if chat.continued else text
+
+
+def _up_to_the_mark(text: str, marked: str) -> str:
+    if _MARK not in text:
+        message = "The chat template leaves out the last message, so that cannot be continued."
         raise RequestError(message, param="messages")
-    return text.rpartition(_MARK)[0] if chat.continued else text
+    before, found, _ = text.rpartition(marked)
+    if found and before.rstrip().endswith("<think>"):  # What was begun is the answer.
+        text = f"{before.rstrip()}</think>{marked}"
+    return text.rpartition(_MARK)[0]
 
 
 def _render(
@@ -93,10 +101,15 @@ def _render(
             message["thinking"] = message["reasoning_content"]
         if as_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
+        if "thinking" in message and _THINKING_PART.search(template):  # as in Ministral's
+            thought = {"type": "thinking", "thinking": message["thinking"]}
+            text = [{"type": "text", "text": message["content"]}]
+            message["content"] = [thought, *(message["content"] if as_parts else text)]
         for call in message.get("tool_calls", ()) if parsed else ():
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     given = {"documents": None, **variables, **(chat.template_variables or {})}
-    given |= {"messages": messages, "tools": [tool.as_json() for tool in chat.tools] or None}
+    given = deepcopy(given | {"tools": [tool.as_json() for tool in chat.tools] or None})
+    given["messages"] = messages
     return _compiled(template).render(given | {"add_generation_prompt": asking})
 
 
@@ -127,10 +140,11 @@ def traits(template: str) -> Traits:
         )
         for count, value in ((0, None), (2, False), (2, True))
     )
+    later = tried(system, _USER, _ANSWER, system, _USER, as_parts=parts)  # Some keep one alone.
     return Traits(
         takes_parts=parts,
         takes_system=_MARK in tried(system, _USER, as_parts=parts) or not unset,
-        takes_later_system=_MARK in tried(_USER, _ANSWER, system, _USER, as_parts=parts),
+        takes_later_system=later.count(_MARK) >= 2,
         is_quiet=unset == off != on,
     )
 

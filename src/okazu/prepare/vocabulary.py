@@ -5,8 +5,8 @@ from pathlib import Path
 
 from okazu.engines.vocabulary import CONFIG, Vocabulary
 from okazu.prepare.context import Context
-from okazu.store.entries import Entry
-from okazu.store.manifest import Description
+from okazu.store.entries import Entry, version_of
+from okazu.store.manifest import Description, Ref
 
 # Raise it when the same model would give another entry than before.
 _RECIPE = {"tokenizer": "1"}
@@ -25,4 +25,7 @@ def tokenizer_of(root: Entry, trusted: bool, context: Context) -> Entry:
         return Description()
 
     name = f"{root.tag.partition(':')[0]}.tokenizer"
+    kept = context.store.find(Ref(tag=f"{name}:{version_of('form', _RECIPE, root.version)}"))
+    if kept and context.store.keeps(kept):
+        return kept
     return context.store.ensure(name, "form", _RECIPE, make, root, reads_weights=False)

@@ -17,6 +17,8 @@ _TYPES = _TEXT_TYPES | _OTHER_TYPES | {"tool_use", "tool_result", "thinking", "r
 # Bedrock and Vertex give a part no type. The name of its one field says what it is.
 _MEDIA = {"image", "video", "audio", "document", "inlinedata", "filedata", "executablecode"}
 _WRAPPED = {"tooluse", "toolresult", "reasoningcontent", "functioncall", "functionresponse"}
+_WRAPPED |= {"guardcontent", "citationscontent"}
+_MEDIA |= {"searchresult", "tooladdition", "toolremoval"}
 _BESIDE = {"thought", "thoughtsignature", "cachecontrol", "videometadata", "mediaresolution"}
 
 
@@ -49,6 +51,10 @@ def read_parts(parts: list[Any], whose: str) -> Content:
             content.thoughts.append(str(part.get("thinking", "")))
         elif kind == "reasoningcontent":
             content.thoughts.append(str(_fields(inner.get("reasoningtext")).get("text", "")))
+        elif kind == "guardcontent" and "text" in _fields(inner.get("text")):
+            content.texts.append(str(_fields(inner["text"])["text"]))
+        elif kind == "citationscontent":
+            content.texts.append(_result(inner.get("content", ""), whose))
         elif kind in _CALLS:
             arguments = inner.get("input", inner.get("args"))
             content.calls.append({"id": id, "name": inner.get("name"), "arguments": arguments})

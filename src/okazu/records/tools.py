@@ -26,6 +26,8 @@ def _unwrapped(tool: Any) -> list[object]:
     match tool:
         case {"toolSpec": {"inputSchema": {"json": schema}} as spec}:
             return [{**spec, "parameters": schema}]
+        case {"cachePoint": dict()}:
+            return []
         case {"input_schema": schema}:
             return [{**tool, "parameters": schema}]
         case {"functionDeclarations": list(found)} | {"function_declarations": list(found)}:
