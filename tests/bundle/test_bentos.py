@@ -21,7 +21,7 @@ PROXIES = ["HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_prox
 
 def test_a_bento_pins_what_it_serves_and_nothing_else(shipped):
     bento = shipped[1]
-    assert names_in(bento) == [*("cron.gguf", "smollm2-q4", "support.gguf")]
+    assert names_in(bento) == ["cron.gguf", "smollm2-q4", "smollm2.tokenizer", "support.gguf"]
     assert list(Lock.of(Path(bento.path, "src")).models) == ["smollm2-q4"]
     assert not Path(bento.path, "src/adapters").exists()
     requirements = bento.info.image.python_requirements
@@ -30,7 +30,7 @@ def test_a_bento_pins_what_it_serves_and_nothing_else(shipped):
 
 
 def test_a_cpu_machine_builds_the_gpu_bento(for_gpu):
-    assert names_in(for_gpu) == [*("cron.plain", "smollm2", "support.plain")]
+    assert names_in(for_gpu) == ["cron.plain", "smollm2", "smollm2.tokenizer", "support.plain"]
     assert for_gpu.info.services[0].config["resources"]["gpu"] == 1
     assert "vllm==" in Path(for_gpu.path, "env/docker/okazu/vllm-cuda.txt").read_text()
     assert "vllm-cuda" in for_gpu.info.image.commands[0]

@@ -58,7 +58,7 @@ def test_two_prepares_at_once_make_each_entry_once_and_a_third_does_nothing(smal
     logs = "".join(process.communicate()[1] for process in both)
     assert [process.returncode for process in both] == [0, 0], logs
     assert logs.count("Converting m to GGUF ...") == logs.count("Quantizing q to q8_0 ...") == 1
-    assert whole_entries(small) == ["a", "a.gguf", "m", "m.gguf", "q"]
+    assert whole_entries(small) == ["a", "a.gguf", "m", "m.gguf", "m.tokenizer", "q"]
     assert okazu(small, "prepare", BENTOML_HOME=small / "home").stderr == ""
 
 
