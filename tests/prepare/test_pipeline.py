@@ -49,7 +49,7 @@ def test_a_prepare_killed_while_it_writes_leaves_the_store_whole_and_goes_on(sma
         until(lambda: all(map(is_gone, family)))  # noqa: B023
         assert "q" not in whole_entries(small)
     okazu(small, "prepare", BENTOML_HOME=small / "home")
-    assert whole_entries(small) == ["a", "a.gguf", "m", "m.gguf", "q"]
+    assert whole_entries(small) == ["a", "a.gguf", "m", "m.gguf", "m.tokenizer", "q"]
     assert not list(small.glob("home/okazu/drafts/*"))
 
 
