@@ -63,14 +63,18 @@ def goals(size):
     yield BESIDE, ALONE, "latency, s", 3
 
 
-def project_for(size, folder):
+def random_lora(size):
     settings, base = load_settings(), f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
     def write(to):
         command = [tools_python(settings), "-P", Path(__file__).with_name("random_lora.py")]
         run_tool("Writing an adapter", [*command, base, to], fix="Check the network.")
 
-    lora = filled(settings.home / f"benchmark-lora-{size}", write)
+    return filled(settings.home / f"benchmark-lora-{size}", write)
+
+
+def project_for(size, folder):
+    base, lora = f"HuggingFaceTB/SmolLM2-{size}-Instruct", random_lora(size)
     options = f"quantize: {SIZES[size][0]}\nslots: 32\ncontext_length: 512"
     names = [*NAMES, COLD]  # The last by name is one more than an engine keeps loaded.
     return servers.write_project(folder, adapters=names, base=base, options=options, loras=[lora])

@@ -70,6 +70,7 @@ def write_project(
     base="HuggingFaceTB/SmolLM2-135M-Instruct",
     options="quantize: q8_0",
     loras=(ROOT / "adapters/support", ROOT / "adapters/cron"),
+    env=None,
 ):
     """A model named after each engine. To an engine, each adapter's name is another adapter."""
     for name in ("models", "adapters"):
@@ -85,7 +86,7 @@ def write_project(
             (source / file.name).symlink_to(file)
         (folder / f"adapters/{name}.yaml").write_text(f"base: base\nsource: ./{name}\n")
     command = [sys.executable, "-m", "okazu", "prepare", *engines]
-    if psutil.Popen(command, cwd=folder).wait():
+    if psutil.Popen(command, cwd=folder, env=os.environ | (env or {})).wait():
         sys.exit(1)
     return folder
 

@@ -2,6 +2,7 @@
 because its imports take longer than converting an adapter does."""
 
 import json
+import os
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ _MAIN = Path(__file__).with_name("jobs") / "main.py"
 class JobRunner:
     def __init__(self, settings: Settings, hardware: Hardware) -> None:
         self._settings, self._hardware = settings, hardware
-        self._running: tuple[Tools, Child, socket.socket] | None = None
+        self._running: tuple[tuple[Tools, int], Child, socket.socket] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -46,15 +47,29 @@ class JobRunner:
             child.stop()
             channel.close()
 
+    def threads(self, declared: int | None) -> int:
+        given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        return declared or (int(given) if given.isdecimal() else 0) or len(self._hardware.cores)
+
     def gpus(self, tools: Tools) -> tuple[Gpu, ...]:
         """Those that the jobs of this environment see."""
         return gpus_for(getattr(self._settings, f"{tools}_python"), self._hardware)
 
     def run(
-        self, description: str, job: str, *, fix: str, tools: Tools = "tools", **arguments: object
+        self,
+        description: str,
+        job: str,
+        *,
+        fix: str,
+        tools: Tools = "tools",
+        threads: int | None = None,
+        **arguments: object,
     ) -> Any:
-        """Call `module.function` of the jobs package, and return what it returns."""
-        child, channel = self._started(tools)
+        """Call `module.function` of the jobs package, and return what it returns.
+
+        `threads` is what the model's declaration says.
+        """
+        child, channel = self._started(tools, self.threads(threads))
         child.lines.clear()
         line = ""
         with (
@@ -72,18 +87,18 @@ class JobRunner:
             raise OkazuError(reply["refusal"])
         return reply["result"]
 
-    def _started(self, tools: Tools) -> tuple[Child, socket.socket]:
-        if not self._running or self._running[0] != tools:
+    def _started(self, tools: Tools, threads: int) -> tuple[Child, socket.socket]:
+        if not self._running or self._running[0] != (tools, threads):
             self.close()
             if tools == "tools":
                 python = tools_python(self._settings)
             else:
                 find = training_python if tools == "training" else transformers_python
                 python = find(self._settings, self._hardware)
-            env = ENV | {"OMP_NUM_THREADS": str(len(self._hardware.cores))}
+            env = ENV | {"OMP_NUM_THREADS": str(threads)}
             env |= self._hardware.showing(self.gpus(tools))
             near, far = socket.socketpair()
             with far:
                 child = Child([python, "-P", _MAIN, far.fileno()], env, pass_fds=[far.fileno()])
-            self._running = tools, child, near
+            self._running = (tools, threads), child, near
         return self._running[1:]

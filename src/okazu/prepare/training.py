@@ -59,6 +59,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 f"Training {adapter.name} on {len(records)} records",
                 "training.train",
                 tools="training",
+                threads=base.options.threads,
                 fix="If memory ran out, lower batch_size or set qlora. Then run it again.",
                 base=root.path,
                 trusted=base.options.trust_remote_code,

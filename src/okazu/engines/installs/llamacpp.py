@@ -39,8 +39,11 @@ PORTABLE_OPTIONS = (
 """For an image: a library for each kind of CPU, of which llama-server loads the best."""
 COMPILE_OPTIONS = Path(__file__).with_name("compile_options.cmake")
 PATCHES = sorted(Path(__file__).parent.glob("*.patch"))
+SOURCES = sorted(Path(__file__).with_name("cpu").glob("*.[ch]*"))
+"""Our own files for ggml's CPU back end, which a patch calls."""
+CHANGES = (*PATCHES, *SOURCES)
 IMAGE = ImageInstall(
-    SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS, *PATCHES)
+    SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS, *CHANGES)
 )
 _BUILD_FIX = (
     "Install a current C++ compiler, or set OKAZU_LLAMA_SERVER to a llama-server that you have."
@@ -57,7 +60,7 @@ def build_folder(settings: Settings, hardware: Hardware, *, patched: bool = True
     vector = re.compile(r"sse|ssse|avx|amx|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16|arm")
     flags = sorted(filter(vector.match, hardware.cpu_flags))
     inputs = [flags, _cmake_options(hardware), COMPILE_OPTIONS.read_text(), _PROGRAMS]
-    key = digest_of([*inputs, *(each.read_text() for each in PATCHES)] if patched else inputs)
+    key = digest_of([*inputs, *(each.read_text() for each in CHANGES)] if patched else inputs)
     return settings.home / f"llamacpp-{VERSION}-{key[:10]}"
 
 
@@ -121,6 +124,8 @@ def _patch(settings: Settings, folder: Path) -> None:
     shutil.rmtree(folder)  # It may be half patched.
     shutil.copytree(llama_source(settings), folder, ignore=shutil.ignore_patterns("*.gguf", ".*"))
     fix = f"Delete {llama_source(settings)}, and try again."
+    for file in SOURCES:
+        shutil.copy(file, folder / "ggml/src/ggml-cpu")
     for patch in PATCHES:
         command = [BUILD.python(settings), "-m", "patch_ng", "--directory", folder, patch]
         run_tool(f"Applying {patch.name} to llama.cpp", command, fix=fix)

@@ -10,7 +10,7 @@ from okazu.catalog.declarations import EngineOptions
 from okazu.engines.engine import ANYWHERE, Engine
 from okazu.engines.installs.environments import is_own
 from okazu.engines.installs.folders import is_complete
-from okazu.engines.installs.llamacpp import IMAGE, PATCHES, VERSION, build_folder, llama_server
+from okazu.engines.installs.llamacpp import CHANGES, IMAGE, VERSION, build_folder, llama_server
 from okazu.engines.llamacpp.command import launch
 from okazu.engines.llamacpp.session import LlamaSession
 from okazu.host.child import output_of
@@ -76,7 +76,7 @@ ENGINE = Engine(
     launch=launch,
     connect=LlamaSession,
     own_program=lambda settings: settings.llama_server,
-    patches=cache(lambda: digest_of([patch.read_text() for patch in PATCHES])[:10]),
+    patches=cache(lambda: digest_of([file.read_text() for file in CHANGES])[:10]),
     refused_features=("logprobs together with tools", "beam search"),
     unused_options=("tensor_parallel",),
     warnings=warnings,

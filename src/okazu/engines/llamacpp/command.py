@@ -12,7 +12,6 @@ from okazu.engines.contract import (
     ServedModel,
     declared_context,
     extra_args,
-    neighbourly,
     pooling_context,
     template_file,
 )
@@ -22,6 +21,9 @@ from okazu.store.manifest import Pooler
 
 # Huge pages make the cache quicker to fill at start, and to read afterwards.
 _ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# A waiting thread spins for some 0.2 ms, which outlasts a usual barrier, and then frees its core.
+# Our build also uses fewer threads while other programs take their cores.
+_SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 # A sliding window or a recurrent state cannot be rolled back, so llama-server saves copies of it to
 # reuse a prompt from. Left alone, it keeps 32 for each slot, which can outgrow the cache itself.
 _CHECKPOINTS = 2
@@ -79,7 +81,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         "--cache-ram": 0,
         "--ctx-checkpoints": _CHECKPOINTS if model.cache_layout else None,
         "--gpu-layers": options.gpu_layers,
-        "--load-mode": "mmap+mlock" if options.mlock else None,
+        "--load-mode": "mlock" if options.mlock else None,
         "--cache-type-k": "f32" if exact else None,
         "--cache-type-v": "f32" if exact else None,
         "--flash-attn": "off" if exact else None,
@@ -95,9 +97,9 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     args = _words(flags)
     args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
     args += ["--props", *extra_args(options, _RESERVED)]  # Our patch loads adapters under --props.
-    capacity, env = Capacity(cache.slots, adapters=1), _ENV | neighbourly(hardware)
+    capacity = Capacity(cache.slots, adapters=1)
     growth = _MOST_GROWTH + cache.size + model.size
-    return Launch(args, capacity, cache.context, env, files, most_growth=growth)
+    return Launch(args, capacity, cache.context, _ENV, files, _SPINNING, most_growth=growth)
 
 
 def _for_pooling(model: ServedModel, pooler: Pooler, hardware: Hardware, socket: Path) -> Launch:
@@ -115,12 +117,12 @@ def _for_pooling(model: ServedModel, pooler: Pooler, hardware: Hardware, socket:
         **dict.fromkeys(("--batch-size", "--ubatch-size"), context),
         "--cache-ram": 0,
         "--gpu-layers": options.gpu_layers,
-        "--load-mode": "mmap+mlock" if options.mlock else None,
+        "--load-mode": "mlock" if options.mlock else None,
         "--log-verbosity": 2,
     }
     args = [*_words(flags), "--embeddings", "--no-ui", "--offline", "--props"]
     args += extra_args(options, _RESERVED)
-    return Launch(args, Capacity(_POOLED_CALLS, adapters=1), context, neighbourly(hardware))
+    return Launch(args, Capacity(_POOLED_CALLS, adapters=1), context, env_defaults=_SPINNING)
 
 
 def _words(flags: dict[str, object]) -> list[str]:

@@ -16,7 +16,7 @@ def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -
 
     def make(draft: Path) -> Description:
         program = llama_quantize(context.settings, context.hardware)
-        threads = len(context.hardware.cores)
+        threads = context.jobs.threads(model.options.threads)
         run_tool(
             f"Quantizing {model.name} to {weight_type}",
             [program, form.weights, draft / "model.gguf", weight_type, threads],

@@ -14,6 +14,7 @@ export PATH="$work/tools/bin:$PATH" PIP_NO_CACHE_DIR=1
 pip install -q -c "$here/build.txt" cmake ninja patch-ng pip
 pip download -q --no-deps --no-binary llama-cpp-python -r "$here/llamacpp-source.txt" -d "$work"
 tar -xzf "$work"/*.tar.gz -C "$work" --no-same-owner
+cp "$here"/*.cpp "$here"/*.h "$work"/*/vendor/llama.cpp/ggml/src/ggml-cpu
 for patch in "$here"/*.patch; do
     python -m patch_ng --directory "$work"/*/vendor/llama.cpp "$patch"
 done

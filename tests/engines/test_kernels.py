@@ -1,0 +1,71 @@
+"""Our matrix kernels against gguf's own reading of each format, under AddressSanitizer."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from okazu.engines.installs.llamacpp import SOURCES
+from okazu.host.hardware import Hardware
+
+pytestmark = pytest.mark.real  # It needs only a compiler, but is too slow for the quick tests.
+HARNESS, TOKENS = Path(__file__).parents[1] / "harness", 40
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+# Each build that this CPU can run, and the widest one with its instructions spelt out.
+BUILDS = {"avx2": [], "16 lanes": []} if platform.machine() == "x86_64" else {}
+for flag, options in {
+    "avx_vnni": ["-mavxvnni"],
+    "avx512_vnni": ["-mavx512f", "-mavx512bw", "-mavx512vnni"],
+}.items():
+    BUILDS |= {flag: options} if flag in Hardware.detect().cpu_flags else {}
+SCALES_AT = {"Q4_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def driver(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    for file in SOURCES:
+        shutil.copy(file, folder)
+    if request.param == "16 lanes":
+        shutil.copy(HARNESS / "panels_plain.h", folder / "panels-x86.h")
+    flags = ["-std=c++17", "-O0", "-w", "-fsanitize=address", *AVX2, *BUILDS[request.param]]
+    command = ["c++", *flags, "-I", folder, HARNESS / "panels_driver.cpp", "-o", folder / "driver"]
+    subprocess.run(command, check=True)
+    return folder / "driver"
+
+
+def rounded(tokens, block):
+    """To 8 bits, with one scale for each block."""
+    blocks = tokens.reshape(-1, block)
+    top = np.abs(blocks).max(axis=1, keepdims=True)
+    steps = np.rint(blocks * (np.float32(127) / np.where(top, top, 1)))
+    return (steps * top / 127).reshape(tokens.shape)
+
+
+@pytest.mark.parametrize("name", SCALES_AT)
+@pytest.mark.parametrize(("rows", "blocks"), [(16, 1), (48, 3), (80, 7)])
+def test_each_batch_to_40_tokens_gives_the_plain_product(driver, name, rows, blocks):
+    kind, draw = gguf.GGMLQuantizationType[name], np.random.default_rng(rows)
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    stored = draw.integers(0, 256, (rows, blocks, size), np.uint8)
+    # The values at which a sum of 16 bits would first overflow.
+    stored[:4] = np.array([0, 255, 127, 128], np.uint8)[:, None, None]
+    for at in SCALES_AT[name]:
+        stored[..., at : at + 2] = draw.normal(size=(rows, blocks, 1)).astype("<f2").view(np.uint8)
+    tokens = draw.normal(size=(TOKENS, blocks * block)).astype(np.float32)
+    tokens[1:4] = np.array([0, 3, -3])[:, None]
+
+    command = [driver, name, *map(str, (rows, blocks * block, TOKENS))]
+    given = stored.tobytes() + tokens.tobytes()
+    env = {"ASAN_OPTIONS": "detect_leaks=0"}
+    done = subprocess.run(command, input=given, env=env, stdout=subprocess.PIPE, check=True)
+    found = np.frombuffer(done.stdout, np.float32).reshape(-1, rows)
+
+    weights = gguf.dequantize(stored.reshape(rows, -1), kind).astype(np.float64)
+    read, whole = rounded(tokens, block), found[-TOKENS:]
+    assert np.all(np.abs(whole - read @ weights.T) <= 1e-5 * (np.abs(read) @ np.abs(weights.T)))
+    assert np.array_equal(found, np.vstack([whole[:count] for count in range(1, TOKENS + 1)]))
