@@ -34,4 +34,6 @@ async def in_own_thread(work: Callable[[], _Result], seconds: float) -> _Result:
                 future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
+    # Not wait_for, which in Python 3.11 drops a cancel that comes together with the result.
+    async with asyncio.timeout(seconds):
+        return await asyncio.wrap_future(future)

@@ -32,7 +32,13 @@ def test_a_quantized_variant_keeps_the_base_and_each_adapter_apart(project, vari
 def test_declared_options_reach_the_command():
     options = {"threads": 3, "slots": 2, "context_length": 1024, "gpu_layers": 20, "mlock": True}
     command = " ".join(llamacpp.launch(model(**options), CPU, SOCKET).args)
-    for flag in ("--threads 3", "--parallel 2", "--ctx-size 2048", "--gpu-layers 20", "--load-mode mlock"):
+    for flag in (
+        "--threads 3",
+        "--parallel 2",
+        "--ctx-size 2048",
+        "--gpu-layers 20",
+        "--load-mode mlock",
+    ):
         assert flag in command
 
 

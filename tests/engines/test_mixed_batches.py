@@ -59,6 +59,7 @@ def test_each_sequence_answers_as_under_peft(tmp_path, tiny, resident):
 def test_the_kernel_compiles_for_other_cpus_than_this_one(tmp_path):
     llamacpp._patch(load_settings(), tmp_path)
     kernel = ["-std=c++17", "-O2", "-Iinclude", "-Isrc", "-c", "src/ggml-cpu/lora.cpp"]
+    kernel += ["-Isrc/ggml-cpu", "src/ggml-cpu/panels.cpp"]
     for cpu in CPUS[platform.machine()]:
         run(tmp_path / "ggml", program("c++"), f"-march={cpu}", *kernel)
 

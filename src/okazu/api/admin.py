@@ -86,7 +86,8 @@ async def received(request: Request, keep: Callable[[Entry], None]) -> Response:
     loop, parts, held = asyncio.get_running_loop(), request.stream(), memoryview(b"")
 
     async def next_part() -> bytes:
-        return await asyncio.wait_for(anext(parts, b""), SLOW_CLIENT_SECONDS)
+        async with asyncio.timeout(SLOW_CLIENT_SECONDS):
+            return await anext(parts, b"")
 
     def read(size: int) -> bytes:
         nonlocal held

@@ -80,7 +80,8 @@ class Process:
         cpu, first_memory = None, self._child.own_memory()
         while self._child.running:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.suspect.wait(), period)
+                async with asyncio.timeout(period):
+                    await self.suspect.wait()
                 self.suspect.clear()
                 return "none" if await wire.healthy() else "died"
             if self._has_outgrown(first_memory):
