@@ -47,8 +47,11 @@ def judge_pooler(
         "poolers.reference",
         fix="Check that sentence-transformers can load the model.",
         tools="training",
-        **{"folder": root.path, "trusted": model.options.trust_remote_code},
-        **{"length": supervisor.context, "texts": texts, "queries": queries},
+        folder=root.path,
+        trusted=model.options.trust_remote_code,
+        length=supervisor.context,
+        texts=texts,
+        queries=queries,
     )
     usual, reference = default_limits(model.facts.weight_type), np.array(expected)
     if queries:

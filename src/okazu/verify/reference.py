@@ -63,7 +63,7 @@ class Reference:
         ]
         return Measured(scores, found["answers"])
 
-    def _run(self, description: str, function: str, **arguments: object) -> Any:
+    def _run(self, description: str, function: str, **arguments: Any) -> Any:
         facts = self._root.model
         needs_more = self._context.jobs.gpus("transformers") or (
             facts.quantized and facts.format != "gguf"
