@@ -238,6 +238,11 @@ def context_exceeded(cause: str) -> RequestError:
     )
 
 
+def check_fits(tokens: int, context: int) -> None:
+    if tokens >= context:
+        raise context_exceeded(f"The prompt has {tokens} tokens, but the context holds {context}.")
+
+
 def client_left() -> RequestError:
     """Only the access log ever shows it. 499 is nginx's status for this."""
     return RequestError("The client closed the connection.", status=499)

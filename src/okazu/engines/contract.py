@@ -25,7 +25,7 @@ from okazu.generation import (
     Pooling,
     Prompt,
     RequestError,
-    context_exceeded,
+    check_fits,
 )
 from okazu.host.hardware import Hardware
 from okazu.store.lock import CacheLayout
@@ -186,10 +186,7 @@ class Session(ABC):
             return
         given = self.model.templated(adapter, given) if isinstance(given, Chat) else given
         tokens, text = await self.read(adapter, given)
-        if len(tokens) >= context:
-            raise context_exceeded(
-                f"The prompt has {len(tokens)} tokens, but the context holds {context}."
-            )
+        check_fits(len(tokens), context)
         room = context - (0 if self.model.facts.encoder_decoder else len(tokens))
         most, stops = sampling.max_tokens and min(sampling.max_tokens, room), sampling.stop
         request = replace(

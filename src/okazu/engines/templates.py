@@ -134,12 +134,9 @@ def traits(template: str) -> Traits:
 
     asked, system = Message("user", _MARK), Message("system", _MARK)
     parts = _MARK not in tried(asked) and _MARK in tried(asked, as_parts=True)
-    unset, off, on = (
-        tried(
-            _USER, as_parts=parts, **dict.fromkeys(("enable_thinking", "thinking")[:count], value)
-        )
-        for count, value in ((0, None), (2, False), (2, True))
-    )
+    unset = tried(_USER, as_parts=parts)
+    off = tried(_USER, as_parts=parts, enable_thinking=False, thinking=False)
+    on = tried(_USER, as_parts=parts, enable_thinking=True, thinking=True)
     later = tried(system, _USER, _ANSWER, system, _USER, as_parts=parts)  # Some keep one alone.
     return Traits(
         takes_parts=parts,

@@ -5,7 +5,14 @@ import re
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.families import same_syntax
-from okazu.generation import Chat, GenerationRequest, Pooling, RequestError, context_exceeded
+from okazu.generation import (
+    Chat,
+    GenerationRequest,
+    Pooling,
+    RequestError,
+    check_fits,
+    context_exceeded,
+)
 
 # Far above the four or so of real text. Tokenizing a huge prompt only to refuse it takes seconds.
 MOST_CHARACTERS_PER_TOKEN = 32
@@ -20,10 +27,7 @@ def check_request(
         return
     if isinstance(request.input, tuple):
         tokens += request.input
-        if len(request.input) >= context:
-            raise context_exceeded(
-                f"The prompt has {len(request.input)} tokens, but the context holds {context}."
-            )
+        check_fits(len(request.input), context)
     else:
         if isinstance(request.input, Chat):
             _check_chat(request.input, model, adapter)

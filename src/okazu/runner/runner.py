@@ -119,10 +119,7 @@ class Runner:
         return sequences
 
     async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
-        chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
-        async with self._session(route, chat) as session:
-            chat = session.model.templated(route.adapter, chat)
-            return (await session.read(route.adapter, chat, for_answer=for_answer))[1]
+        return (await self._read(route, chat, for_answer))[1]
 
     async def tokenize(
         self, route: Route, given: str | Chat, *, opened: bool = False, for_answer: bool = True
@@ -131,10 +128,15 @@ class Runner:
         if isinstance(given, str):
             async with self._session(route, given) as session:
                 return await session.encode(given, opened=opened)
-        chat = replace(given, messages=with_system(given.messages, route.behaviour.system))
+        return (await self._read(route, given, for_answer))[0]
+
+    async def _read(
+        self, route: Route, chat: Chat, for_answer: bool
+    ) -> tuple[tuple[int, ...], str]:
+        chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
         async with self._session(route, chat) as session:
             chat = session.model.templated(route.adapter, chat)
-            return (await session.read(route.adapter, chat, for_answer=for_answer))[0]
+            return await session.read(route.adapter, chat, for_answer=for_answer)
 
     async def detokenize(self, route: Route, tokens: Sequence[int]) -> str:
         async with self._session(route, tuple(tokens)) as session:
