@@ -136,6 +136,8 @@ class GenerationRequest:
     """Whether a text goes to the engine without the declared prompt template."""
     tenant: str = ""
     """Only requests of one tenant share a cached prompt, since a quick answer would betray it."""
+    drafts: Mapping[str, int] | None = None
+    """The phrases that an engine may guess the answer from, besides the prompt; None for no guesses."""
     prompt: Prompt | None = None
     """`Session.answer` makes it from the input."""
 

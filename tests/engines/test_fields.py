@@ -37,6 +37,7 @@ VALUES = {
         "running_usage": True,
         "beams": Beams(2),
         "tenant": "team",
+        "drafts": {"a phrase": 12},
     },
 }
 ELSEWHERE = ("input", "sampling", "usual_length", "verbatim", "prompt")
@@ -44,6 +45,8 @@ ELSEWHERE = ("input", "sampling", "usual_length", "verbatim", "prompt")
 ALWAYS_ON = {("transformers", "running_usage"), ("transformers", "tenant")}
 # The session looks for the stop strings itself, and for that asks only for the usage.
 ALWAYS_ON |= {("transformers", "stop")}
+# Drafts change no answer, so an engine may go without.
+ALWAYS_ON |= {("transformers", "drafts"), ("vllm", "drafts")}
 FIELDS = [(kind, f.name) for kind in VALUES for f in fields(kind) if f.name not in ELSEWHERE]
 
 

@@ -1,4 +1,4 @@
-// In the place of panels-x86.h: AVX-512 VNNI's three instructions in plain C++, for any x86 CPU.
+// In the place of panels-x86.h: AVX-512 VNNI's few instructions in plain C++, for any x86 CPU.
 #pragma once
 
 #include <immintrin.h>
@@ -35,6 +35,13 @@ __attribute__((noinline)) inline vf halves(const uint8_t * p) {
         out[i] = _cvtsh_ss(p[2*i] | p[2*i + 1] << 8);
     }
     return out;
+}
+
+inline vf fused(vf a, float b, vf sum) {
+    for (int i = 0; i < LANES; ++i) {
+        sum[i] = __builtin_fmaf(a[i], b, sum[i]);
+    }
+    return sum;
 }
 
 } // namespace panels

@@ -114,7 +114,7 @@ def _digest(runner: Runner, defaults: Mapping[str, Any], setups: dict[str, str],
     if (route := runner.routes.get(str(name))) and route.tag + route.full_name not in setups:
         weights = [runner.locked[route.model].served.tag, route.tag]
         setups[route.tag + route.full_name] = digest_of(
-            [weights, route.behaviour.model_dump(exclude_none=True)]
+            [weights, route.behaviour.model_dump(exclude={"drafts", "phrases"}, exclude_none=True)]
         )
     setup = route and setups[route.tag + route.full_name]
     return digest_of([digested_fields(row), row.problem, defaults, setup])[:16]

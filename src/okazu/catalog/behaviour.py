@@ -15,7 +15,7 @@ PLACEHOLDER = re.compile(
     r"\{\{? *\.?(?:(?P<prompt>prompt|instruction|input)|system(?:_prompt|_message)?) *\}\}?",
     re.IGNORECASE,
 )
-NONE, CHAT = "none", "chat"
+NONE, CHAT, ON, OFF = "none", "chat", "on", "off"
 _ACTIONS = ("trim", "cut", "redact", "block", "function")
 _SPECIAL_TOKEN = re.compile(r"(?<!\\)(<\|[^|<>]+\|>|\[/?(INST|SYS|TOOL_CALLS)\])")
 
@@ -50,6 +50,11 @@ _Text = Annotated[str, AfterValidator(_keyword)]
 
 def _effort_spelling(value: object) -> object:
     return "none" if lowered(value) in ("off", "false", "no") else lowered(value)
+
+
+def _switch(text: str) -> str:
+    spellings = dict.fromkeys((ON, "true", "yes"), ON) | dict.fromkeys((OFF, "false", "no", NONE), OFF)
+    return spellings.get(text.strip().lower(), text)
 
 
 class Generation(Strict):
@@ -137,15 +142,23 @@ class DeclaredBehaviour(Strict):
     prompt_template: Annotated[_Text, AfterValidator(_template)] | None = None
     output: Annotated[tuple[Filter, ...], BeforeValidator(_filters)] = ()
     reasoning: Annotated[Literal["apart", "inline"], BeforeValidator(lowered)] | None = None
+    drafts: Annotated[str, AfterValidator(_switch)] | None = None
+    """On, off, or for an adapter, the file of records to draft from."""
+
+
+_Phrases = dict[Annotated[str, Field(max_length=4000)], Annotated[int, Field(gt=0, lt=2**31)]]
 
 
 class Behaviour(DeclaredBehaviour):
+    phrases: _Phrases = Field(default_factory=dict, max_length=64, exclude_if=lambda it: not it)
+    """Those common to many of a version's answers, with how often each comes."""
     code: dict[str, str] = Field(default_factory=dict)
     """The text of each `function`'s file, so that a Bento needs no other file."""
 
     @classmethod
     def of(cls, declared: DeclaredBehaviour, folders: tuple[Path, ...]) -> "Behaviour":
         values = {key: getattr(declared, key) for key in DeclaredBehaviour.model_fields}
+        values["drafts"] = declared.drafts if declared.drafts in (None, OFF) else ON
         code = {f.function: _code(f.function, folders) for f in declared.output if f.function}
         return cls(**values, code=code)
 
@@ -162,6 +175,8 @@ class Behaviour(DeclaredBehaviour):
             prompt_template=self.prompt_template or base.prompt_template,
             output=(*(each for each in self.output if each not in base.output), *base.output),
             reasoning=self.reasoning or base.reasoning,
+            drafts=self.drafts or base.drafts,
+            phrases=self.phrases or base.phrases,
             code=base.code | self.code,
         )
 

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from okazu.catalog.behaviour import DeclaredBehaviour
+from okazu.catalog.behaviour import OFF, ON, DeclaredBehaviour
 from okazu.catalog.fields import Strict, lowered
 from okazu.catalog.sections import AdapterChecks, ModelChecks, Training
 from okazu.errors import OkazuError, did_you_mean
@@ -131,6 +131,8 @@ class ModelDeclaration(EngineOptions, DeclaredBehaviour):
             raise ValueError("revision applies only to a source. Move it to the base model's file.")
         if self.quantize in GGUF_TYPES and self.dtype != "auto":
             raise ValueError("quantize already sets the weights' type. Remove dtype.")
+        if self.drafts not in (None, ON, OFF):
+            raise ValueError("a model's drafts are on or off. Name the file in an adapter.")
         if self.calibration and self.quantize not in CALIBRATED_TYPES:
             raise ValueError(
                 f"calibration applies only to quantize: {', '.join(CALIBRATED_TYPES)}. Remove it."

@@ -64,6 +64,17 @@ def adapter_inputs(adapter: Adapter, base: Model, root: Entry, context: Context)
     return recipe
 
 
+def columns_of(adapter: Adapter | None) -> Columns:
+    """For its other files of records, which may have its training data's columns."""
+    train = adapter and adapter.declared.train
+    return Columns(train.prompt_column, train.answer_column, required=False) if train else USUAL
+
+
+def examples_of(catalog: Catalog, adapter: Adapter) -> Path | None:
+    examples = adapter.declared.verify.examples
+    return catalog.path(adapter.file, examples) if examples else None
+
+
 def own_template(adapter: Adapter, entry: Entry, model: Model, root: Entry) -> str | None:
     """The chat template to ask an adapter with, or None where that is its model's.
 

@@ -7,6 +7,7 @@ from okazu.engines.templates import check_template
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
 from okazu.prepare.convert import adapter_form
+from okazu.prepare.drafts import phrases_of
 from okazu.prepare.engine_choice import can_serve
 from okazu.prepare.inputs import own_template
 from okazu.prepare.rescaling import rescaling_of
@@ -59,13 +60,15 @@ def release_of(
             served = adapter_form(adapter.name, entry, root, loads, trusted, context, rescaling)
             if template := own_template(declared, entry, model, root):
                 check_template(template)
+            phrases = phrases_of(catalog, adapter, version, context)
+        behaviour = declared.behaviour.model_copy(update={"phrases": phrases})
         versions[version.id] = LockedVersion(
             id=version.id,
             number=version.number,
             weights=entry.ref,
             served=served.ref,
             chat_template=template,
-            behaviour=None if declared.behaviour == Behaviour() else declared.behaviour,
+            behaviour=None if behaviour == Behaviour() else behaviour,
         )
     return Release(
         stable=versions.pop(traffic.stable),

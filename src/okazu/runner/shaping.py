@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from okazu.catalog.behaviour import CHAT, Behaviour, Filter
+from okazu.catalog.behaviour import CHAT, OFF, Behaviour, Filter
 from okazu.generation import (
     Chat,
     Delta,
@@ -62,7 +62,8 @@ def shaped(
             "A tool call would bypass this model's output filters. Leave out tools.", param="tools"
         )
     sampling, counted = replace(request.sampling, **missing), request.running_usage or hides
-    return replace(request, input=given, sampling=sampling, running_usage=counted)
+    drafts = None if behaviour.drafts == OFF else behaviour.phrases
+    return replace(request, input=given, sampling=sampling, running_usage=counted, drafts=drafts)
 
 
 async def inlined(events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:

@@ -10,7 +10,7 @@ from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog
 from okazu.errors import about
 from okazu.generation import Message, Tool
-from okazu.records.columns import USUAL, Columns
+from okazu.prepare.inputs import columns_of
 from okazu.records.reading import Record, as_served, read_records, read_training_records
 from okazu.verify.subjects import checked_file
 
@@ -51,11 +51,6 @@ def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
             # With no answer to check, the tools add nothing, and not every engine takes them.
             return [Question(r.messages[:-1], None, r.place) for r in records[:COMPARED]]
     return general_questions()
-
-
-def columns_of(adapter: Adapter | None) -> Columns:
-    train = adapter and adapter.declared.train
-    return Columns(train.prompt_column, train.answer_column, required=False) if train else USUAL
 
 
 def as_questions(records: Iterable[Record]) -> list[Question]:

@@ -8,6 +8,7 @@ from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
+from okazu.prepare.inputs import examples_of
 from okazu.store.digests import digest_of
 from okazu.store.evidence import Evidence, Run, Subject, best_run, save_run
 from okazu.store.histories import deciding, verified
@@ -22,8 +23,7 @@ _METHOD = 1
 def checked_file(catalog: Catalog, declared: Model | Adapter) -> Path | None:
     """A model's text, or an adapter's examples."""
     if isinstance(declared, Adapter):
-        examples = declared.declared.verify.examples
-        return catalog.path(declared.file, examples) if examples else None
+        return examples_of(catalog, declared)
     for model in (declared, catalog.models[declared.root]):
         if model.declared.verify.text:
             return catalog.path(model.file, model.declared.verify.text)

@@ -39,8 +39,9 @@ PORTABLE_OPTIONS = (
 """For an image: a library for each kind of CPU, of which llama-server loads the best."""
 COMPILE_OPTIONS = Path(__file__).with_name("compile_options.cmake")
 PATCHES = sorted(Path(__file__).parent.glob("*.patch"))
-SOURCES = sorted(Path(__file__).with_name("cpu").glob("*.[ch]*"))
-"""Our own files for ggml's CPU back end, which a patch calls."""
+_PLACES = {"cpu": "ggml/src/ggml-cpu", "server": "tools/server"}
+SOURCES = sorted(file for name in _PLACES for file in Path(__file__).with_name(name).iterdir())
+"""Our own files, which the patches call."""
 CHANGES = (*PATCHES, *SOURCES)
 IMAGE = ImageInstall(
     SCRIPTS / "llamacpp.sh", PORTABLE_OPTIONS, (PINS / "build.txt", _PIN, COMPILE_OPTIONS, *CHANGES)
@@ -125,7 +126,7 @@ def _patch(settings: Settings, folder: Path) -> None:
     shutil.copytree(llama_source(settings), folder, ignore=shutil.ignore_patterns("*.gguf", ".*"))
     fix = f"Delete {llama_source(settings)}, and try again."
     for file in SOURCES:
-        shutil.copy(file, folder / "ggml/src/ggml-cpu")
+        shutil.copy(file, folder / _PLACES[file.parent.name])
     for patch in PATCHES:
         command = [BUILD.python(settings), "-m", "patch_ng", "--directory", folder, patch]
         run_tool(f"Applying {patch.name} to llama.cpp", command, fix=fix)

@@ -26,6 +26,7 @@ from okazu.engines.stops import stopped
 from okazu.engines.vocabulary import ESCAPES
 from okazu.engines.wire import Wire, as_completion, chat_fields, content_logprobs, request_body
 from okazu.generation import Chat, Delta, Event, Finish, GenerationRequest, Pooling, RequestError
+from okazu.store.manifest import ModelFacts
 
 # It ends an answer at any of these that a model has, whatever the model's own end token is.
 _END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "</s>")
@@ -93,6 +94,8 @@ class LlamaSession(Session):
             )
         body = _body(replace(request, running_usage=request.running_usage or bool(thought or ends)))
         body |= self._lora(adapter)
+        if request.drafts is not None:
+            body["drafts"] = {"pass_cost": _pass_cost(self.model.facts), "phrases": request.drafts}
         tokens, text = (request.prompt.tokens, request.prompt.text) if request.prompt else ((), "")
         if "messages" in body:
             body["prompt_tokens"] = tokens
@@ -223,6 +226,15 @@ class LlamaSession(Session):
         # With no list, every adapter applies at once. With one, those left out have scale 0.
         scale = {"id": self._ids[adapter], "scale": 1} if adapter else {"id": 0, "scale": 0}
         return {"lora": [scale]}
+
+
+def _pass_cost(facts: ModelFacts) -> int:
+    """What reading the weights costs, in tokens of a batch. A draft pays only by sharing that.
+
+    Each token has experts of its own, and llama.cpp unpacks the rarer types anew for each.
+    """
+    is_shared = facts.weight_type.startswith(("q4_0", "q4_k", "q6_k", "q8_0", "f", "bf"))
+    return 3 if is_shared and not facts.experts else 0
 
 
 def _unpatched(fault: str) -> RequestError:

@@ -1,7 +1,6 @@
 """Train a LoRA with TRL, on the answers only. It goes on from its last checkpoint."""
 
 import os
-import random
 import time
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from trl import SFTConfig, SFTTrainer
 
 from . import Refusal
 from .bnb import bnb_config
+from .holding_out import split
 from .loading import load_model, show_progress
 from .prompts import Chat, Tools, answer_text, prompt_text, text_tokens
 from .text_model import NOT_TEXT, TextModel
@@ -57,8 +57,7 @@ def train(
     """
     tokenizer = reading_escapes(base, trusted)
     rows = [_rows(*each, tokenizer, template, thought, options["max_length"]) for each in records]
-    random.Random(options["seed"]).shuffle(rows)
-    held_out = int(len(rows) * options["held_out"])
+    learnt, held_out = split(rows, options["held_out"], options["seed"])
     set_seed(options["seed"])
     quantized = {"quantization_config": bnb_config("bnb-nf4", dtype)} if options["qlora"] else {}
     targets, on_gpu = options["target_modules"], torch.cuda.is_available()
@@ -66,7 +65,7 @@ def train(
     trainer = SFTTrainer(
         model=model,
         processing_class=tokenizer,
-        train_dataset=Dataset.from_list([row for each in rows[held_out:] for row in each]),
+        train_dataset=Dataset.from_list([row for each in learnt for row in each]),
         peft_config=LoraConfig(
             task_type="CAUSAL_LM",
             r=options["rank"],
@@ -97,9 +96,9 @@ def train(
     trainer.train(resume_from_checkpoint=str(whole[-1].parent) if whole else None)
     trainer.model.active_peft_config.base_model_name_or_path = trained_on
     trainer.model.save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
-    facts = {"records": len(rows), "held_out": held_out, "steps": trainer.state.global_step}
+    facts = {"records": len(rows), "held_out": len(held_out), "steps": trainer.state.global_step}
     if held_out:
-        kept = Dataset.from_list([row for each in rows[:held_out] for row in each])
+        kept = Dataset.from_list([row for each in held_out for row in each])
         facts["held_out_loss"] = trainer.evaluate(kept)["eval_loss"]
         with trainer.model.disable_adapter():
             facts["base_held_out_loss"] = trainer.evaluate(kept)["eval_loss"]

@@ -29,6 +29,7 @@ typedef int32_t i32 __attribute__((may_alias));
 //         if FUSED, a lane has one sum of 32 bits, and otherwise two of 16, each for two bytes
 // pairs:  each lane's 2 signed halves times those of the other, added up
 // halves: LANES half-precision floats
+// fused:  a*b + sum, rounded once
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__)
 inline vi dot(vi sum, vi w, const int8_t * x) {
     // with the intrinsic, GCC 12 copies the sum to another register and back
@@ -37,6 +38,7 @@ inline vi dot(vi sum, vi w, const int8_t * x) {
 }
 inline vi pairs(vi a, vi b)       { return (vi) _mm512_madd_epi16((__m512i) a, (__m512i) b); }
 inline vf halves(const uint8_t * p) { return (vf) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *) p)); }
+inline vf fused(vf a, float b, vf sum) { return (vf) _mm512_fmadd_ps((__m512) a, _mm512_set1_ps(b), (__m512) sum); }
 #else
 inline vi dot(vi sum, vi w, const int8_t * x) {
     const __m256i each = _mm256_set1_epi32(*(const i32 *) x);
@@ -50,6 +52,7 @@ inline vi dot(vi sum, vi w, const int8_t * x) {
 }
 inline vi pairs(vi a, vi b)       { return (vi) _mm256_madd_epi16((__m256i) a, (__m256i) b); }
 inline vf halves(const uint8_t * p) { return (vf) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *) p)); }
+inline vf fused(vf a, float b, vf sum) { return (vf) _mm256_fmadd_ps((__m256) a, _mm256_set1_ps(b), (__m256) sum); }
 #endif
 
 } // namespace panels

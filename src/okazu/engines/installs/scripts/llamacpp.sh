@@ -15,6 +15,7 @@ pip install -q -c "$here/build.txt" cmake ninja patch-ng pip
 pip download -q --no-deps --no-binary llama-cpp-python -r "$here/llamacpp-source.txt" -d "$work"
 tar -xzf "$work"/*.tar.gz -C "$work" --no-same-owner
 cp "$here"/*.cpp "$here"/*.h "$work"/*/vendor/llama.cpp/ggml/src/ggml-cpu
+mv "$work"/*/vendor/llama.cpp/ggml/src/ggml-cpu/server-* "$work"/*/vendor/llama.cpp/tools/server
 for patch in "$here"/*.patch; do
     python -m patch_ng --directory "$work"/*/vendor/llama.cpp "$patch"
 done
