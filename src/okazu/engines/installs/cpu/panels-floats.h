@@ -27,4 +27,88 @@ void add_products(const float * a, int64_t stride, const vf * b, int64_t depth, 
     for (; i < width; ++i)         { add_columns<N, 1>(a, stride, b + i, depth, width, sums + i); }
 }
 
+//
+// unquantized weights
+//
+// A panel holds PAIR rows, with the values of each column side by side. `place` says where among
+// them a row's goes, and `column` reads them as two vectors. The tokens are read as they are.
+//
+
+constexpr int PAIR = 2*LANES;
+
+struct f32 {
+    using value = float;
+    static int place(int row) { return row; }
+    static PANELS_INLINE void column(const uint8_t * p, vf * w) { w[0] = (vf) load(p, 0); w[1] = (vf) load(p, 1); }
+};
+
+struct f16 {
+    using value = uint16_t;
+    static int place(int row) { return row; }
+    static PANELS_INLINE void column(const uint8_t * p, vf * w) { w[0] = halves(p); w[1] = halves(p + 2*LANES); }
+};
+
+struct bf16 {
+    using value = uint16_t;
+    static int place(int row) { return row%LANES*2 + row/LANES; }
+    static PANELS_INLINE void column(const uint8_t * p, vf * w) {
+        const vi both = load(p, 0);
+        w[0] = (vf) ((vu) both << 16);
+        w[1] = (vf) bits(both, 0, 0xffff0000);
+    }
+};
+
+constexpr int RUN = 8; // a row's length is a multiple of this
+
+// `rows` is a multiple of PAIR
+template <typename F>
+void pack_floats(const typename F::value * from, typename F::value * to, int64_t rows, int64_t values) {
+    for (int64_t first = 0; first < rows; first += PAIR) {
+        for (int64_t start = 0; start < values; start += RUN) {
+            for (int row = 0; row < PAIR; ++row) {
+                PANELS_EACH(k, RUN) { to[first*values + (start + k)*PAIR + F::place(row)] = from[(first + row)*values + start + k]; }
+            }
+        }
+    }
+}
+
+template <typename F, int N>
+__attribute__((noinline))
+void multiply_float_tile(const uint8_t * panel, const float * const * tokens, int64_t values, int width, ahead later, float * out, int64_t stride) {
+    if constexpr (N > 1) {
+        if (width < N) {
+            return multiply_float_tile<F, N - 1>(panel, tokens, values, width, later, out, stride);
+        }
+    }
+    const float * x[N];
+    PANELS_EACH(t, N) { x[t] = tokens[t]; }
+
+    vf total[N][2] = {};
+    for (int64_t start = 0; start < values; start += RUN) {
+        later.fetch();
+        PANELS_EACH(k, RUN) {
+            vf w[2];
+            F::column(panel + (start + k)*PAIR*sizeof(typename F::value), w);
+            PANELS_EACH(t, N) { PANELS_EACH(i, 2) { total[t][i] = fused(w[i], x[t][start + k], total[t][i]); } }
+        }
+    }
+    PANELS_EACH(t, N) { PANELS_EACH(i, 2) { const vf sum = total[t][i]; memcpy(out + t*stride + i*LANES, &sum, VECTOR); } }
+}
+
+// out[token*stride + row], for the rows of the panels [first, last)
+template <typename F>
+void multiply_floats(const uint8_t * weights, int64_t first, int64_t last, const float * const * tokens, int64_t count, int64_t values, float * out, int64_t stride) {
+    constexpr int64_t COLUMN = PAIR*sizeof(typename F::value);
+
+    const int64_t size = values*COLUMN, tiles = (count + ROWS - 1)/ROWS;
+    for (int64_t index = first; index < last; ++index) {
+        const uint8_t * panel = weights + index*size;
+        for (int64_t tile = 0; tile < tiles; ++tile) {
+            const int64_t start = tile*count/tiles, end = (tile + 1)*count/tiles;
+            const ahead   later = { panel + (tiles == 1 ? NEAR : size + tile*size/tiles), (int) ((RUN*COLUMN + tiles - 1)/tiles) };
+            multiply_float_tile<F, ROWS>(panel, tokens + start, values, end - start, later, out + start*stride + index*PAIR, stride);
+        }
+    }
+}
+
 } // namespace panels

@@ -44,10 +44,12 @@ PANELS_INLINE vi factor(vi scales, int half) {
 PANELS_INLINE vi times(vi sum, vi by) { return FUSED ? sum*by : pairs(sum, by); }
 PANELS_INLINE vi times(vi sum, int by) { return times(sum, vi{} + (FUSED ? by : by*0x10001)); }
 
+constexpr int64_t NEAR = 2048; // far enough ahead to hide the wait for memory
+
 // the weights that a later pass will need, fetched evenly while this one computes
 struct ahead {
     const uint8_t * next;
-    int             step; // for each 32 values of a row
+    int             step; // for each call
 
     PANELS_INLINE void fetch() {
         for (int i = 0; i < step; i += 64) {
@@ -356,8 +358,6 @@ void multiply_tile(const uint8_t * panel, const typename F::block * x, int64_t b
 // out[token*stride + row], for the rows of the panels [first, last)
 template <typename F>
 void multiply(const uint8_t * weights, int64_t first, int64_t last, const batch & all, const typename F::block * x, float * out, int64_t stride) {
-    constexpr int64_t NEAR = 2048; // far enough to hide the wait for memory
-
     const int64_t size = LANES*all.blocks*F::BYTES, tiles = all.tiles();
     const int64_t step = (LANES*F::BYTES*32/F::VALUES + tiles - 1)/tiles;
     for (int64_t index = first; index < last; ++index) {
