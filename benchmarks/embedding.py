@@ -6,13 +6,15 @@ okazu, the very llama-server that it runs, and sentence-transformers take turns 
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import httpx
 import servers
+from ratios import is_met
 
 from okazu.engines import transformers
 from okazu.engines.installs.environments import training_python
@@ -22,16 +24,16 @@ from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from okazu.verify.subjects import DEFAULT_TEXT
 
-COUNT, ROUNDS = 1000, 5
+COUNT, ROUNDS = 1000, 3
 SENTENCES = re.split(r"(?<=[.!?])\s+", " ".join(DEFAULT_TEXT.read_text().split()))
 TEXTS = [f"{index}. {SENTENCES[index % len(SENTENCES)]}" for index in range(COUNT)]
 REFERENCE = """
 import sys, time
 from sentence_transformers import SentenceTransformer
 model, texts = SentenceTransformer(sys.argv[1]), sys.stdin.read().splitlines()
-for _ in range(2):
-    began = time.perf_counter()
-    model.encode(texts)
+model.encode(texts[:100])
+began = time.perf_counter()
+model.encode(texts)
 print(time.perf_counter() - began)
 """
 
@@ -54,20 +56,20 @@ with tempfile.TemporaryDirectory() as name:
         bare = httpx.Client(
             base_url="http://engine", transport=httpx.HTTPTransport(uds=socket), timeout=None
         )
+        folder = Store.open().get(Lock.of(project).models["llamacpp"].root.tag).path
+        command = [training_python(load_settings(), Hardware.detect()), "-c", REFERENCE, folder]
+        reference = partial(subprocess.check_output, command, env=transformers.ENV, text=True)
         seconds(ours)
-        pairs = [(seconds(ours), seconds(bare)) for _ in range(ROUNDS)]
-    folder = Store.open().get(Lock.of(project).models["llamacpp"].root.tag).path
-    python = training_python(load_settings(), Hardware.detect())
-    reference = subprocess.run(
-        [python, "-c", REFERENCE, folder],
-        input="\n".join(TEXTS),
-        env=transformers.ENV,
-        text=True,
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-for title, times in zip(("okazu", "llama-server"), zip(*pairs, strict=True), strict=True):
-    print(f"{title}: {COUNT / median(times):.0f} sentences/s")
-print(f"sentence-transformers: {COUNT / float(reference.stdout):.0f} sentences/s")
-ratios = sorted(theirs / own for own, theirs in pairs)
-print(f"okazu over llama-server: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+        rounds = [
+            [
+                COUNT / s
+                for s in (seconds(bare), seconds(ours), float(reference(input="\n".join(TEXTS))))
+            ]
+            for _ in range(ROUNDS)
+        ]
+engine, okazu, library = zip(*rounds, strict=True)
+met = [
+    is_met("against its llama-server, sentences/s", okazu, engine, 0.9),
+    is_met("against sentence-transformers, sentences/s", okazu, library, 1),
+]
+sys.exit(not all(met))

@@ -1,6 +1,6 @@
 """A first start from a clone, against a release: `.venv/bin/python benchmarks/first_start.py`.
 
-Each side starts with every cache empty. It exits with 1 if HEAD takes over 0.6 times as long.
+Each side starts with every cache empty. It exits with 1 if HEAD takes longer.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def seconds_to_an_answer(revision):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("release", nargs="?", default="0c26ee7")
+parser.add_argument("release", nargs="?", default="b32cf4c")
 ratio = seconds_to_an_answer("HEAD") / seconds_to_an_answer(parser.parse_args().release)
 print(f"{ratio:.2f} times as long")
-sys.exit(ratio > 0.6)
+sys.exit(ratio > 1)

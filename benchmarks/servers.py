@@ -77,7 +77,11 @@ def write_project(
         (folder / name).mkdir(parents=True)
     shutil.copy(ROOT / "service.py", folder)
     (folder / "models/base.yaml").write_text(f"source: {base}")
-    (folder / "models/llamacpp.yaml").write_text(f"base: base\n{options}")
+    # The loads' prompts are a few words over and over, whose answers drafts would follow too well.
+    no_drafts = (
+        "" if env else "drafts: off"
+    )  # With `env`, it is an earlier release, which has none.
+    (folder / "models/llamacpp.yaml").write_text(f"base: base\n{options}\n{no_drafts}")
     for engine in ("vllm", "transformers"):
         (folder / f"models/{engine}.yaml").write_text(f"base: base\nengine: {engine}")
     for index, name in enumerate(adapters):
@@ -150,6 +154,17 @@ def llama_server(project, flags="", program=None, **env):
     program = program or built(load_settings(), Hardware.detect(), patched=False)
     command = [program, "--model", model.weights, "--lora", files]
     return _peer([*command, *_address(port), *flags.split()], env, port, _by_id)
+
+
+def on_a_port(command):
+    port = _free_port()
+    return _peer([*command, *_address(port)], OFFLINE, port, lambda name: {})
+
+
+def mistralrs(python, weights):
+    port = _free_port()
+    command = [python, "-P", PEERS / "mistralrs_server.py", port, weights]
+    return _peer(command, OFFLINE, port, lambda name: {})
 
 
 def packaged_llama_server():

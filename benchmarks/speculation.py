@@ -1,9 +1,8 @@
-"""N-gram speculation, on and off: `.venv/bin/python benchmarks/speculation.py [ENGINE...]`.
+"""vLLM's n-gram speculation, on and off: `.venv/bin/python benchmarks/speculation.py`.
 
 One task goes on with a passage that its prompt holds already, and the other writes freely.
 """
 
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +11,10 @@ import servers
 
 from okazu.bench.load import Load, Spread
 
-CASES = {
-    "llamacpp": (
-        "1.7B",
-        "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8",
-    ),
-    "vllm": (
-        "135M",
-        """--speculative-config '{"method": "ngram", "num_speculative_tokens": 8, """
-        """"prompt_lookup_min": 4, "prompt_lookup_max": 4}'""",
-    ),
-}
+SPECULATING = (
+    """--speculative-config '{"method": "ngram", "num_speculative_tokens": 8, """
+    """"prompt_lookup_min": 4, "prompt_lookup_max": 4}'"""
+)
 WORDS = (servers.ROOT / "src/okazu/verify/text.txt").read_text().split()
 
 
@@ -57,14 +49,8 @@ def rates(project, engine, flags):
     return found
 
 
-for name in sys.argv[1:] or CASES:
-    size, speculating = CASES[name]
-    with tempfile.TemporaryDirectory() as folder:
-        base = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-        made = servers.write_project(Path(folder), [name], [], base, "quantize: q4_k_m")
-        off, on = (rates(made, name, flags) for flags in ("", speculating))
-    for load in off:
-        print(
-            f"{name}, {size}, {load}: {on[load]:.1f} against {off[load]:.1f} tokens/s for each, "
-            f"{on[load] / off[load]:.2f} times"
-        )
+with tempfile.TemporaryDirectory() as folder:
+    made = servers.write_project(Path(folder), ["vllm"], [])
+    off, on = (rates(made, "vllm", flags) for flags in ("", SPECULATING))
+for load, rate in off.items():
+    print(f"{load}: {on[load]:.1f} against {rate:.1f} tokens/s each, {on[load] / rate:.2f} times")

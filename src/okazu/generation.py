@@ -137,7 +137,7 @@ class GenerationRequest:
     tenant: str = ""
     """Only requests of one tenant share a cached prompt, since a quick answer would betray it."""
     drafts: Mapping[str, int] | None = None
-    """The phrases that an engine may guess the answer from, besides the prompt; None for no guesses."""
+    """The phrases that an engine may guess from, besides the prompt; None for no guesses."""
     prompt: Prompt | None = None
     """`Session.answer` makes it from the input."""
 
@@ -185,6 +185,9 @@ class Finish:
     """For each text of a Pooling, its embedding or its one score, as little-endian float32."""
     stop: str | None = None
     """The stop string that ended it."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """Of those drafted."""
 
 
 Event = Delta | Finish

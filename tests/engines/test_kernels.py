@@ -1,4 +1,4 @@
-"""Our matrix kernels against gguf's own reading of each format, under AddressSanitizer."""
+"""Our kernels against plain NumPy and gguf's own reading of each format, under AddressSanitizer."""
 
 import platform
 import shutil
@@ -38,6 +38,21 @@ def driver(request, tmp_path_factory):
     return folder / "driver"
 
 
+def results(driver, arguments, *arrays):
+    """For all the tokens, once each smaller batch has given the very same for its own."""
+    given, env = b"".join(each.tobytes() for each in arrays), {"ASAN_OPTIONS": "detect_leaks=0"}
+    command = [driver, *map(str, arguments)]
+    done = subprocess.run(command, input=given, env=env, stdout=subprocess.PIPE, check=True)
+    found = np.frombuffer(done.stdout, np.float32).reshape(sum(range(TOKENS + 1)), -1)
+    whole = found[-TOKENS:]
+    assert np.array_equal(found, np.vstack([whole[:count] for count in range(1, TOKENS + 1)]))
+    return whole
+
+
+def assert_product(found, tokens, weights):
+    assert np.all(np.abs(found - tokens @ weights.T) <= 1e-5 * (np.abs(tokens) @ np.abs(weights.T)))
+
+
 def rounded(tokens, block):
     """To 8 bits, with one scale for each block."""
     blocks = tokens.reshape(-1, block)
@@ -59,13 +74,42 @@ def test_each_batch_to_40_tokens_gives_the_plain_product(driver, name, rows, blo
     tokens = draw.normal(size=(TOKENS, blocks * block)).astype(np.float32)
     tokens[1:4] = np.array([0, 3, -3])[:, None]
 
-    command = [driver, name, *map(str, (rows, blocks * block, TOKENS))]
-    given = stored.tobytes() + tokens.tobytes()
-    env = {"ASAN_OPTIONS": "detect_leaks=0"}
-    done = subprocess.run(command, input=given, env=env, stdout=subprocess.PIPE, check=True)
-    found = np.frombuffer(done.stdout, np.float32).reshape(-1, rows)
-
+    found = results(driver, [name, rows, blocks * block, TOKENS], stored, tokens)
     weights = gguf.dequantize(stored.reshape(rows, -1), kind).astype(np.float64)
-    read, whole = rounded(tokens, block), found[-TOKENS:]
-    assert np.all(np.abs(whole - read @ weights.T) <= 1e-5 * (np.abs(read) @ np.abs(weights.T)))
-    assert np.array_equal(found, np.vstack([whole[:count] for count in range(1, TOKENS + 1)]))
+    assert_product(found, rounded(tokens, block), weights)
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize(("rows", "values"), [(32, 8), (96, 136)])
+def test_so_it_does_for_unquantized_weights(driver, name, rows, values):
+    kind, draw = gguf.GGMLQuantizationType[name], np.random.default_rng(rows)
+    stored = gguf.quantize(draw.normal(size=(rows, values)).astype(np.float32), kind)
+    tokens = draw.normal(size=(TOKENS, values)).astype(np.float32)
+    found = results(driver, [name, rows, values, TOKENS], stored, tokens)
+    assert_product(found, tokens, gguf.dequantize(stored, kind).astype(np.float64))
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "cells", "cap"), [(1, 16, 41, 0), (3, 80, 199, 0), (2, 64, 128, 5)]
+)
+def test_each_batch_to_40_queries_gives_plain_attention(driver, heads, size, cells, cap):
+    draw = np.random.default_rng(cells)
+    keys, values = draw.normal(size=(2, cells, heads, size)).astype(np.float16)
+    queries = draw.normal(size=(TOKENS, heads, size)) * draw.choice([1, 30], (TOKENS, 1, 1))
+    queries, sinks = queries.astype(np.float32), np.float32([-np.inf, 2, 500][:heads])
+    # Causal, with a window that leaves the first cells to no query, and a gap.
+    age = np.arange(cells - TOKENS, cells)[:, None] - np.arange(cells)
+    reads = (age >= 0) & (age < 70) & (np.arange(cells) != cells - 9)
+    mask = np.where(reads, 0, -np.inf).astype(np.float16)
+
+    scores = np.einsum("ths,chs->thc", queries, keys, dtype=np.float64) / 4
+    scores = (cap * np.tanh(scores / cap) if cap else scores) + mask[:, None]
+    total = np.logaddexp(np.logaddexp.reduce(scores, axis=2), sinks)
+    expected = np.einsum("thc,chs->ths", np.exp(scores - total[..., None]), values)
+
+    keys[~reads.any(axis=0)] = values[~reads.any(axis=0)] = (
+        np.nan
+    )  # as an earlier request may leave
+    shape = ["attention", TOKENS, heads, size, cells, cap]
+    found = results(driver, shape, keys, values, mask, queries, sinks)
+    assert np.abs(found - expected.reshape(TOKENS, -1)).max() < 1e-4

@@ -1,14 +1,17 @@
 """Our patch to llama.cpp gives each sequence of a mixed batch the output that it has alone."""
 
+import json
 import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import pytest
 
 from okazu.engines.installs import llamacpp
 from okazu.settings import load_settings
-from tests.harness.processes import run, serving
+from tests.harness.families import CASES
+from tests.harness.processes import run, serving, with_torch
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
 from tests.harness.sanitized import KINDS, sanitized_server
@@ -55,11 +58,54 @@ def test_each_sequence_answers_as_under_peft(tmp_path, tiny, resident):
     assert_mixed_as_peft(project, tiny, 120, OKAZU_MAX_RESIDENT=resident)
 
 
+def assert_ragged_as_plain(project, names, **env):
+    """Prompts of any length and answers share passes. Without flash attention, they do not."""
+    draw = random.Random(0)
+    prompts = [draw.choices(range(100, 1000), k=length) for length in (400, 3, 90, 33, 1, 280)]
+    served = [f"{name}{side}" for name in names for side in ("", "-plain")]
+    with serving(project, *served, **env) as server, ThreadPoolExecutor(4) as pool:
+
+        def logprobs(model, prompt):
+            # Both sides are made to give one token over and over, which is then drafted.
+            fields = {"max_tokens": 20, "temperature": 0, "logit_bias": {prompt[0]: 100}}
+            reply = server.client.completions.create(
+                model=model, prompt=prompt, logprobs=0, **fields
+            )
+            return reply.choices[0].logprobs.token_logprobs
+
+        for name in names:
+            plain = [logprobs(f"{name}-plain", prompt) for prompt in prompts]
+            ragged = pool.map(logprobs, [name] * len(prompts), prompts)
+            for found, expected in zip(ragged, plain, strict=True):
+                assert found == pytest.approx(expected, abs=0.02), name
+            assert server.metric("okazu_accepted_tokens_total", model=name) > 0
+        assert server.metric("okazu_restarts_total") == 0
+
+
+def ragged_and_plain(folder, sources):
+    files, options = {}, "dtype: float16\nslots: 4\ncontext_length: 512\nengine: llamacpp\n"
+    for name, source in sources.items():
+        files[f"models_{name}"] = f"source: {source}\n{options}"
+        plain = f"base: {name}\n{options}drafts: off\nengine_args: --flash-attn off"
+        files[f"models_{name}-plain"] = plain
+    return declare(folder, **files)
+
+
+def test_a_ragged_batch_gives_each_family_the_output_of_plain_attention(tmp_path, entries):
+    cases = {name: asdict(case) for name, case in CASES.items() if name != "qwen35"}
+    for name in ("gemma3", "gptoss"):
+        cases[name]["config"]["sliding_window"] = 24
+    sources = entries["smollm2"], llamacpp.llama_source(load_settings())
+    with_torch("torch_families.py", *sources, tmp_path, stdin=json.dumps(cases))
+    project = ragged_and_plain(tmp_path / "project", {name: tmp_path / name for name in cases})
+    assert_ragged_as_plain(project, cases)
+
+
 @pytest.mark.full
 def test_the_kernel_compiles_for_other_cpus_than_this_one(tmp_path):
     llamacpp._patch(load_settings(), tmp_path)
     kernel = ["-std=c++17", "-O2", "-Iinclude", "-Isrc", "-c", "src/ggml-cpu/lora.cpp"]
-    kernel += ["-Isrc/ggml-cpu", "src/ggml-cpu/panels.cpp"]
+    kernel += ["-Isrc/ggml-cpu", "src/ggml-cpu/panels.cpp", "src/ggml-cpu/attention.cpp"]
     for cpu in CPUS[platform.machine()]:
         run(tmp_path / "ggml", program("c++"), f"-march={cpu}", *kernel)
 
@@ -72,6 +118,9 @@ def test_the_same_holds_under_addresssanitizer(tmp_path, tiny, kind):
     assert b"__asan_init" in built.read_bytes()
     env = {"OKAZU_LLAMA_SERVER": built, "OKAZU_MAX_RESIDENT": 3, "ASAN_OPTIONS": "detect_leaks=0"}
     assert_mixed_as_peft(project_of(tmp_path, tiny, "float32"), tiny, 30, **env)
+    assert_ragged_as_plain(
+        ragged_and_plain(tmp_path / "ragged", {"m": tiny / "model"}), ["m"], **env
+    )
     # In 16 bits, rounding can change a token, so only the first one's logprob is compared.
     expected = peft_answers(tiny / "model", [(tiny / name, PROMPTS[0]) for name in ADAPTERS])
     with (

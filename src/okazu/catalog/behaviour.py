@@ -53,7 +53,9 @@ def _effort_spelling(value: object) -> object:
 
 
 def _switch(text: str) -> str:
-    spellings = dict.fromkeys((ON, "true", "yes"), ON) | dict.fromkeys((OFF, "false", "no", NONE), OFF)
+    spellings = dict.fromkeys((ON, "true", "yes"), ON) | dict.fromkeys(
+        (OFF, "false", "no", NONE), OFF
+    )
     return spellings.get(text.strip().lower(), text)
 
 

@@ -102,6 +102,7 @@ class Wire:
         reason = usage = None
         prompt: Sequence[int] = ()
         details: JsonObject = {}
+        timings: JsonObject = {}
         async with self._request(path, body) as reply:
             parser = EventParser()
             async for piece in reply.content.iter_any():
@@ -113,7 +114,7 @@ class Wire:
                         raise _refusal(chunk, 500)
                     so_far = _usage(chunk)
                     if chunk.get("usage"):
-                        usage = so_far
+                        usage, timings = so_far, chunk.get("timings", timings)
                         details = chunk["usage"].get("completion_tokens_details") or details
                     prompt = chunk.get("prompt_token_ids") or prompt
                     for choice in chunk["choices"]:
@@ -123,8 +124,14 @@ class Wire:
                             yield delta
         if not usage or reason in (None, "abort", "error"):
             raise EngineLost
-        reasoned = details.get("reasoning_tokens") or 0
-        yield Finish(str(reason), *usage, tuple(prompt), reasoning_tokens=reasoned)
+        yield Finish(
+            str(reason),
+            *usage,
+            tuple(prompt),
+            reasoning_tokens=details.get("reasoning_tokens") or 0,
+            drafted_tokens=timings.get("draft_n", 0),
+            accepted_tokens=timings.get("draft_n_accepted", 0),
+        )
 
     @asynccontextmanager
     async def _request(

@@ -30,6 +30,7 @@ def merge(model: Model, base: Entry, adapter: Entry, inputs: Recipe, context: Co
         context.jobs.run(
             f"Merging {model.name}",
             "merging.merge",
+            threads=model.options.threads,
             fix=fix,
             base=base.path,
             adapter=adapter.path,

@@ -43,6 +43,8 @@ class Tally:
     cold_requests: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     queue_wait_seconds: Histogram = field(default_factory=Histogram)
     time_to_first_token_seconds: Histogram = field(default_factory=Histogram)
@@ -109,6 +111,8 @@ class _Tallies:
             (CounterMetricFamily, "cold_requests", "Requests whose adapter was not loaded."),
             (CounterMetricFamily, "prompt_tokens", "Tokens read, for finished sequences."),
             (CounterMetricFamily, "completion_tokens", "Tokens written, for finished sequences."),
+            (CounterMetricFamily, "drafted_tokens", "Tokens guessed ahead for the model to check."),
+            (CounterMetricFamily, "accepted_tokens", "Drafted tokens that were right."),
         ):
             family = kind(f"okazu_{name}", text, labels=_LABELS)
             for labels, tally in rows:

@@ -231,6 +231,8 @@ class Sequences:
         for counts in (self._tally, self._usage):
             counts.prompt_tokens += end.prompt_tokens
             counts.completion_tokens += end.completion_tokens
+        self._tally.drafted_tokens += end.drafted_tokens
+        self._tally.accepted_tokens += end.accepted_tokens
         if self.on_answer:
             self.on_answer(index, joined(deltas), end)
 

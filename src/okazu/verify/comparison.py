@@ -11,6 +11,7 @@ from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context, open_context
+from okazu.prepare.inputs import columns_of
 from okazu.prepare.pipeline import prepare_with, recorded
 from okazu.progress import warn
 from okazu.records.reading import read_records, read_training_records
@@ -24,7 +25,6 @@ from okazu.verify.questions import (
     Question,
     as_asked,
     as_questions,
-    columns_of,
     matches,
 )
 from okazu.verify.scores import Case, Score, breakdown, score

@@ -129,7 +129,7 @@ class _Lineage:
         self._locked, self._context = locked, context
         self._base = catalog.models[targets[0].model.root]
         self._root = context.store.whole(weights_of(catalog, self._base.name, context))
-        self._reference = Reference(self._root, self._base.options.trust_remote_code, context)
+        self._reference = Reference(self._root, self._base.options, context)
 
     def proofs(self) -> Iterator[Run]:
         for target in self._targets:

@@ -47,6 +47,7 @@ def judge_pooler(
         "poolers.reference",
         fix="Check that sentence-transformers can load the model.",
         tools="training",
+        threads=model.options.threads,
         folder=root.path,
         trusted=model.options.trust_remote_code,
         length=supervisor.context,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import Passage, Scores
 from okazu.prepare.context import Context, exact_dtype
 from okazu.prepare.job_runner import Tools
@@ -20,8 +21,8 @@ class Measured:
 
 
 class Reference:
-    def __init__(self, root: Entry, trusted: bool, context: Context) -> None:
-        self._root, self._trusted, self._context = root, trusted, context
+    def __init__(self, root: Entry, options: EngineOptions, context: Context) -> None:
+        self._root, self._options, self._context = root, options, context
 
     def windows(self, text: str, length: int) -> list[list[int]]:
         return list(self._run("", "windows", text=text, length=length))
@@ -74,7 +75,8 @@ class Reference:
             f"reference.{function}",
             fix=_FIX,
             tools=tools,
+            threads=self._options.threads,
             weights=self._root.weights,
-            trusted=self._trusted,
+            trusted=self._options.trust_remote_code,
             **arguments,
         )

@@ -17,6 +17,7 @@ def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -
             f"Quantizing {model.name} to {weight_type}",
             "bnb.quantize",
             tools="training",
+            threads=model.options.threads,
             fix="Check the free memory, or use a GGUF type.",
             source=weights.path,
             target=draft,

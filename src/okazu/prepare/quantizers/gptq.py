@@ -29,6 +29,7 @@ def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -
             f"Quantizing {model.name} to {weight_type}",
             "gptq.quantize",
             tools="training",
+            threads=model.options.threads,
             fix="Check the free memory, or use bitsandbytes or a GGUF type.",
             source=weights.path,
             target=draft,
