@@ -27,7 +27,10 @@ def server(request, tmp_path_factory, entries):
     """`support` drafts from its records, `bare` from none, and `plain` not at all."""
     project = example_project(tmp_path_factory.mktemp("drafts"))
     (project / "models/m.yaml").write_text(f"base: smollm2\n{request.param}\nslots: 4")
-    for name, drafts in (("bare", "on"), ("plain", "off")):
+    wrong = '"it is one of those days when not a thing goes as it was meant to go'
+    rows = [{"prompt": str(i), "completion": f'{i}": {wrong}{i}", {wrong}'} for i in range(40)]
+    (project / "adapters/wrong.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for name, drafts in (("bare", "on"), ("plain", "off"), ("wrong", "wrong.jsonl")):
         (file := project / f"adapters/{name}.yaml").write_text("base: smollm2\nsource: ./support\n")
         append(file, f"drafts: {drafts}")
     with serving(project, "m", OKAZU_ENGINE="llamacpp") as server:
@@ -107,16 +110,7 @@ def test_what_a_schema_forces_is_drafted(server):
 
 
 def test_drafts_that_miss_soon_stop(server):
-    """Each of these words has come before, but what followed it then seldom follows again."""
-    words = (
-        " international characteristics responsibility approximately understanding organizations"
-    )
-    tokens = server.post("/tokenize", model="m", prompt=words).json()["tokens"]
-    assert len(tokens) == 6
-
-    def ask(name):
-        fields = {"temperature": 2, "seed": 1, "max_tokens": 100, "frequency_penalty": 2}
-        return server.answer(name, words, logit_bias=dict.fromkeys(tokens, 100), **fields)
-
-    _, drafted, accepted = counted(server, "bare", ask)
-    assert 0 < drafted - accepted < 25
+    """`wrong` expects one long text after each of the ticket's seven quotes that open a string."""
+    text, drafted, accepted = counted(server, "wrong", lambda n: server.answer(n, TICKET_PROMPT))
+    assert json.loads(text) == TICKET
+    assert 10 < drafted - accepted < 25

@@ -1,7 +1,7 @@
 """Which of llama-server's slots a request runs in.
 
-It decodes in one pass only slots with consecutive ids, but itself takes the one least lately used.
-With gaps, a batch is no faster than its requests one by one.
+Unless its batches may be ragged, it decodes in one pass only slots with consecutive ids, but itself
+takes the one least lately used. With gaps, a batch is then no faster than its requests one by one.
 """
 
 from bisect import bisect
