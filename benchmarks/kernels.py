@@ -34,7 +34,7 @@ LOADS = {
     "one user decoding": (1, 2, 48, RATE, 1.15),
 }
 AGAINST_PEERS = list(LOADS)[:3]
-IK_FLAGS = "-np 8 -c 10240 -fa on --cache-ram 0 --top-k 1"
+IK_FLAGS = "-np 8 -c 10240 -fa on --cache-ram 0 --top-k 1 --log-disable"
 
 
 def project_of(folder, size, weight_type, **env):

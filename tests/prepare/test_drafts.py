@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -68,16 +67,37 @@ def test_a_named_file_counts_without_its_repeats_or_the_held_out_examples(okazu,
     write(stub / "adapters/held.jsonl", ["Held out"] * 12, start=40)
     write(stub / "adapters/all.jsonl", letters("Dear") + ["Held out"] * 12)
     append(stub / "adapters/all.jsonl", "\n".join(['{"prompt": "a", "completion": "Twice"}'] * 20))
+    turns = [{"role": role, "content": "My card"} for role in ("user", "assistant")]
+    append(
+        stub / "adapters/all.jsonl",
+        "\n".join(json.dumps({"messages": turns * n}) for n in range(1, 20)),
+    )
     add_adapter(stub, "mail", "drafts: all.jsonl\nverify: {examples: held.jsonl}")
     okazu("prepare", "stub")
     assert phrases(stub, "mail") == {"Dear ": 40, ", we are sorry.": 40}
 
-    (stub / "adapters/all.jsonl").unlink()
-    assert "drafts stay as they were" in okazu("prepare", "stub").stderr
-    assert "Dear " in phrases(stub, "mail")
-    add_adapter(stub, "mail", "drafts: No")
+    for spoil in (partial(append, text='{"messages": ['), Path.unlink):
+        spoil(stub / "adapters/all.jsonl")
+        assert "drafts stay as they were" in okazu("promote", "mail@1").stderr
+        assert "Dear " in phrases(stub, "mail")
+
+
+@pytest.mark.parametrize(
+    ("file", "declared"),
+    [
+        ("models/stub", "drafts: No"),
+        ("models/stub", "output: {redact: sorry}"),
+        ("adapters/cron", ""),
+    ],
+)
+def test_where_drafts_are_off_or_filters_hide_text_the_lock_has_none(okazu, stub, file, declared):
+    write(stub / "adapters/all.jsonl", letters("Dear"))
+    add_adapter(stub, "cron", "drafts: all.jsonl")
     okazu("prepare", "stub")
-    assert phrases(stub, "mail") == {}
+    add_adapter(stub, "cron", f"drafts: {'all.jsonl' if declared else 'Disabled'}")
+    append(stub / f"{file}.yaml", declared)
+    okazu("prepare", "stub")
+    assert "sorry." not in (stub / "okazu.lock").read_text()
 
 
 @pytest.mark.parametrize(
@@ -112,11 +132,12 @@ def test_each_trained_version_keeps_the_phrases_of_its_own_data(okazu, stub, mon
 
 
 @pytest.mark.whole
-def test_a_bento_holds_the_phrases_and_no_record(stub, fake):
+def test_a_bento_holds_the_locks_phrases_and_no_record(okazu, stub, fake):
     write(stub / "adapters/all.jsonl", letters("Dear"))
     add_adapter(stub, "mail", "drafts: all.jsonl")
-    shutil.copy(stub / "adapters/all.jsonl", stub)
+    okazu("prepare", "stub")
+    write(stub / "adapters/all.jsonl", letters("Unseen"))
     bento = Path(built(stub, **fake).path)
     files = [file.read_bytes() for file in bento.rglob("*") if file.is_file()]
     assert any(b"we are sorry" in file for file in files)
-    assert not any(b"customerxxx" in file or b"all.jsonl" in file for file in files)
+    assert not any(b"customerxxx" in file or b"Unseen" in file for file in files)

@@ -53,10 +53,9 @@ def _effort_spelling(value: object) -> object:
 
 
 def _switch(text: str) -> str:
-    spellings = dict.fromkeys((ON, "true", "yes"), ON) | dict.fromkeys(
-        (OFF, "false", "no", NONE), OFF
-    )
-    return spellings.get(text.strip().lower(), text)
+    if text.strip().lower() in (OFF, NONE, "false", "no", "0", "disable", "disabled"):
+        return OFF
+    return ON if text.strip().lower() in (ON, "true", "yes", "1", "enable", "enabled") else text
 
 
 class Generation(Strict):
@@ -145,7 +144,7 @@ class DeclaredBehaviour(Strict):
     output: Annotated[tuple[Filter, ...], BeforeValidator(_filters)] = ()
     reasoning: Annotated[Literal["apart", "inline"], BeforeValidator(lowered)] | None = None
     drafts: Annotated[str, AfterValidator(_switch)] | None = None
-    """On, off, or for an adapter, the file of records to draft from."""
+    """On, off, or for an adapter, the file of records to draft from. A Behaviour keeps only off."""
 
 
 _Phrases = dict[Annotated[str, Field(max_length=4000)], Annotated[int, Field(gt=0, lt=2**31)]]
@@ -160,7 +159,7 @@ class Behaviour(DeclaredBehaviour):
     @classmethod
     def of(cls, declared: DeclaredBehaviour, folders: tuple[Path, ...]) -> "Behaviour":
         values = {key: getattr(declared, key) for key in DeclaredBehaviour.model_fields}
-        values["drafts"] = declared.drafts if declared.drafts in (None, OFF) else ON
+        values["drafts"] = OFF if declared.drafts == OFF else None
         code = {f.function: _code(f.function, folders) for f in declared.output if f.function}
         return cls(**values, code=code)
 

@@ -41,6 +41,8 @@ class Context:
     histories: Histories
     elsewhere: bool = False
     """Whether another machine will serve, so that this one's driver and disk do not matter."""
+    shipping: bool = False
+    """Whether this run builds what the lock holds."""
     weights: dict[str, Entry] = field(default_factory=dict)
     """Of each model that this run has resolved."""
     noted: set[str] = field(default_factory=set)

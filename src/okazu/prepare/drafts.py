@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from okazu.catalog.behaviour import OFF, ON, Behaviour
-from okazu.catalog.project import Adapter, Catalog
+from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.prepare.inputs import columns_of, examples_of
@@ -21,34 +21,54 @@ _METHOD = 1
 
 
 def phrases_of(
-    catalog: Catalog, adapter: Adapter, version: Version, context: Context
+    catalog: Catalog, adapter: Adapter, model: Model, version: Version, context: Context
 ) -> dict[str, int]:
-    """Where its records are gone, or are a later version's now, the lock's phrases stand."""
-    declared = adapter.declared.drafts
-    if declared == OFF:
+    """The lock's stand where the records are a later version's now, or cannot be read."""
+    behaviour, declared = adapter.behaviour.over(model.behaviour), adapter.declared.drafts
+    if behaviour.drafts == OFF or behaviour.withholds:
         return {}
-    if declared in (None, ON):
-        file = Path(str(adapter.source))
-        if not adapter.declared.train or not _is_data_of(version, file, context):
-            return _locked(adapter, version, context) if "data" in version.recipe else {}
-    elif (file := catalog.path(adapter.file, declared or "")) == examples_of(catalog, adapter):
-        raise OkazuError(
-            "drafts names the examples that `okazu verify` holds out. Name the training records."
+    locked = _locked(adapter, context)
+    if version.id in locked and context.shipping:
+        return locked[version.id]
+    if is_named := declared not in (None, ON):
+        if (file := catalog.path(adapter.file, declared or "")) == examples_of(catalog, adapter):
+            raise OkazuError(
+                "drafts names the examples that `okazu verify` holds out. Name the training "
+                "records."
+            )
+    elif not adapter.declared.train or not _is_data_of(
+        version, file := Path(str(adapter.source)), context
+    ):
+        return locked.get(version.id, {}) if "data" in version.recipe else {}
+    try:
+        phrases = _remembered(catalog, adapter, version, file, context)
+    except OkazuError as error:
+        if not locked:
+            raise
+        # They bring only speed, and must not hold up a rollback.
+        context.warn(f"{adapter.file}: its drafts stay as they were. {error}")
+        return locked.get(version.id, {})
+    if is_named and not phrases:
+        context.warn(
+            f"{adapter.file}: the answers in {file} have too little in common to draft from. Give "
+            "more records, or remove drafts."
         )
-    elif not file.exists() and (kept := _locked(adapter, version, context)):
-        context.warn(f"{adapter.file}: {file} does not exist, so the drafts stay as they were.")
-        return kept
-    return _remembered(catalog, adapter, version, file, context)
+    return phrases
 
 
 def _is_data_of(version: Version, file: Path, context: Context) -> bool:
     return file.is_file() and version.recipe.get("data") == context.digest(file)
 
 
-def _locked(adapter: Adapter, version: Version, context: Context) -> dict[str, int]:
-    releases = filter(None, (m.adapters.get(adapter.name) for m in context.lock.models.values()))
-    same = (each for release in releases for each in release.versions if each.id == version.id)
-    return next(filter(None, ((each.behaviour or Behaviour()).phrases for each in same)), {})
+def _locked(adapter: Adapter, context: Context) -> dict[str, dict[str, int]]:
+    """By the id of each version that the lock has."""
+    found: dict[str, dict[str, int]] = {}
+    for release in filter(
+        None, (m.adapters.get(adapter.name) for m in context.lock.models.values())
+    ):
+        for each in release.versions:
+            found[each.id] = found.get(each.id) or (each.behaviour or Behaviour()).phrases
+    return found
 
 
 def _remembered(
@@ -66,21 +86,20 @@ def _remembered(
     records, held_out = split(read_training_records(file, columns, quiet=True), share, seed)
     with suppress(OkazuError):  # `okazu verify` says what is wrong with them.
         held_out += read_records(examples, columns, quiet=True) if examples else ()
-    asked = {_questions(record) for record in held_out}
-    # However often one record is repeated, it is not common.
-    answers = {_questions(record): _answers(record) for record in records}
-    phrases = common_phrases([text for question, text in answers.items() if question not in asked])
+    asked = {_opening(record) for record in held_out}
+    # One chat counts once, however often it is repeated, or stored again as it grows.
+    answers = {_opening(record): _answer(record) for record in records}
+    phrases = common_phrases([text for opening, text in answers.items() if opening not in asked])
     (context.store.cache / "phrases").mkdir(parents=True, exist_ok=True)
     write_atomically(context.store.cache / "phrases" / key, json.dumps(phrases))
     return phrases
 
 
-def _questions(record: Record) -> tuple[str, ...]:
-    return tuple(message.content for message in record.messages if message.role == "user")
+def _opening(record: Record) -> str:
+    return next(message.content for message in record.messages if message.role == "user")
 
 
-def _answers(record: Record) -> str:
-    """Only the last, because the records of one chat each repeat its earlier answers."""
+def _answer(record: Record) -> str:
     answer = record.messages[-1]
     calls = (part for call in answer.tool_calls for part in (call.name, call.arguments))
     return "\n".join(filter(None, [answer.reasoning, answer.content, *calls]))

@@ -1,4 +1,4 @@
-"""The phrases that are common to many of an adapter's answers. They say nothing of any one."""
+"""The phrases that are common to many of an adapter's answers."""
 
 import heapq
 import re

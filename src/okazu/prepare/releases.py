@@ -60,7 +60,7 @@ def release_of(
             served = adapter_form(adapter.name, entry, root, loads, trusted, context, rescaling)
             if template := own_template(declared, entry, model, root):
                 check_template(template)
-            phrases = phrases_of(catalog, adapter, version, context)
+            phrases = phrases_of(catalog, adapter, model, version, context)
         behaviour = declared.behaviour.model_copy(update={"phrases": phrases})
         versions[version.id] = LockedVersion(
             id=version.id,

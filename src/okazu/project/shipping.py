@@ -114,7 +114,7 @@ def _unchanged(
     catalog: Catalog, model: Model, before: LockedModel, context: Context
 ) -> LockedModel:
     if not (changed := plan(catalog, [model], context)):
-        return locked_model(catalog, model, context)
+        return locked_model(catalog, model, replace(context, shipping=True))
     if context.settings.allow_stale and context.settings.engine == before.engine:
         forms = (context.store.find(version.served) for version in before.versions())
         if before.rescaled and any(f and WHOLLY_RESCALED not in f.manifest.recipe for f in forms):

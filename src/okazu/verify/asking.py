@@ -109,8 +109,10 @@ class Asker:
                 answers += await asyncio.gather(*map(ask, asking.questions[start : start + slots]))
         return answers
 
-    async def _answer(self, adapter: ServedAdapter | None, request: GenerationRequest) -> Output:
-        route = Route(self._model.name, "", Behaviour(), adapter)
+    async def _answer(
+        self, adapter: ServedAdapter | None, request: GenerationRequest, drafts: str | None = None
+    ) -> Output:
+        route = Route(self._model.name, "", Behaviour(drafts=drafts), adapter)
         [(answer, end)] = await Sequences(self._supervisor, route, [request], owed=True).whole()
         text = calls_text((call.name, call.arguments) for call in answer.tool_calls) or answer.text
         given, session = request.input, self._supervisor.session

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from okazu.catalog.behaviour import OFF
 from okazu.engines.contract import Passage, Scores, ServedAdapter
 from okazu.engines.families import in_family_terms
 from okazu.errors import OkazuError
@@ -66,7 +67,8 @@ class Observer(Asker):
         count = min(_TIMED_TOKENS, length // 2)
         timed = replace(GREEDY, max_tokens=count, ignore_eos=True)
         began = time.perf_counter()
-        answer = await self._answer(None, GenerationRequest(tuple(windows[0][:4]), timed))
+        # Drafts would make the speed depend on how much the answer repeats itself.
+        answer = await self._answer(None, GenerationRequest(tuple(windows[0][:4]), timed), OFF)
         seen.tokens_per_second = answer.tokens / (time.perf_counter() - began)
         return seen
 
