@@ -40,6 +40,7 @@ LOADS = {
 def project_of(folder, weight_type):
     options = "" if weight_type == "bf16" else f"quantize: {weight_type}"
     servers.write_project(folder, adapters=[], options=options)
+    (folder / "models/llamacpp.yaml").write_text(f"base: base\n{options}")  # with its drafts
     for name, source, drafts in (
         ("support", ADAPTERS / "support", ADAPTERS / "support.jsonl"),
         ("writer", random_lora("135M"), "on"),

@@ -58,9 +58,9 @@ def test_each_sequence_answers_as_under_peft(tmp_path, tiny, resident):
     assert_mixed_as_peft(project, tiny, 120, OKAZU_MAX_RESIDENT=resident)
 
 
-def assert_ragged_as_plain(project, names, **env):
+def assert_ragged_as_plain(folder, entries, names, **env):
     """Prompts of any length and answers share passes. Without flash attention, they do not."""
-    draw = random.Random(0)
+    project, draw = ragged_and_plain(folder, entries, names), random.Random(0)
     prompts = [draw.choices(range(100, 1000), k=length) for length in (400, 3, 90, 33, 1, 280)]
     served = [f"{name}{side}" for name in names for side in ("", "-plain")]
     with serving(project, *served, **env) as server, ThreadPoolExecutor(4) as pool:
@@ -82,23 +82,22 @@ def assert_ragged_as_plain(project, names, **env):
         assert server.metric("okazu_restarts_total") == 0
 
 
-def ragged_and_plain(folder, sources):
+def ragged_and_plain(folder, entries, names):
+    cases = {name: asdict(CASES[name]) for name in names}
+    for name in cases.keys() & {"gemma3", "gptoss"}:
+        cases[name]["config"]["sliding_window"] = 24
+    sources = entries["smollm2"], llamacpp.llama_source(load_settings())
+    with_torch("torch_families.py", *sources, folder, stdin=json.dumps(cases))
     files, options = {}, "dtype: float16\nslots: 4\ncontext_length: 512\nengine: llamacpp\n"
-    for name, source in sources.items():
-        files[f"models_{name}"] = f"source: {source}\n{options}"
+    for name in names:
+        files[f"models_{name}"] = f"source: {folder / name}\n{options}"
         plain = f"base: {name}\n{options}drafts: off\nengine_args: --flash-attn off"
         files[f"models_{name}-plain"] = plain
-    return declare(folder, **files)
+    return declare(folder / "project", **files)
 
 
 def test_a_ragged_batch_gives_each_family_the_output_of_plain_attention(tmp_path, entries):
-    cases = {name: asdict(case) for name, case in CASES.items() if name != "qwen35"}
-    for name in ("gemma3", "gptoss"):
-        cases[name]["config"]["sliding_window"] = 24
-    sources = entries["smollm2"], llamacpp.llama_source(load_settings())
-    with_torch("torch_families.py", *sources, tmp_path, stdin=json.dumps(cases))
-    project = ragged_and_plain(tmp_path / "project", {name: tmp_path / name for name in cases})
-    assert_ragged_as_plain(project, cases)
+    assert_ragged_as_plain(tmp_path, entries, [name for name in CASES if name != "qwen35"])
 
 
 @pytest.mark.full
@@ -112,15 +111,13 @@ def test_the_kernel_compiles_for_other_cpus_than_this_one(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_same_holds_under_addresssanitizer(tmp_path, tiny, kind):
+def test_the_same_holds_under_addresssanitizer(tmp_path, entries, tiny, kind):
     """It ends the engine at the first bad read or write."""
     built = sanitized_server(kind)
     assert b"__asan_init" in built.read_bytes()
     env = {"OKAZU_LLAMA_SERVER": built, "OKAZU_MAX_RESIDENT": 3, "ASAN_OPTIONS": "detect_leaks=0"}
     assert_mixed_as_peft(project_of(tmp_path, tiny, "float32"), tiny, 30, **env)
-    assert_ragged_as_plain(
-        ragged_and_plain(tmp_path / "ragged", {"m": tiny / "model"}), ["m"], **env
-    )
+    assert_ragged_as_plain(tmp_path, entries, ["gemma3", "gptoss"], **env)
     # In 16 bits, rounding can change a token, so only the first one's logprob is compared.
     expected = peft_answers(tiny / "model", [(tiny / name, PROMPTS[0]) for name in ADAPTERS])
     with (
