@@ -15,7 +15,7 @@ import servers
 from uv import find_uv_bin
 
 from okazu.bench.load import Load, Spread
-from okazu.engines.installs.environments import PINS, _uv_env
+from okazu.engines.installs.environments import PINS, uv_env
 from okazu.engines.installs.folders import filled
 from okazu.host.child import OFFLINE
 from okazu.settings import load_settings
@@ -37,7 +37,7 @@ def bound_holds(server):
 
 
 def install(folder):
-    uv, env = find_uv_bin(), os.environ | _uv_env()
+    uv, env = find_uv_bin(), os.environ | uv_env()
     subprocess.run([uv, "venv", "--allow-existing", "-p", sys.executable, folder], check=True)
     command = [uv, "pip", "install", "-p", folder, "--overrides", PINS / "cpu-overrides.txt"]
     subprocess.run([*command, GUIDELLM], env=env, check=True)

@@ -21,7 +21,7 @@ from okazu.bench.sending import Target, send
 from okazu.engines import transformers
 from okazu.engines.installs.environments import BUILD
 from okazu.engines.installs.folders import filled
-from okazu.engines.installs.llamacpp import built
+from okazu.engines.installs.llamacpp_build import VERSION, compiled, llama_source, native_options
 from okazu.engines.table import ENGINES
 from okazu.engines.vllm.command import ENTRY
 from okazu.host.child import OFFLINE, Child, run_tool
@@ -151,9 +151,19 @@ def llama_server(project, flags="", program=None, **env):
     model, port = served(project, "llamacpp"), _free_port()
     paths = {adapter.name: str(adapter.path) for adapter in model.adapters}
     files = ",".join(paths[name] for name in ADAPTERS)
-    program = program or built(load_settings(), Hardware.detect(), patched=False)
+    program = program or unpatched_llama_server()
     command = [program, "--model", model.weights, "--lora", files]
     return _peer([*command, *_address(port), *flags.split()], env, port, _by_id)
+
+
+def unpatched_llama_server():
+    settings, hardware = load_settings(), Hardware.detect()
+
+    def build(folder):
+        source, options = llama_source(settings), native_options(hardware)
+        compiled("Building llama.cpp unpatched", source, folder, options, settings, hardware)
+
+    return filled(settings.home / f"benchmark-llamacpp-{VERSION}", build) / "bin/llama-server"
 
 
 def on_a_port(command):

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import pytest
 
-from okazu.engines.installs.llamacpp import llama_source
+from okazu.engines.installs.llamacpp_build import llama_source
 from okazu.settings import load_settings
 from tests.harness import commands
 from tests.harness.chats import assert_read_as, drawn_chats, expected_tokens

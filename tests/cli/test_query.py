@@ -3,7 +3,8 @@ import json
 import pytest
 
 from okazu.engines.installs.environments import tools_python
-from okazu.engines.installs.llamacpp import llama_server, llama_source
+from okazu.engines.installs.llamacpp import llama_server
+from okazu.engines.installs.llamacpp_build import llama_source
 from okazu.host.hardware import Hardware
 from okazu.settings import load_settings
 from tests.harness.processes import okazu, serving

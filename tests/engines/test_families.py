@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from okazu.engines import vllm
 from okazu.engines.families import FAMILIES, THINK, family_of, in_family_terms
-from okazu.engines.installs.llamacpp import llama_source
+from okazu.engines.installs.llamacpp_build import llama_source
 from okazu.engines.reasoning import Parting
 from okazu.generation import Chat, GenerationRequest, Message, RequestError, Tool, ToolCall
 from okazu.host.hardware import Hardware

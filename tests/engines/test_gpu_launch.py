@@ -39,7 +39,7 @@ class Machine:
         monkeypatch.setenv("PATH", str(self.tools))
         monkeypatch.setenv("OKAZU_HOME", str(folder / "home"))
         monkeypatch.setenv("OKAZU_LLAMA_SERVER", str(fake_program(folder)))
-        monkeypatch.setattr("okazu.prepare.convert.llama_source", lambda _: folder)
+        monkeypatch.setattr("okazu.prepare.convert.llama_converters", lambda _: folder)
         monkeypatch.setattr(JobRunner, "run", _job)
         self.vllm = VLLM_CUDA.folder(load_settings()) / "bin"
         self.vllm.mkdir(parents=True)

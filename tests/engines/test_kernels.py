@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from okazu.engines.installs.llamacpp import SOURCES
+from okazu.engines.installs.llamacpp_build import SOURCES
 from okazu.host.hardware import Hardware
 
 pytestmark = pytest.mark.real  # It needs only a compiler, but is too slow for the quick tests.

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 import pytest
 
-from okazu.engines.installs import llamacpp
+from okazu.engines.installs import llamacpp_build
 from okazu.settings import load_settings
 from tests.harness.families import CASES
 from tests.harness.processes import run, serving, with_torch
@@ -86,7 +86,7 @@ def ragged_and_plain(folder, entries, names):
     cases = {name: asdict(CASES[name]) for name in names}
     for name in cases.keys() & {"gemma3", "gptoss"}:
         cases[name]["config"]["sliding_window"] = 24
-    sources = entries["smollm2"], llamacpp.llama_source(load_settings())
+    sources = entries["smollm2"], llamacpp_build.llama_source(load_settings())
     with_torch("torch_families.py", *sources, folder, stdin=json.dumps(cases))
     files, options = {}, "dtype: float16\nslots: 4\ncontext_length: 512\nengine: llamacpp\n"
     for name in names:
@@ -102,7 +102,7 @@ def test_a_ragged_batch_gives_each_family_the_output_of_plain_attention(tmp_path
 
 @pytest.mark.full
 def test_the_kernel_compiles_for_other_cpus_than_this_one(tmp_path):
-    llamacpp._patch(load_settings(), tmp_path)
+    llamacpp_build.patch(load_settings(), tmp_path)
     kernel = ["-std=c++17", "-O2", "-Iinclude", "-Isrc", "-c", "src/ggml-cpu/lora.cpp"]
     kernel += ["-Isrc/ggml-cpu", "src/ggml-cpu/panels.cpp", "src/ggml-cpu/attention.cpp"]
     for cpu in CPUS[platform.machine()]:

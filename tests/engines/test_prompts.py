@@ -16,7 +16,7 @@ from okazu.api.openai.requests import ChatRequest
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import Capacity
 from okazu.engines.families import in_family_terms
-from okazu.engines.installs.llamacpp import llama_source
+from okazu.engines.installs.llamacpp_build import llama_source
 from okazu.engines.llamacpp.session import LlamaSession
 from okazu.engines.pooling import token_rows
 from okazu.engines.stops import stopped

@@ -20,7 +20,7 @@ def test_a_converters_failure_gives_its_cause_and_is_tried_again_unless_it_will_
         tries.append(1)
         return {"text": "the cause", "lasting": lasting}
 
-    monkeypatch.setattr(convert, "llama_source", lambda _: None)
+    monkeypatch.setattr(convert, "llama_converters", lambda _: None)
     context = replace(context, jobs=SimpleNamespace(run=run))
     for _ in range(2):
         with pytest.raises(convert.Unconvertible, match="the cause"):

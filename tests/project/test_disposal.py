@@ -110,7 +110,7 @@ def test_a_base_whose_original_was_pruned_serves_after_its_source_is_gone(
         return write_model(given["arguments"][-1]) if job == "converters.convert_model" else None
 
     monkeypatch.setattr(JobRunner, "run", job)
-    monkeypatch.setattr("okazu.prepare.convert.llama_source", lambda _: tmp_path)
+    monkeypatch.setattr("okazu.prepare.convert.llama_converters", lambda _: tmp_path)
     source = unread_checkpoint(tmp_path / "checkpoint")
     project = declare(tmp_path / "project", models_own=f"source: {source}\ncontext_length: 256")
     commands.okazu(project, "prepare", **fake)

@@ -129,9 +129,11 @@ def _rearranged(context: Path, text: str) -> str:
             path.chmod(0o755 if path.is_dir() else 0o644)
             os.utime(path, (0, 0))
         copies.append(f"COPY {layer.name}/models {_ROOT}/models\n")
-    for path in sorted(context.iterdir()):
-        if not path.name.startswith("layer-"):
-            copies.append(f"COPY --chown=bentoml:bentoml {json.dumps([path.name, path.name])}\n")
+    # An earlier layer has env/docker, which may hold a whole engine.
+    for path in sorted([*context.iterdir(), *context.glob("env/*")]):
+        name = path.relative_to(context).as_posix()
+        if not name.startswith("layer-") and name not in ("env", "env/docker"):
+            copies.append(f"COPY --chown=bentoml:bentoml {json.dumps([name, name])}\n")
     needs = Contents.of(context / "src").needs
     timing = f"--start-period={needs.start_seconds}s --interval=10s"
     ending = [f"HEALTHCHECK {timing} CMD {json.dumps(HEALTH_CHECK)}\n"]

@@ -18,7 +18,7 @@ from okazu.bundle.payload import Payload
 from okazu.bundle.requirements import image_requirements
 from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError, shown_plainly
-from okazu.settings import IMAGE_HOME, EngineName
+from okazu.settings import IMAGE_HOME, EngineName, load_settings
 
 _FOLDER = "env/docker/okazu"
 
@@ -96,5 +96,6 @@ def _write_install(engine: EngineName, bento_fs: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     for file in (install.script, *install.files):
         shutil.copyfile(file, folder / file.name)
+    install.add_prebuilt(load_settings(), folder)
     target = str(IMAGE_HOME / engine)
     return shlex.join(["sh", f"{_FOLDER}/{install.script.name}", target, *install.arguments])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from okazu.catalog.declarations import split_version
 from okazu.catalog.sources import HubSource, Source
-from okazu.engines.installs.llamacpp import llama_source
+from okazu.engines.installs.llamacpp import llama_converters
 from okazu.host.hardware import Hardware
 from okazu.prepare.job_runner import JobRunner
 from okazu.prepare.sources.hub import HubListing
@@ -97,7 +97,7 @@ class Context:
                 f"Reading the architecture of {model.tag}",
                 "converters.write_config",
                 fix="Use the model's Hub id as its source, or an adapter in GGUF form.",
-                llama=llama_source(self.settings),
+                llama=llama_converters(self.settings),
                 gguf=model.weights,
                 target=folder,
             )

@@ -3,7 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from okazu.engines.installs.llamacpp import VERSION, llama_source
+from okazu.engines.installs.llamacpp import llama_converters
+from okazu.engines.installs.llamacpp_build import VERSION
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.prepare.rescaling import Rescaling
@@ -39,7 +40,7 @@ def model_form(name: str, model: Entry, dtype: str, context: Context) -> Entry:
             f"Converting {name} to GGUF",
             "converters.convert_model",
             fix="Check the free memory and disk space, or use the engine transformers.",
-            llama=llama_source(context.settings),
+            llama=llama_converters(context.settings),
             arguments=[model.path, "--outtype", weight_type, "--outfile", draft / "model.gguf"],
         ):
             message = f"llama.cpp cannot convert {name} ({cause['text']})"
@@ -96,7 +97,7 @@ def adapter_form(
                 f"Converting {name} to GGUF",
                 "converters.convert",
                 fix="llama.cpp cannot take this adapter. Use the engine transformers.",
-                llama=llama_source(context.settings),
+                llama=llama_converters(context.settings),
                 script="convert_lora_to_gguf.py",
                 arguments=[plain, "--base", base, "--outtype", "f32", "--outfile", output],
             )

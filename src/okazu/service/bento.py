@@ -50,7 +50,7 @@ class Service(BentoService[Any]):  # type: ignore[misc]
         self._project = (
             Path(sys.modules[self.inner.__module__].__file__ or "service.py").resolve().parent
         )
-        self._api = create_app(lambda app: engines_running(app, self._project))
+        self._api = create_app(engines_running)
         self.mount_asgi_app(self._api)
         self.config.setdefault("workers", 1)
         self._add_hooks()

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from okazu.settings import Settings
+from okazu.errors import OkazuError
 from okazu.store.lock import Lock
 
 _FILE = "_OKAZU_SERVED"
@@ -18,7 +18,10 @@ def hand_over(served: Lock) -> None:
         file.write(served.text())
 
 
-def handed_over(project: Path, settings: Settings) -> Lock:
-    if (name := os.environ.get(_FILE)) and Path(name).exists():
-        return Lock.read(Path(name), fix="Start the service again.")
-    return Lock.of(project).select(settings.models)
+def handed_over() -> Lock:
+    if not (file := Path(os.environ.get(_FILE, ""))).is_file():
+        raise OkazuError(
+            "The worker lacks what the service prepared at its start. Start the service again, "
+            "with `okazu serve` or `bentoml serve`."
+        )
+    return Lock.read(file, fix="Start the service again.")

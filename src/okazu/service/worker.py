@@ -7,7 +7,6 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
 from starlette.applications import Starlette
 
@@ -24,11 +23,11 @@ hosted: tuple[Runner, asyncio.AbstractEventLoop] | None = None
 
 
 @asynccontextmanager
-async def engines_running(app: Starlette, project: Path) -> AsyncIterator[None]:
+async def engines_running(app: Starlette) -> AsyncIterator[None]:
     """The engines start in the background, so that /livez answers while they load."""
     global hosted
     settings = load_settings()
-    runner = open_runner(handed_over(project, settings), settings)
+    runner = open_runner(handed_over(), settings)
     app.state.runner, hosted = runner, (runner, asyncio.get_running_loop())
     running = asyncio.create_task(_run(runner))
     watching = asyncio.create_task(_exit_when_orphaned(running))

@@ -1,4 +1,4 @@
-"""Install GCC from conda-forge: `conda_compiler.py PREFIX`. It runs in the build environment."""
+"""Install GCC from conda-forge: `conda_compiler.py PREFIX [PACKAGE...]`, in the build environment."""
 
 import asyncio
 import sys
@@ -6,12 +6,12 @@ import sys
 import rattler
 
 
-async def main(prefix: str) -> None:
-    specs = [f"gxx_impl_{rattler.Platform.current()} 14.*", "libgomp", "libstdcxx"]
+async def main(prefix: str, *more: str) -> None:
+    specs = [f"gxx_impl_{rattler.Platform.current()} 14.*", "libgomp", "libstdcxx", *more]
     found = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=found)
     await rattler.install(records, prefix, show_progress=False)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(*sys.argv[1:]))

@@ -122,10 +122,10 @@ class Environment:
         command = [*install, "--requirements", f"{self.name}.in"]
         if overrides := "cpu-overrides.txt" if self.cpu_torch else self.overrides:
             command += ["--overrides", overrides]
-        run_tool(f"Installing {self.title}", command, _uv_env(), fix=_OTHER_FIX, known=_FIXES)
+        run_tool(f"Installing {self.title}", command, uv_env(), fix=_OTHER_FIX, known=_FIXES)
         if self.torchvision:
             command = [*install, "--no-deps", f"torchvision=={self.torchvision}"]
-            run_tool("Installing torchvision", command, _uv_env(), fix=_OTHER_FIX, known=_FIXES)
+            run_tool("Installing torchvision", command, uv_env(), fix=_OTHER_FIX, known=_FIXES)
             # PyPI's build has its operators only for CUDA. Nothing here calls them, but this
             # module would fail for want of them.
             for file in folder.glob("lib/*/site-packages/torchvision/_meta_registrations.py"):
@@ -194,7 +194,7 @@ def named_program(path: Path | None, variable: str) -> Path | None:
     return path
 
 
-def _uv_env() -> dict[str, str]:
+def uv_env() -> dict[str, str]:
     env = {uv: os.environ.get(uv) or os.environ.get(pip, "") for pip, uv in _FROM_PIP.items()}
     env["UV_FIND_LINKS"] = ",".join(env["UV_FIND_LINKS"].split())
     return {name: value for name, value in env.items() if value}
@@ -208,5 +208,5 @@ def _install_cpu_torch(install: Sequence[object]) -> None:
     """
     torch = (PINS / "cpu-overrides.txt").read_text().split("torch==")[1].split()[0]
     with step("Installing PyTorch"):
-        if Child([*install, f"torch=={torch}+cpu"], _uv_env()).wait():
-            Child([*install, f"torch=={torch}", "--torch-backend", "cpu"], _uv_env()).wait()
+        if Child([*install, f"torch=={torch}+cpu"], uv_env()).wait():
+            Child([*install, f"torch=={torch}", "--torch-backend", "cpu"], uv_env()).wait()

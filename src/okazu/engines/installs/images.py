@@ -1,11 +1,12 @@
 """How an engine gets into the image of a Bento."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from okazu.engines.installs.environments import PINS
+from okazu.settings import Settings
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -16,6 +17,8 @@ class ImageInstall:
     """It is run by sh beside `files`, with the folder to fill and then `arguments`."""
     arguments: Sequence[str] = ()
     files: Sequence[Path] = ()
+    add_prebuilt: Callable[[Settings, Path], None] = lambda settings, folder: None
+    """It puts beside them what spares the script its work, if this machine has that."""
 
 
 def environment_image(pins: str, overrides: str) -> ImageInstall:

@@ -9,8 +9,8 @@ from pathlib import Path
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.engine import ANYWHERE, Engine
 from okazu.engines.installs.environments import is_own
-from okazu.engines.installs.folders import is_complete
-from okazu.engines.installs.llamacpp import CHANGES, IMAGE, VERSION, build_folder, llama_server
+from okazu.engines.installs.llamacpp import IMAGE, installed_server, llama_server
+from okazu.engines.installs.llamacpp_build import CHANGES, VERSION
 from okazu.engines.llamacpp.command import launch
 from okazu.engines.llamacpp.session import LlamaSession
 from okazu.host.child import output_of
@@ -25,11 +25,6 @@ _NOT_INSTRUCTIONS = ("LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI")
 
 def install(settings: Settings, hardware: Hardware) -> Path:
     return llama_server(settings, hardware)
-
-
-def installed(settings: Settings, hardware: Hardware) -> Path | None:
-    is_there = settings.llama_server or is_complete(build_folder(settings, hardware))
-    return install(settings, hardware) if is_there else None
 
 
 def version(settings: Settings, hardware: Hardware) -> str:
@@ -71,7 +66,7 @@ ENGINE = Engine(
         "a GGUF adapter": ANYWHERE,
     },
     install=install,
-    installed=installed,
+    installed=installed_server,
     version=version,
     launch=launch,
     connect=LlamaSession,

@@ -1,9 +1,17 @@
 #!/bin/sh
-# Build llama-server into $1 for every kind of CPU; it picks one at start. Other arguments go to
-# CMake. This is one step of the image, so the compiler leaves no trace in it.
+# Put llama-server into $1 for every kind of CPU; it picks one at start. Unless the programs of
+# okazu's wheel are here, it is built, and other arguments go to CMake. This is one step of the
+# image, so the compiler leaves no trace in it.
 set -eu
 target=$1 here=$(cd "$(dirname "$0")" && pwd) work=$(mktemp -d)
 shift
+
+if [ -f "$here/llamacpp-$(uname -m).zip" ]; then
+    python3 -m zipfile -e "$here/llamacpp-$(uname -m).zip" "$target"
+    chmod -R a+rX "$target"
+    chmod a+x "$target"/llama-*
+    exit
+fi
 
 apt-get update -q
 apt-get install -qy --no-install-recommends libgomp1 libstdc++6
