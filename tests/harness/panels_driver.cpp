@@ -2,6 +2,7 @@
 // products for each batch of the first 1 to TOKENS tokens. Every buffer has its exact size.
 // `driver attention QUERIES HEADS SIZE CELLS CAP`: reads keys, values, masks, queries and sinks, and
 // writes the results for each batch of the first 1 to QUERIES queries of every head.
+// `driver gelu`: reads floats, and writes their GELU.
 #include "attention-kernel.h"
 
 #include <cstdio>
@@ -76,6 +77,13 @@ int run_attention(int64_t count, int64_t heads, int64_t size, int64_t cells, flo
 int main(int, char ** words) {
     using namespace panels;
     const std::string name = words[1];
+    for (vf x; name == "gelu" && fread(&x, sizeof(x), 1, stdin);) {
+        x = gelu(x);
+        fwrite(&x, sizeof(x), 1, stdout);
+    }
+    if (name == "gelu") {
+        return 0;
+    }
     if (name == "attention") {
         return run_attention(atoi(words[2]), atoi(words[3]), atoi(words[4]), atoi(words[5]), atof(words[6]));
     }

@@ -33,15 +33,6 @@ struct scoring {
     float scale, cap;
 };
 
-// for x up to 0; exactly 1 at 0, and exactly 0 far below
-PANELS_INLINE vf exp_below(vf x) {
-    constexpr float ROUNDER = 12582912; // adding it leaves a whole number in the low bits
-    const vf shifted = x*1.44269504f + ROUNDER, whole = shifted - ROUNDER;
-    const vf r       = x - whole*0.693359375f + whole*2.12194440e-4f;
-    const vf series  = 1 + r*(1 + r*(1/2.0f + r*(1/6.0f + r*(1/24.0f + r*(1/120.0f + r*(1/720.0f))))));
-    return x < -80 ? vf{} : series*(vf) (((vu) shifted + 127) << 23);
-}
-
 PANELS_INLINE float highest(vf v) {
     __m256 parts[LANES/8];
     memcpy(parts, &v, VECTOR);

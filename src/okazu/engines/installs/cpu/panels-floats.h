@@ -1,4 +1,4 @@
-// Products of floats: rows of numbers, each a broadcast operand, times rows of vectors.
+// Arithmetic on floats. In a product, rows of numbers, each a broadcast operand, meet rows of vectors.
 #pragma once
 
 #include "panels-kernels.h"
@@ -6,6 +6,21 @@
 namespace panels {
 
 constexpr int ROWS = 6; // at two vectors each, their sums fit in the registers
+
+// for x up to 0; exactly 1 at 0, and exactly 0 far below
+PANELS_INLINE vf exp_below(vf x) {
+    constexpr float ROUNDER = 12582912; // adding it leaves a whole number in the low bits
+    const vf shifted = x*1.44269504f + ROUNDER, whole = shifted - ROUNDER;
+    const vf r       = x - whole*0.693359375f + whole*2.12194440e-4f;
+    const vf series  = 1 + r*(1 + r*(1/2.0f + r*(1/6.0f + r*(1/24.0f + r*(1/120.0f + r*(1/720.0f))))));
+    return x < -80 ? vf{} : series*(vf) (((vu) shifted + 127) << 23);
+}
+
+// x*(1 + tanh(u))/2, which is x times the sigmoid of 2u
+PANELS_INLINE vf gelu(vf x) {
+    const vf twice = 1.59576912f*x*(1 + 0.044715f*x*x), small = exp_below(twice < 0 ? twice : -twice);
+    return x*(twice < 0 ? small : vf{} + 1)/(1 + small);
+}
 
 // sums[t*width + i] += a[t*stride + k]*b[k*width + i] for each k in order, for W vectors i
 template <int N, int W>
