@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #ifdef __AVX512VNNI__
 typedef __m512i vector;
@@ -16,7 +17,7 @@ typedef __m256i vector;
 #define DOT(sum, a, b) _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, b))
 #endif
 
-enum { SUMS = 12, STEPS = 20000000, BYTES = 1 << 30, STREAMS = 4 };
+enum { SUMS = 12, STEPS = 20000000, BYTES = 1 << 30, STREAMS = 2 };
 
 static double products(void) {
     const double began = omp_get_wtime();
@@ -40,6 +41,7 @@ static double bytes(const vector * data) {
 #pragma omp parallel for
     for (long i = 0; i < count; ++i) {
         for (int stream = 0; stream < STREAMS; ++stream) {
+            __builtin_prefetch((const char *) &data[stream*count + i] + 1024);
             __asm__ volatile("" : : "v"(data[stream*count + i]));
         }
     }
@@ -47,7 +49,9 @@ static double bytes(const vector * data) {
 }
 
 int main(void) {
-    const vector * data = memset(aligned_alloc(64, BYTES), 1, BYTES);
+    vector * data = aligned_alloc(1 << 21, BYTES);
+    madvise(data, BYTES, MADV_HUGEPAGE);
+    memset(data, 1, BYTES);
     double best[2] = {0};
     for (int round = 0; round < 8; ++round) {
         const double found[2] = { products(), bytes(data) };
