@@ -118,7 +118,9 @@ def test_each_batch_to_40_queries_gives_plain_attention(driver, heads, size, cel
 def test_gelu_is_ggmls_formula(driver):
     x = np.float32([*np.linspace(-12, 12, 1018), -1e30, -1e4, 0, 1e-30, 1e4, 1e30])
     env = {"ASAN_OPTIONS": "detect_leaks=0"}
-    found = np.frombuffer(subprocess.check_output([driver, "gelu"], input=x.tobytes(), env=env), "f")
+    found = np.frombuffer(
+        subprocess.check_output([driver, "gelu"], input=x.tobytes(), env=env), "f"
+    )
     wide = x.astype(np.float64)
     expected = wide / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3)))
     assert found == pytest.approx(expected, rel=1e-5, abs=1e-7)

@@ -94,4 +94,6 @@ def test_an_image_takes_the_wheels_programs_and_always_as_the_same_bytes(
     assert packed[0] == packed[1]
     (folder / "install.sh").write_text(llamacpp.IMAGE.script.read_text())
     subprocess.run(["sh", folder / "install.sh", tmp_path / "image"], check=True)
-    assert subprocess.check_output(tmp_path / "image/llama-server").strip().decode() == wheel_version()
+    assert (
+        subprocess.check_output(tmp_path / "image/llama-server").strip().decode() == wheel_version()
+    )
