@@ -14,7 +14,7 @@ from pathlib import Path
 from okazu.engines.installs import llamacpp_build as build
 from okazu.engines.installs.folders import filled
 from okazu.engines.installs.llamacpp_wheel import NAME, PACKAGE, wheel_version
-from okazu.errors import shown_plainly
+from okazu.errors import OkazuError
 from okazu.host.hardware import Hardware
 from okazu.settings import Settings, load_settings
 
@@ -27,8 +27,8 @@ CONVERTERS = ("convert_hf_to_gguf.py", "convert_lora_to_gguf.py", "conversion/**
 CONVERTERS += ("gguf-py/gguf/*.py", "models/templates/*.jinja")
 CONVERTERS += ("models/ggml-vocab-gpt-neox.gguf", "models/ggml-vocab-llama-spm.gguf")
 NOTICE = """\
-llama.cpp is under the MIT License, in LICENSE. The libraries that it includes have their terms in the
-LICENSE-* files. okazu's patches and kernels are under the Apache License 2.0.
+llama.cpp is under the MIT License, in LICENSE. The libraries that it includes have their terms in
+the LICENSE-* files. okazu's patches and kernels are under the Apache License 2.0.
 
 libgcc_s, libgomp and libstdc++ are conda-forge's builds of GCC's run-time libraries. They are under
 the GNU General Public License 3 with the GCC Runtime Library Exception, and their source is at
@@ -91,5 +91,7 @@ def main(destination: Path) -> None:
 
 
 if __name__ == "__main__":
-    with shown_plainly():
+    try:
         main(Path(sys.argv[1]))
+    except OkazuError as error:
+        sys.exit(f"Error: {error}")

@@ -1,4 +1,4 @@
-"""Install GCC from conda-forge: `conda_compiler.py PREFIX [PACKAGE...]`, in the build environment."""
+"""Install GCC from conda-forge, in the build environment: `SCRIPT PREFIX [PACKAGE...]`."""
 
 import asyncio
 import sys
