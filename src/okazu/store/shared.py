@@ -15,7 +15,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 from pydantic import Field
@@ -35,6 +35,22 @@ _FIX = "Check OKAZU_STORAGE, and that this machine may read and write there."
 _FILE = re.compile(r"(\w+/)?\w[^/\\]*")
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs"}
 """Where an object appears only once all of it has arrived, and no folder is there before it."""
+
+
+class Extra(NamedTuple):
+    """An extra of okazu, which installs fsspec's package for some kinds of URL."""
+
+    name: str
+    package: str
+    minimum_version: str
+    protocols: tuple[str, ...]
+
+
+EXTRAS = (
+    Extra("s3", "s3fs", "2026.8", ("s3", "s3a")),
+    Extra("gcs", "gcsfs", "2026.8", ("gs", "gcs")),
+    Extra("azure", "adlfs", "2026.8", ("az", "abfs")),
+)
 
 
 class Decision(Document):
@@ -77,6 +93,7 @@ def opened(url: str, fix: str) -> Iterator[tuple[Any, str]]:
         raise
     except Exception as error:  # Each kind of storage has errors of its own.
         shown = re.sub(r"//[^/]*@", "//", url)  # It may hold a password.
+        fix = _install_fix(url, error) or fix
         raise OkazuError(f"{shown}: {str(error).rstrip('.')}. {fix}") from None
 
 
@@ -99,9 +116,10 @@ class Storage:
     def check_kind(self) -> None:
         """Without a connection, because a server starts while its storage is away too."""
         try:
-            fsspec.get_filesystem_class(self.url.rpartition("://")[0].rpartition("::")[2] or "file")
+            fsspec.get_filesystem_class(_protocol(self.url))
         except (ImportError, ValueError) as error:
-            raise OkazuError(f"OKAZU_STORAGE: {error}. Correct it, or install that.") from None
+            fix = _install_fix(self.url, error) or "Correct it, or install that."
+            raise OkazuError(f"OKAZU_STORAGE: {str(error).rstrip('.')}. {fix}") from None
 
     def check_presence(self) -> None:
         with opened(self.url, _FIX) as (files, root):
@@ -229,6 +247,22 @@ class Storage:
     def _put(self, path: str, text: str) -> None:
         with opened(self.url, _FIX) as (files, root):
             _write(files, f"{root}/{path}", lambda to: files.pipe_file(to, text.encode()))
+
+
+def _protocol(url: str) -> str:
+    return url.rpartition("://")[0].rpartition("::")[2] or "file"
+
+
+def _install_fix(url: str, error: Exception) -> str | None:
+    """What to install, if the error is that an extra of okazu is missing."""
+    for extra in EXTRAS:
+        if isinstance(error, ImportError) and _protocol(url) in extra.protocols:
+            return (
+                f"Install okazu again with its extra `{extra.name}`, as in "
+                f'`pip install ".[{extra.name}]"`. For a Bento, add {extra.package} to '
+                "python.packages in bentofile.yaml."
+            )
+    return None
 
 
 def _listing(ref: Ref) -> str:
