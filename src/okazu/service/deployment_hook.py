@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from okazu.api.anonymous import is_local_only
-from okazu.bentoml_internals import BentoMLContainer
+from okazu.bentoml_internals import BentoMLContainer, check_private_names
 from okazu.errors import OkazuError, shown_plainly
 from okazu.host.hardware import Hardware
 from okazu.progress import note, warn
@@ -29,6 +29,7 @@ from okazu.store.lock import Lock
 def deploy(project: Path, *, frozen: bool, workers: object) -> None:
     """A `frozen` project, as in a Bento, has its lock and no declarations."""
     with shown_plainly():
+        check_private_names()
         if workers != 1:
             raise OkazuError(
                 f"service.py sets workers={workers}, and each would load the model again. "
