@@ -1,13 +1,24 @@
 """What an image is given, whatever machine builds it: Python packages, and variables."""
 
+import re
+from types import SimpleNamespace
+
 import pytest
+from packaging.version import Version
 from uv import find_uv_bin
 
 from okazu.bentoml_internals import BentoEnvSchema
+from okazu.bundle.image import EngineImage
 from okazu.bundle.nvidia import with_driver_variables
-from okazu.bundle.requirements import PYTHONS, image_requirements
+from okazu.bundle.requirements import (
+    PYTHONS,
+    image_ranges,
+    image_requirements,
+    storage_requirements,
+)
 from okazu.errors import OkazuError
 from tests.harness.processes import run
+from tests.harness.projects import ROOT
 from tests.harness.tools import INDEX
 
 
@@ -34,11 +45,55 @@ def test_the_pins_are_for_the_image_and_not_for_the_laptop(tmp_path, monkeypatch
     monkeypatch.setattr("packaging.markers.default_environment", lambda: dict(mac))
     assert image_requirements("3.11") == ["absent<3", "backport==1", "plain==1", "recent>=0.5"]
     assert image_requirements("3.13.2") == ["absent<3", "plain==1", "recent==1"]
+    assert image_ranges("3.11") == ["absent<3", "backport", "plain", "recent>=0.5"]
+    assert image_ranges("3.13.2") == ["absent<3", "plain", "recent>=0.5"]
 
 
 def test_a_python_that_okazu_does_not_run_on_is_refused():
     with pytest.raises(OkazuError, match=r"Python 3\.10.*docker\.python_version"):
         image_requirements("3.10")
+
+
+@pytest.mark.parametrize(
+    ("asked", "packages"),
+    [
+        ("six\n# s3fs\ns3fs-fuse\nfsspec[http]\n--find-links gcsfs\n", []),
+        ("six\n S3FS[boto3] >= 1  # for storage\n", ["s3fs"]),
+        ("adlfs\ngcsfs==2026.12.0\n", ["gcsfs", "adlfs"]),
+        ("fsspec[s3, abfs]\n", ["s3fs", "adlfs"]),
+    ],
+)
+def test_a_package_for_storage_gets_a_lower_bound(asked, packages):
+    assert [line.partition(">=")[0] for line in storage_requirements(asked)] == packages
+
+
+def versions_in(requirements):
+    return dict(re.findall(r"^([\w.-]+)==(\S+)", requirements, re.MULTILINE))
+
+
+def newest(folder, source, stdin=None):
+    command = [find_uv_bin(), "pip", "compile", source, "--python-version", "3.12"]
+    return versions_in(run(folder, *command, stdin=stdin, **INDEX).stdout)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("package", ["s3fs", "gcsfs", "adlfs"])
+def test_a_bento_gets_the_current_package_for_its_storage(tmp_path, monkeypatch, package):
+    """The machine has a new install of okazu with no extra, but an old fsspec and an old tqdm."""
+    installed = newest(tmp_path, ROOT / "pyproject.toml") | {"fsspec": "2025.7.0", "tqdm": "4.67.1"}
+    pins = [f"{name}=={version}" for name, version in installed.items()]
+    monkeypatch.setattr("okazu.bundle.image.image_requirements", lambda _: pins)
+    for name, value in INDEX.items():
+        monkeypatch.setenv(name, value)
+    payload = SimpleNamespace(
+        write=lambda _: None,
+        lock=SimpleNamespace(models={}),
+        contents=SimpleNamespace(needs=SimpleNamespace(gpus=0)),
+    )
+    image = EngineImage(python_version="3.12", payload=payload, project=tmp_path)
+    locked = versions_in(image.python_packages(package).freeze(tmp_path, []).python_requirements)
+    assert Version(locked[package]) == Version(newest(tmp_path, "-", package)[package])
+    assert locked["tqdm"] == "4.67.1"
 
 
 @pytest.mark.full

@@ -15,12 +15,13 @@ from okazu.bundle.nvidia import with_driver_variables
 from okazu.bundle.own_code import used_files
 from okazu.bundle.own_files import Bentofile, drop_readme, keep_only
 from okazu.bundle.payload import Payload
-from okazu.bundle.requirements import image_requirements
+from okazu.bundle.requirements import image_ranges, image_requirements, storage_requirements
 from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError, shown_plainly
 from okazu.settings import IMAGE_HOME, EngineName, load_settings
 
 _FOLDER = "env/docker/okazu"
+_LOCKED = "env/python/requirements.txt"
 
 
 @attrs.define
@@ -62,11 +63,23 @@ class EngineImage(Image):  # type: ignore[misc]
         self.scripts |= self.own_scripts
         # What is installed here is already a whole set, and to lock it again takes the network.
         self.lock_python_packages &= bool(self.python_requirements)
-        self.python_requirements += "".join(f"{pin}\n" for pin in pins)
+        self._add_requirements(pins, bento_fs)
         frozen = super().freeze(bento_fs, envs, platform_)
         with shown_plainly():  # Locking writes down the index that this machine is set to use.
             check_install_steps([frozen.python_requirements])
         return frozen
+
+    def _add_requirements(self, pins: list[str], bento_fs: Path) -> None:
+        """A package for shared storage caps fsspec and others, so beside one the pins may move."""
+        required = pins
+        if storage := storage_requirements(self.python_requirements):
+            required = [*storage, *image_ranges(self.python_version)]
+            # BentoML has uv lock into this file, and uv keeps each version there that still fits.
+            # s3fs takes only the fsspec of its own version, so an old fsspec would hold it back.
+            preferred = [pin for pin in pins if "==" in pin and not pin.startswith("fsspec==")]
+            (locked := bento_fs / _LOCKED).parent.mkdir(parents=True, exist_ok=True)
+            locked.write_text("".join(f"{pin}\n" for pin in preferred))
+        self.python_requirements += "".join(f"{line}\n" for line in required)
 
     def _trim(self, source: Path) -> None:
         if not source.exists():  # A bare build, as for a codespace, copies nothing.
