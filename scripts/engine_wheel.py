@@ -48,6 +48,7 @@ def build_programs(settings: Settings, folder: Path) -> None:
     source = filled(folder / "source", lambda to: build.patch(settings, to))
     options = [*build.PORTABLE_OPTIONS, *build.compiler_options(compiler)]
     options += ["-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", "-DCMAKE_INSTALL_RPATH=$ORIGIN"]
+    options.append(f"-DCMAKE_EXE_LINKER_FLAGS=-Wl,-rpath-link,{compiler / 'lib'}")
     for kind in ("C", "CXX"):  # No path of this machine goes into the wheel.
         options.append(f"-DCMAKE_{kind}_FLAGS=-ffile-prefix-map={source}=.")
     title = "Building llama.cpp for every kind of CPU"

@@ -4,11 +4,10 @@ import json
 import random
 from typing import Annotated, Literal
 
+import jsonschema
 import openai
 import pydantic
 import pytest
-
-from okazu.engines.schemas.validation import validator_for
 
 pytestmark = pytest.mark.structured
 ROWS = {
@@ -25,13 +24,18 @@ ROWS = {
     "ranges": {"allOf": [{"type": "integer", "minimum": 70}, {"type": "integer", "maximum": 72}]},
     "overlap": {"oneOf": [{"type": "integer", "minimum": n, "maximum": 99} for n in (0, 2)]},
     "length": {"type": "string", "pattern": r"^[a-z]+@[a-z]+$", "minLength": 4, "maxLength": 6},
-    "root": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
 }
 
 
 def holding(**fields):
     closed = {"required": list(fields), "additionalProperties": False}
     return {"type": "object", "properties": fields, **closed}
+
+
+def is_valid(answer, schema):
+    """By jsonschema as it comes, and not by the server's own validator. `re` has no \\p{L}."""
+    plain = json.loads(json.dumps(schema).replace(r"\\p{L}", r"[^\\W\\d_]"))
+    return jsonschema.validators.validator_for(plain)(plain).is_valid(answer)
 
 
 def answered(server, schema, **fields):
@@ -57,7 +61,22 @@ def test_a_keyword_that_the_engine_would_skip_is_held(server, name):
         return
     tries = (answered(server, schema, temperature=1, seed=seed) for seed in range(8))
     answer = next(filter(None, tries), None)
-    assert answer and validator_for(schema).is_valid(answer)
+    assert answer and is_valid(answer, schema)
+
+
+@pytest.mark.long
+def test_a_schema_that_refers_to_its_root_is_held_below_the_root_too(server):
+    """The prompt tempts it to go down a level, and to break the schema there."""
+    schema = holding(n={"enum": [7]}, a={"type": "array", "items": {"$ref": "#"}, "maxItems": 1})
+    shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    prompt = 'Repeat this: {"n": 7, "a": [{"n": 1, "other": true, "a": [{"n": 2}]}]}'
+    answers = []
+    for seed in range(8):
+        fields = {"response_format": shape, "temperature": 1, "seed": seed, "max_tokens": 120}
+        [choice] = server.ask("smollm2", prompt, **fields).choices
+        answers += [json.loads(choice.message.content)] if choice.finish_reason == "stop" else []
+    assert any(answer["a"] for answer in answers)
+    assert all(is_valid(answer, schema) for answer in answers)
 
 
 def by_pydantic(draw):
@@ -103,7 +122,7 @@ def test_no_drawn_schema_gets_an_invalid_answer(server, drawn):
         schema = drawn(random.Random(seed))
         if (answer := answered(server, schema, temperature=1, seed=seed)) is not None:
             finished += 1
-            assert validator_for(schema).is_valid(answer), (schema, answer)
+            assert is_valid(answer, schema), (schema, answer)
     assert finished >= 10
 
 
@@ -120,7 +139,7 @@ def test_a_strict_tools_pattern_is_held_and_the_prompt_shows_it_as_given(server)
     assert create(messages=messages, max_tokens=1, **fields).usage.prompt_tokens < plain + 9
     reply = create(messages=shown + messages, max_tokens=40, parallel_tool_calls=False, **fields)
     arguments = reply.choices[0].message.tool_calls[0].function.arguments
-    assert validator_for(parameters).is_valid(json.loads(arguments))
+    assert is_valid(json.loads(arguments), parameters)
 
 
 def test_a_users_text_opens_no_turn(server):
