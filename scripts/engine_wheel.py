@@ -43,11 +43,24 @@ License-Expression: MIT AND Apache-2.0 AND GPL-3.0-or-later WITH GCC-exception-3
 """
 
 
+def toolchain(settings: Settings) -> Path:
+    return build.conda_compiler(settings, settings.home / "wheel-compiler", SYSROOT, "patchelf")
+
+
+def copy_portably(file: Path, copy: Path, compiler: Path) -> None:
+    """It then loads only the libraries beside it, and the system's."""
+    subprocess.run([next(compiler.glob("bin/*-gnu-strip")), file, "-o", copy], check=True)
+    patchelf = [compiler / "bin/patchelf", "--force-rpath", "--set-rpath", "$ORIGIN"]
+    subprocess.run([*patchelf, copy], check=True)
+    needed = max(map(int, re.findall(rb"GLIBC_2\.(\d+)", copy.read_bytes())), default=0)
+    if needed > GLIBC:
+        sys.exit(f"{file.name} needs glibc 2.{needed}, but the wheel's tag says 2.{GLIBC}.")
+
+
 def build_programs(settings: Settings, folder: Path) -> None:
-    compiler = build.conda_compiler(settings, settings.home / f"compiler-2.{GLIBC}", SYSROOT)
+    compiler = toolchain(settings)
     source = filled(folder / "source", lambda to: build.patch(settings, to))
     options = [*build.PORTABLE_OPTIONS, *build.compiler_options(compiler)]
-    options += ["-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", "-DCMAKE_INSTALL_RPATH=$ORIGIN"]
     options.append(f"-DCMAKE_EXE_LINKER_FLAGS=-Wl,-rpath-link,{compiler / 'lib'}")
     for kind in ("C", "CXX"):  # No path of this machine goes into the wheel.
         options.append(f"-DCMAKE_{kind}_FLAGS=-ffile-prefix-map={source}=.")
@@ -60,11 +73,7 @@ def build_programs(settings: Settings, folder: Path) -> None:
     files += [built / name for name in build.PROGRAMS] + [compiler / "lib" / n for n in RUNTIME]
     (folder / "bin").mkdir(exist_ok=True)
     for file in files:
-        copy = folder / "bin" / file.name
-        subprocess.run([next(compiler.glob("bin/*-gnu-strip")), file, "-o", copy], check=True)
-        needed = max(map(int, re.findall(rb"GLIBC_2\.(\d+)", copy.read_bytes())), default=0)
-        if needed > GLIBC:
-            sys.exit(f"{file.name} needs glibc 2.{needed}, but the wheel's tag says 2.{GLIBC}.")
+        copy_portably(file, folder / "bin" / file.name, compiler)
     for file in (source / "LICENSE", *source.glob("licenses/*")):
         shutil.copy(file, folder / "bin")
     for file in source.glob("vendor/*/LICENSE"):
