@@ -171,18 +171,6 @@ def test_a_bad_line_of_json_costs_one_row(read, bad):
     assert [bool(row.problem) for row in rows] == [False, True, False, True]
 
 
-def test_no_part_of_a_record_on_several_lines_of_jsonl_is_taken_for_a_prompt(read):
-    spread = json.dumps({"prompt": "b", "stop": [".", "!"]}, indent=2)
-    first, *parts, last = read("a.jsonl", f'{{"prompt": "a"}}\n{spread}\n{{"prompt": "c"}}')
-    assert prompts_of([first, last]) == [(1, "a"), (9, "c")]
-    assert all("one whole record on each line" in row.problem for row in parts)
-
-
-def test_two_records_on_one_line_of_jsonl_cost_that_line(read):
-    both, last = read("a.jsonl", '{"prompt": "a"}{"prompt": "b"}\n{"prompt": "c"}')
-    assert "one whole record on each line" in both.problem and last.fields == {"prompt": "c"}
-
-
 @pytest.mark.parametrize(("name", "form"), [("a.jsonl", '{"prompt": "%s"}\n'), ("a.txt", "%s\n")])
 def test_a_row_over_the_limit_costs_one_row(read, name, form):
     rows = read(name, form % ("a" * 9 * 2**20) + form % "b")
@@ -208,7 +196,6 @@ def test_a_row_is_named_by_its_number_where_its_line_would_not_tell(read, conten
         ('[{"prompt": "a"}, {"prompt" "b"}]', ", record 2: This is not valid JSON"),
         ('{\n"prompt": "a"\n}\n{\n"prompt" "b"\n}', ":4: This is not valid JSON"),
         ('[\n{"prompt": "a"}\n]\n{"prompt": "b"}', ":4: The file goes on after its list"),
-        ('"prompt","model"\n"a","cron"', ":1: This is not valid JSON"),
         ('// Prompts\n[\n{"prompt": "a"}\n]', ":1: This is not valid JSON"),
     ],
 )

@@ -52,15 +52,6 @@ def start_of(file: TextIO) -> str:
     return start
 
 
-def numbered_lines(file: TextIO, limit: int) -> Iterator[tuple[int, str | None]]:
-    """A line that is longer than the limit is None, and is never held whole."""
-    for number, text in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-        line = text.removesuffix("\n")
-        while len(text) > limit and not text.endswith("\n"):
-            text = file.readline(limit + 1)
-        yield number, line if len(line) <= limit else None
-
-
 def read_text(path: Path) -> str:
     with opened(small_file(path)) as file:
         text = file.read()

@@ -1,45 +1,101 @@
-"""The rows of JSONL, and of a JSON document. The standard library parses both."""
+"""The rows of JSON: values one after another, within a list or not, on one line each or not."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, TextIO
 
 from okazu.errors import OkazuError, about
-from okazu.records.files import MAX_BYTES, numbered_lines, start_of
+from okazu.records.files import MAX_BYTES, start_of
 from okazu.records.frames import frame_records
 from okazu.records.row import Row, is_message, row_of, too_long
 
+_BETWEEN, _BLANKS = re.compile(r"[\s,]*"), re.compile(r"(?:[^\S\n]|,)*")
+_REST_OF_LINE = re.compile(r"[^\n]*")
 # A list at the top, or as the one value of an object, as in {"data": [...]}.
 _LIST = re.compile(r'\s*(\{\s*"(?:data|records|examples|rows|train)"\s*:\s*)?\[\s*(?=[]["{]|\Z)')
 _OPENS_A_MESSAGE = re.compile(r'\{\s*"(role|from|content)"')
-_NEXT_VALUE = re.compile(r"[^\s,]|\Z")
 _DECODER = json.JSONDecoder()
 _CHUNK = 2**16
 _LONGEST_TOKEN = 16
 """A number or an escape this close to the end of a chunk may go on in the next one."""
 
 
-class _Decoded(NamedTuple):
-    value: object
-    end: int
-    """How far the decoder read."""
-    cause: str | None = None
+class _Broken(Exception):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"This is not valid JSON ({cause.removesuffix(' at')}). Correct it.")
+
+
+class _TooLong(Exception):
+    pass
+
+
+class _Scanner:
+    """A position in a file. It holds little more of the file than the value that it reads."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at, self.line = file, "", 0, 1
+
+    def skip(self, pattern: re.Pattern[str]) -> str:
+        """Pass a run of characters, and return the next one, which is empty at the end."""
+        while True:
+            if run := pattern.match(self._text, self._at):
+                self._move_to(run.end())
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def advance(self, count: int) -> None:
+        while self._at + count > len(self._text) and self._read_more():
+            pass
+        self._move_to(self._at + count)
+
+    def value(self, limit: int) -> Any:
+        """After a failure, the position is still at the value's start."""
+        while True:
+            value = cause = None
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cause = error.msg.removesuffix(" starting at")
+                end = len(self._text) if cause == "Unterminated string" else error.pos
+            except RecursionError:
+                raise _Broken("it is nested too deeply") from None
+            except ValueError:
+                raise _Broken("a number has too many digits") from None
+            if end - self._at > limit:
+                raise _TooLong
+            if len(self._text) - end > _LONGEST_TOKEN or not self._read_more():
+                if cause == "Invalid control character at" and self._text[end] == "\n":
+                    cause = "a string is not closed on its line"
+                if cause:
+                    raise _Broken(cause[0].lower() + cause[1:])
+                self._move_to(end)
+                return value
+
+    def _move_to(self, at: int) -> None:
+        self.line += self._text.count("\n", self._at, at)
+        self._at = at
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the work on a large value in proportion to its size.
+        if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
 
 
 def json_rows(path: Path, file: TextIO, limit: int) -> Iterator[Row]:
     """Rows are counted where lines do not tell them apart, and in a list of texts."""
-    start = start_of(file)
-    opening = _list_opening(start)
-    is_document = path.suffix.lower() == ".json" and _decode_line(_first_line(start)).cause
-    if opening or is_document or opens_indented(start):
-        values = _document_values(path, file, opening)
+    start, scanner = start_of(file), _Scanner(file)
+    if opening := _list_opening(start):
+        scanner.advance(opening.end())
+        rows = _listed(path, scanner, "]}" if opening[1] else "]")
     else:
-        values = _line_values(file, limit)
-    rows = (row_of(*pair) for pair in values) if opening else _unlisted_rows(path, values)
+        rows = _unlisted(path, scanner, limit, is_indented=opens_indented(start))
     first = list(islice(rows, 2))
     of_texts = opening and not opening[1] and start.startswith('"', opening.end())
     counted = of_texts or (len(first) == 2 and first[0].number == first[1].number)
@@ -48,108 +104,83 @@ def json_rows(path: Path, file: TextIO, limit: int) -> Iterator[Row]:
 
 
 def opens_indented(start: str) -> bool:
-    return _first_line(start) in ("[", "{")
+    return start.lstrip().partition("\n")[0].strip() in ("[", "{")
 
 
 def first_names(start: str) -> set[str]:
     """The names in the first record, if the text starts with one."""
     opening = _list_opening(start)
-    text = start[opening.end() :] if opening else _first_line(start)
-    value, end, _ = _decode(text)
-    is_record = isinstance(value, dict) and text[end:].lstrip(" \t,")[:1] in "\n{[]"
-    return set(row_of(0, value).fields) if is_record else set()
+    value = _first_value(start[opening.end() :] if opening else start.lstrip().partition("\n")[0])
+    return set(row_of(0, value).fields) if isinstance(value, dict) else set()
 
 
-def _first_line(start: str) -> str:
-    return start.lstrip().partition("\n")[0].strip()
+def _first_value(text: str) -> object:
+    with suppress(_Broken):
+        scanner = _Scanner(io.StringIO(text))
+        value = scanner.value(MAX_BYTES)
+        return value if scanner.skip(_BLANKS) in "\n{[]" else None
+    return None
 
 
 def _list_opening(start: str) -> re.Match[str] | None:
     """Where the list of rows opens. A list may also be one row, such as a chat, or part of one."""
     if not (opening := _LIST.match(start)):
         return None
-    first = _decode(start, opening.end()).value
+    first = _first_value(start[opening.end() :])
     is_chat = is_message(first) if first else _OPENS_A_MESSAGE.match(start, opening.end())
-    whole, _, cause = _decode_line(_first_line(start))
-    is_one_row = "\n" in start.strip() or (isinstance(whole, dict) and len(whole) > 1)
-    return None if is_chat or (is_one_row and not cause) else opening
+    if is_chat:
+        return None
+    line, _, rest = start.lstrip().partition("\n")
+    whole = _first_value(line)
+    is_one_row = rest.strip() or (isinstance(whole, dict) and len(whole) > 1)
+    return None if whole is not None and is_one_row else opening
 
 
-def _decode(text: str, at: int = 0) -> _Decoded:
-    try:
-        return _Decoded(*_DECODER.raw_decode(text, at))
-    except json.JSONDecodeError as error:
-        if error.msg.startswith("Unterminated string"):
-            return _Decoded(None, len(text), "a string is not closed")
-        return _Decoded(None, error.pos, error.msg[0].lower() + error.msg[1:].removesuffix(" at"))
-    except RecursionError:
-        return _Decoded(None, at, "it is nested too deeply")
-    except ValueError:
-        return _Decoded(None, at, "a number has too many digits")
-
-
-def _decode_line(line: str) -> _Decoded:
-    decoded = _decode(text := line.strip().strip(", \t"))
-    if decoded.cause or decoded.end == len(text):
-        return decoded
-    return _Decoded(None, decoded.end, "more text follows the value")
-
-
-def _line_values(file: TextIO, limit: int) -> Iterator[tuple[int, object]]:
-    """A bad line's value is its Row."""
-    for line, text in numbered_lines(file, limit):
-        if text is None:
-            yield line, too_long(line, limit)
-        elif text.replace(",", "").strip():
-            value, _, cause = _decode_line(text)
-            if text[0].isspace() and isinstance(value, str | list):
-                cause = "it is indented, as a part of a record is"
-            fix = "Correct it, and keep one whole record on each line."
-            problem = f"This is not valid JSON ({cause}). {fix}"
-            yield line, Row(line, problem=problem) if cause else value
-
-
-def _document_values(
-    path: Path, file: TextIO, opening: re.Match[str] | None
-) -> Iterator[tuple[int, object]]:
-    """The values in a list, or else at the top. It holds little more than one of them at a time."""
-    line = 1 + file.read(opening.end() if opening else 0).count("\n")
-    text, at, count, last_line = "", 0, 0, 0
-    while True:
-        begin = next(_NEXT_VALUE.finditer(text, at)).start()
-        line, at = line + text.count("\n", at, begin), begin
-        value, end, cause = _decode(text, at)
-        if end - at > MAX_BYTES:
-            raise OkazuError(f"{path}:{line}: {too_long(line, MAX_BYTES).problem}")
-        # Doubling keeps the work on a large value in proportion to its size.
-        if len(text) - end <= _LONGEST_TOKEN and (more := file.read(max(_CHUNK, len(text) - at))):
-            text, at = text[at:] + more, 0
-        elif cause or not (opening or isinstance(value, dict | list)):
-            break
-        else:
-            yield line, value
-            count, last_line, line, at = count + 1, line, line + text.count("\n", at, end), end
-    rest = text[at:] + file.read(_CHUNK)
-    if opening and not rest:
+def _listed(path: Path, scanner: _Scanner, closing: str) -> Iterator[Row]:
+    count = line = 0
+    while (ahead := scanner.skip(_BETWEEN)) and ahead != "]":
+        count, is_shared, line = count + 1, line == scanner.line, scanner.line
+        try:
+            value = scanner.value(MAX_BYTES)
+        except (_Broken, _TooLong) as error:
+            place = Row(count if is_shared else line, counted=is_shared).place(path)
+            raise OkazuError(f"{place}: {_problem(error, line, MAX_BYTES).problem}") from None
+        yield row_of(line, value)
+    if not ahead:
         raise OkazuError(f"{path}: The list is never closed. Check that the file is complete.")
-    if opening and (closing := re.match(r"][\s,]*}?[\s,]*" if opening[1] else r"][\s,]*", rest)):
-        line += closing[0].count("\n")
-        if rest != closing[0] or file.read(1):
-            raise OkazuError(
-                f"{path}:{line}: The file goes on after its list of records. Put all of the "
-                "records in one list, and remove the rest."
-            )
-    elif rest:
-        row = Row(count + 1, counted=True) if opening and line == last_line else Row(line)
-        cause = cause or "expecting an object"
-        raise OkazuError(f"{row.place(path)}: This is not valid JSON ({cause}). Correct it.")
+    for bracket in closing:
+        if scanner.skip(_BETWEEN) == bracket:
+            scanner.advance(1)
+    if scanner.skip(_BETWEEN):
+        raise OkazuError(
+            f"{path}:{scanner.line}: The file goes on after its list of records. Put all of the "
+            "records in one list, and remove the rest."
+        )
 
 
-def _unlisted_rows(path: Path, values: Iterator[tuple[int, object]]) -> Iterator[Row]:
-    """A value outside a list may be a whole table."""
-    first = list(islice(values, 2))
-    for line, value in chain(first, values):
-        with about(path):
-            records = frame_records(value, is_alone=len(first) == 1)
-        for record in [value] if records is None else records:
-            yield record if isinstance(record, Row) else row_of(line, record)
+def _unlisted(path: Path, scanner: _Scanner, limit: int, *, is_indented: bool) -> Iterator[Row]:
+    is_first = True
+    while scanner.skip(_BETWEEN):
+        line = scanner.line
+        # The first value may be the whole file, as a table that is stored by columns is.
+        may_be_all = is_first and path.suffix.lower() == ".json"
+        most = MAX_BYTES if may_be_all else limit
+        try:
+            value = scanner.value(most)
+            if scanner.skip(_BLANKS) not in ("\n{[" if isinstance(value, dict | list) else "\n"):
+                raise _Broken("more text follows the value")
+        except (_Broken, _TooLong) as error:
+            row = _problem(error, line, most)
+            if is_indented or may_be_all:  # The next line may be a part of the same record.
+                raise OkazuError(f"{row.place(path)}: {row.problem}") from None
+            scanner.skip(_REST_OF_LINE)
+            yield row
+        else:
+            with about(path):
+                records = frame_records(value, is_alone=is_first and not scanner.skip(_BETWEEN))
+            yield from (row_of(line, each) for each in ([value] if records is None else records))
+        is_first = False
+
+
+def _problem(error: Exception, line: int, limit: int) -> Row:
+    return too_long(line, limit) if isinstance(error, _TooLong) else Row(line, problem=str(error))

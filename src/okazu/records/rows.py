@@ -9,7 +9,7 @@ from typing import TextIO
 from okazu.errors import OkazuError
 from okazu.records import tables
 from okazu.records.csv_rows import csv_rows
-from okazu.records.files import MAX_BYTES, numbered_lines, opened, start_of
+from okazu.records.files import MAX_BYTES, opened, start_of
 from okazu.records.headers import NamesFit, find_header, starts_as_table
 from okazu.records.json_rows import first_names, json_rows, opens_indented
 from okazu.records.row import Row, row_of, too_long
@@ -60,8 +60,12 @@ def _is_json(start: str, suffix: str, layout: Layout) -> bool:
 
 
 def _text_rows(file: TextIO, limit: int) -> Iterator[Row]:
-    for number, text in numbered_lines(file, limit):
-        if text is None:
+    number = 0
+    while text := file.readline(limit):
+        number += 1
+        if len(text) == limit and not text.endswith("\n"):
+            while text and not text.endswith("\n"):
+                text = file.readline(limit)
             yield too_long(number, limit)
         elif text.strip():
-            yield row_of(number, text)
+            yield row_of(number, text.removesuffix("\n"))
