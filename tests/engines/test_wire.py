@@ -204,6 +204,16 @@ async def test_a_reader_that_leaves_closes_the_engines_connection():
         await asyncio.wait_for(left.wait(), 30)
 
 
+async def test_an_answer_that_is_under_way_ends_when_the_wire_is_closed():
+    async with wire_to(streaming(text("a"), then=lambda request: asyncio.sleep(60))) as wire:
+        await anext(events := wire.events({"prompt": "Hi"}, partial(content_logprobs, 0)))
+        waiting = asyncio.ensure_future(anext(events))
+        await asyncio.sleep(0)
+        await wire.close()
+        with pytest.raises(EngineLost):
+            await asyncio.wait_for(waiting, 10)
+
+
 async def test_an_answer_counts_as_progress_and_a_health_check_does_not():
     async with wire_to(streaming(END)) as wire:
         before = wire.heard

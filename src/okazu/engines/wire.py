@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 from pydantic_core import from_json, to_json
@@ -58,6 +59,7 @@ class Wire:
     def __init__(self, socket: Path) -> None:
         self.heard = time.monotonic()
         """When an answer last moved on."""
+        self._replies = WeakSet[aiohttp.ClientResponse]()
         self._session = aiohttp.ClientSession(
             "http://localhost",
             # A new connection costs next to nothing here, and cannot race an idle one's close.
@@ -68,6 +70,8 @@ class Wire:
         )
 
     async def close(self) -> None:
+        for reply in list(self._replies):  # The session alone would leave their readers waiting.
+            reply.close()
         await self._session.close()
 
     async def healthy(self, seconds: float = 5) -> bool:
@@ -142,6 +146,7 @@ class Wire:
         method, data = ("GET", None) if body is None else ("POST", to_json(body))
         try:
             async with self._session.request(method, path, data=data) as reply:
+                self._replies.add(reply)
                 if reply.status != 200:
                     failed = await reply.text(errors="replace")
                     is_json = reply.content_type == "application/json"
