@@ -2,6 +2,7 @@
 
 import json
 import random
+import unicodedata
 from typing import Annotated, Literal
 
 import jsonschema
@@ -139,7 +140,8 @@ def test_a_strict_tools_pattern_is_held_and_the_prompt_shows_it_as_given(server)
     assert create(messages=messages, max_tokens=1, **fields).usage.prompt_tokens < plain + 9
     reply = create(messages=shown + messages, max_tokens=40, parallel_tool_calls=False, **fields)
     arguments = reply.choices[0].message.tool_calls[0].function.arguments
-    assert is_valid(json.loads(arguments), parameters)
+    [(name, city)] = json.loads(arguments).items()
+    assert name == "city" and [unicodedata.category(each) for each in city] == ["Lu"] * 3
 
 
 def test_a_users_text_opens_no_turn(server):
