@@ -59,7 +59,7 @@ def test_an_installed_wheel_gives_the_engine_and_the_converters(settings, tmp_pa
 
 
 def test_one_in_pips_links_is_unpacked_once(settings, tmp_path, monkeypatch):
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "links"))
+    monkeypatch.setenv("PIP_FIND_LINKS", f"{tmp_path / 'missing'} {tmp_path / 'links'}")
     write_wheel(tmp_path / "links", "9.9+pother")
     wheel = write_wheel(tmp_path / "links", wheel_version())
     assert llamacpp.installed_server(settings, CPU) is None
@@ -68,9 +68,21 @@ def test_one_in_pips_links_is_unpacked_once(settings, tmp_path, monkeypatch):
     assert llamacpp.installed_server(settings, CPU) and origin(settings) == wheel_version()
 
 
-def test_one_with_other_patches_is_never_used(settings, tmp_path, monkeypatch, capsys):
-    install(monkeypatch, tmp_path / "site", f"{llamacpp_build.VERSION}+pother")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "site"))
+def test_a_home_that_cannot_take_it_stops_no_bento(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PIP_FIND_LINKS", str(wheel := write_wheel(tmp_path, wheel_version())))
+    llamacpp_wheel.pack_programs(load_settings(home=wheel / "home"), tmp_path)
+    assert "cannot be taken" in capsys.readouterr().err and not list(tmp_path.glob("*.zip"))
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_one_with_other_patches_is_never_used(
+    settings, tmp_path, monkeypatch, capsys, is_installed
+):
+    if is_installed:
+        install(monkeypatch, tmp_path / "site", f"{llamacpp_build.VERSION}+pother")
+    else:
+        write_wheel(tmp_path, f"{llamacpp_build.VERSION}+pother")
+        monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     assert origin(settings) == "compiled"
     assert f"install version {wheel_version()}" in " ".join(capsys.readouterr().err.split())
 

@@ -140,4 +140,6 @@ def test_a_bento_holds_the_locks_phrases_and_no_record(okazu, stub, fake):
     bento = Path(built(stub, **fake).path)
     files = [file.read_bytes() for file in bento.rglob("*") if file.is_file()]
     assert any(b"we are sorry" in file for file in files)
-    assert not any(b"customerxxx" in file or b"Unseen" in file for file in files)
+    assert not any(
+        b"customerxxx" in file or b"Unseen" in file or b'"Dear ' in file for file in files
+    )

@@ -23,13 +23,21 @@ _METHOD = 1
 def phrases_of(
     catalog: Catalog, adapter: Adapter, model: Model, version: Version, context: Context
 ) -> dict[str, int]:
+    """A Bento gets only those that the lock has shown, and that the records still give."""
+    phrases, locked = _current(catalog, adapter, model, version, context), _locked(adapter, context)
+    if context.shipping and version.id in locked:
+        return {phrase: count for phrase, count in phrases.items() if phrase in locked[version.id]}
+    return phrases
+
+
+def _current(
+    catalog: Catalog, adapter: Adapter, model: Model, version: Version, context: Context
+) -> dict[str, int]:
     """The lock's stand where the records are a later version's now, or cannot be read."""
     behaviour, declared = adapter.behaviour.over(model.behaviour), adapter.declared.drafts
     if behaviour.drafts == OFF or behaviour.withholds:
         return {}
     locked = _locked(adapter, context)
-    if version.id in locked and context.shipping:
-        return locked[version.id]
     if is_named := declared not in (None, ON):
         if (file := catalog.path(adapter.file, declared or "")) == examples_of(catalog, adapter):
             raise OkazuError(

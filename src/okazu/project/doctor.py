@@ -7,6 +7,7 @@ from pathlib import Path
 from okazu.catalog.declarations import EngineOptions
 from okazu.catalog.project import Catalog
 from okazu.engines.engine import Need
+from okazu.engines.installs.llamacpp_wheel import misfit
 from okazu.engines.table import ENGINES, cannot_run, choose_engine, fallback_reason, find_obstacles
 from okazu.errors import OkazuError
 from okazu.host.gpus import Driver, Gpu
@@ -62,6 +63,7 @@ def diagnose(project: Path, settings: Settings) -> Diagnosis:
     problems += filter(None, [hardware.driver_fault, reason])
     # A GPU that is only busy is no problem: okazu's own server may be what runs there.
     notes = [] if reason else list(filter(None, _default_engine(settings, hardware)[1:]))
+    notes += filter(None, [misfit()])
     for name, engine in ENGINES.items():
         try:
             program = engine.installed(settings, hardware)

@@ -196,7 +196,11 @@ def named_program(path: Path | None, variable: str) -> Path | None:
 
 def uv_env() -> dict[str, str]:
     env = {uv: os.environ.get(uv) or os.environ.get(pip, "") for pip, uv in _FROM_PIP.items()}
-    env["UV_FIND_LINKS"] = ",".join(env["UV_FIND_LINKS"].split())
+    # pip passes over a folder that is missing, and takes a file. uv fails on both.
+    links = re.findall(r"[^\s,]+", env["UV_FIND_LINKS"])
+    paths = [Path(link).expanduser().absolute() for link in links if "://" not in link]
+    folders = [path.parent if path.suffix == ".whl" else path for path in paths if path.exists()]
+    env["UV_FIND_LINKS"] = ",".join([*map(str, folders), *(k for k in links if "://" in k)])
     return {name: value for name, value in env.items() if value}
 
 

@@ -40,7 +40,7 @@ def at_hand(settings: Settings) -> Path | None:
 
 def fetched(settings: Settings) -> Path | None:
     if not at_hand(settings):
-        _fetch(_unpacked(settings), uv_env().get("UV_FIND_LINKS"))
+        _fetch(_unpacked(settings), uv_env().get("UV_FIND_LINKS", ""))
     return at_hand(settings)
 
 
@@ -53,26 +53,45 @@ def pack_programs(settings: Settings, folder: Path) -> None:
             archive.writestr(zipfile.ZipInfo(file.name), file.read_bytes(), zipfile.ZIP_DEFLATED)
 
 
+def misfit() -> str | None:
+    """What to say of a wheel that is here, installed or in a folder, but has other patches."""
+    versions = {file.name.split("-")[1] for file in _linked_wheels()}
+    with suppress(PackageNotFoundError):
+        versions.add(distribution(NAME).version)
+    if not versions or wheel_version() in versions:
+        return None
+    return (
+        f"{NAME} {max(versions)} was made for another okazu, and is not used. To compile nothing, "
+        f"install version {wheel_version()}."
+    )
+
+
+def _linked_wheels() -> list[Path]:
+    links = filter(None, uv_env().get("UV_FIND_LINKS", "").split(","))
+    return [file for link in links for file in Path(link).glob(f"{PACKAGE}-*.whl")]
+
+
 def _unpacked(settings: Settings) -> Path:
     return settings.home / f"llamacpp-wheel-{wheel_version()}-{platform.machine()}"
 
 
 @cache
-def _fetch(folder: Path, links: str | None) -> None:
+def _fetch(folder: Path, links: str) -> None:
     """Once in a process, since a look for a wheel that is not there may take the network."""
 
     def install(to: Path) -> None:
         command = [find_uv_bin(), "pip", "install", "--no-config", "--no-index", "--no-deps"]
         command += ["--no-build", "--reinstall", "--python", sys.executable, "--target", str(to)]
         if (child := Child([*command, f"{NAME}=={wheel_version()}"], uv_env())).wait():
-            raise child.failure(f"Installing {NAME} failed", "")
+            raise child.failure("uv failed", "")
 
-    with suppress(OkazuError):
-        if links:
+    is_there = any(f"-{wheel_version()}-" in file.name for file in _linked_wheels())
+    try:
+        if is_there or "://" in links:
             filled(folder, install)
             return
-    with suppress(PackageNotFoundError):
-        warn(
-            f"{NAME} {distribution(NAME).version} was made for another okazu, and is not used. "
-            f"To compile nothing, install version {wheel_version()}."
-        )
+    except (OkazuError, OSError) as error:
+        if is_there:
+            warn(f"{NAME} cannot be taken from PIP_FIND_LINKS, so llama.cpp is built: {error}")
+    if cause := misfit():
+        warn(cause)
