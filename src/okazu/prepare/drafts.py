@@ -18,35 +18,31 @@ from okazu.store.events import Version
 
 # Raise it when the same records would give other phrases than before.
 _METHOD = 1
+_ByVersion = dict[str, dict[str, int]]
+"""The phrases of each version that the lock has, by its id."""
 
 
 def phrases_of(
     catalog: Catalog, adapter: Adapter, model: Model, version: Version, context: Context
 ) -> dict[str, int]:
     """A Bento gets only those that the lock has shown, and that the records still give."""
-    phrases, locked = _current(catalog, adapter, model, version, context), _locked(adapter, context)
+    behaviour = adapter.behaviour.over(model.behaviour)
+    if behaviour.drafts == OFF or behaviour.withholds:
+        return {}
+    locked = _locked(adapter, context)
+    phrases = _current(catalog, adapter, version, locked, context)
     if context.shipping and version.id in locked:
         return {phrase: count for phrase, count in phrases.items() if phrase in locked[version.id]}
     return phrases
 
 
 def _current(
-    catalog: Catalog, adapter: Adapter, model: Model, version: Version, context: Context
+    catalog: Catalog, adapter: Adapter, version: Version, locked: _ByVersion, context: Context
 ) -> dict[str, int]:
     """The lock's stand where the records are a later version's now, or cannot be read."""
-    behaviour, declared = adapter.behaviour.over(model.behaviour), adapter.declared.drafts
-    if behaviour.drafts == OFF or behaviour.withholds:
-        return {}
-    locked = _locked(adapter, context)
-    if is_named := declared not in (None, ON):
-        if (file := catalog.path(adapter.file, declared or "")) == examples_of(catalog, adapter):
-            raise OkazuError(
-                "drafts names the examples that `okazu verify` holds out. Name the training "
-                "records."
-            )
-    elif not adapter.declared.train or not _is_data_of(
-        version, file := Path(str(adapter.source)), context
-    ):
+    named = _named_file(catalog, adapter)
+    file = named or Path(str(adapter.source))
+    if not named and not (adapter.declared.train and _is_data_of(version, file, context)):
         return locked.get(version.id, {}) if "data" in version.recipe else {}
     try:
         phrases = _remembered(catalog, adapter, version, file, context)
@@ -56,7 +52,7 @@ def _current(
         # They bring only speed, and must not hold up a rollback.
         context.warn(f"{adapter.file}: its drafts stay as they were. {error}")
         return locked.get(version.id, {})
-    if is_named and not phrases:
+    if named and not phrases:
         context.warn(
             f"{adapter.file}: the answers in {file} have too little in common to draft from. Give "
             "more records, or remove drafts."
@@ -64,16 +60,24 @@ def _current(
     return phrases
 
 
+def _named_file(catalog: Catalog, adapter: Adapter) -> Path | None:
+    if (declared := adapter.declared.drafts) is None or declared == ON:
+        return None
+    if (file := catalog.path(adapter.file, declared)) == examples_of(catalog, adapter):
+        raise OkazuError(
+            "drafts names the examples that `okazu verify` holds out. Name the training records."
+        )
+    return file
+
+
 def _is_data_of(version: Version, file: Path, context: Context) -> bool:
     return file.is_file() and version.recipe.get("data") == context.digest(file)
 
 
-def _locked(adapter: Adapter, context: Context) -> dict[str, dict[str, int]]:
-    """By the id of each version that the lock has."""
-    found: dict[str, dict[str, int]] = {}
-    for release in filter(
-        None, (m.adapters.get(adapter.name) for m in context.lock.models.values())
-    ):
+def _locked(adapter: Adapter, context: Context) -> _ByVersion:
+    found: _ByVersion = {}
+    releases = (model.adapters.get(adapter.name) for model in context.lock.models.values())
+    for release in filter(None, releases):
         for each in release.versions:
             found[each.id] = found.get(each.id) or (each.behaviour or Behaviour()).phrases
     return found
@@ -88,8 +92,9 @@ def _remembered(
     share, seed = options.get("held_out", 0), options.get("seed", 0)
     files = [context.digest(file), examples and examples.is_file() and context.digest(examples)]
     key = digest_of([_METHOD, files, columns.prompt, columns.answer, share, seed])
+    kept = context.store.cache / "phrases" / key
     with suppress(OSError, ValueError):
-        return dict(json.loads((context.store.cache / "phrases" / key).read_bytes()))
+        return dict(json.loads(kept.read_bytes()))
 
     records, held_out = split(read_training_records(file, columns, quiet=True), share, seed)
     with suppress(OkazuError):  # `okazu verify` says what is wrong with them.
@@ -98,8 +103,8 @@ def _remembered(
     # One chat counts once, however often it is repeated, or stored again as it grows.
     answers = {_opening(record): _answer(record) for record in records}
     phrases = common_phrases([text for opening, text in answers.items() if opening not in asked])
-    (context.store.cache / "phrases").mkdir(parents=True, exist_ok=True)
-    write_atomically(context.store.cache / "phrases" / key, json.dumps(phrases))
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(kept, json.dumps(phrases))
     return phrases
 
 
