@@ -2,10 +2,13 @@ import gc
 import os
 import shutil
 import tempfile
+from functools import partial
 
 import pytest
 from huggingface_hub import constants as hub_constants
 from hypothesis import settings
+
+from tests.suites import CHECKS, TESTS
 
 # Before BentoML is imported: no test may touch the user's store, or follow the user's settings.
 _KEPT = ("_HOME", "_LLAMA_SERVER", "_PYTHON")
@@ -14,7 +17,9 @@ for _name in [name for name in os.environ if name.startswith(("OKAZU_", "BENTOML
         del os.environ[_name]
 _HOME = os.environ["BENTOML_HOME"] = tempfile.mkdtemp(prefix="okazu-tests-")
 os.environ["BENTOML_DO_NOT_TRACK"] = "True"
-_OFFLINE_NOTE = "This test ran offline with nothing installed. If it needs more, mark it `real`."
+_OFFLINE_NOTE = "This test ran offline with nothing installed. If it needs more, give it a suite."
+# The others have the time to install an engine first.
+_LIMIT_SECONDS = {"quick": 120, "slow": 600}
 
 pytest.register_assert_rewrite("tests.harness")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,14 +27,8 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the slowest tests")
-    parser.addoption("--quick", action="store_true", help="only what needs no model or engine")
-    parser.addoption("--not-quick", action="store_true", help="all but what --quick runs")
-
-
-def pytest_configure(config):
-    if config.getoption("--quick") and config.getoption("--full"):
-        raise pytest.UsageError("Give --quick or --full, not both.")
+    choices, text = [*TESTS, *CHECKS], "run these suites, and not those of scripts/test"
+    parser.addoption("--suite", action="append", choices=choices, help=text)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -44,28 +43,18 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(config, items):
-    from okazu.host.hardware import Hardware
-
-    def wanted(item):
-        is_quick = _is_offline(item) and not _is(item, "whole")
-        if config.getoption("--quick"):
-            return is_quick
-        if config.getoption("--not-quick") and is_quick:
-            return False
-        return config.getoption("--full") or not _is(item, "full")
-
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
-    if not Hardware.detect().gpus:
-        for item in filter(lambda item: _is(item, "gpu"), items):
-            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+    wanted = config.getoption("--suite") or TESTS
+    config.hook.pytest_deselected(items=[item for item in items if _suite(item) not in wanted])
+    items[:] = [item for item in items if _suite(item) in wanted]
+    for item in items:
+        item.add_marker(pytest.mark.timeout(_LIMIT_SECONDS.get(_suite(item), 1500)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """In every kind of run, a test that needs no model finds nothing installed or to fetch."""
+    """A quick test finds nothing installed or to fetch."""
     with pytest.MonkeyPatch.context() as patch:
-        if _is_offline(item):
+        if _suite(item) == "quick":
             for name in list(os.environ):
                 if name.endswith("_FIND_LINKS") or (
                     name.startswith("OKAZU_") and name.endswith(_KEPT)
@@ -77,6 +66,10 @@ def pytest_runtest_protocol(item):
                 patch.setenv(name, "1")
             patch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
             item.add_report_section("setup", "note", _OFFLINE_NOTE)
+        else:
+            from tests.harness.warm import WarmJobs
+
+            patch.setattr("okazu.prepare.context.JobRunner", WarmJobs)
         return (yield)
 
 
@@ -84,13 +77,11 @@ def pytest_unconfigure():
     shutil.rmtree(_HOME)
 
 
-def _is(item, marker):
-    return item.get_closest_marker(marker) is not None
-
-
-def _is_offline(item):
-    marked = any(_is(item, marker) for marker in ("real", "full", "gpu"))
-    return not marked and "entries" not in item.fixturenames
+def _suite(item):
+    [name] = item.get_closest_marker("suite", pytest.mark.suite("quick").mark).args
+    if name not in TESTS | CHECKS:
+        raise pytest.UsageError(f"{item.nodeid}: tests/suites.py has no suite {name}.")
+    return "engines" if name in TESTS and "entries" in item.fixturenames else name
 
 
 @pytest.fixture
@@ -104,11 +95,17 @@ def entries(tmp_path_factory):
     """The example project's folder in the store for each name, and for `smollm2.gguf`."""
     from okazu.store.entries import Store
     from okazu.store.lock import Lock
-    from tests.harness.processes import okazu
+    from tests.harness.kept import kept
+    from tests.harness.processes import okazu, run
     from tests.harness.projects import example_project
 
     project = example_project(tmp_path_factory.mktemp("examples"))
-    okazu(project, "prepare", "--engine", "llamacpp")
+    prepare = partial(okazu, project, "prepare", "--engine", "llamacpp")
+    sources = ["models/*", "adapters/*/*", "src/okazu/engines/installs/**/*"]
+    sources += [f"src/okazu/{each}/**/*.py" for each in ("prepare", "store")]
+    home = kept("entries", sources, lambda home: prepare(BENTOML_HOME=home))
+    run(home, "cp", "-a", "--remove-destination", ".", _HOME)
+    prepare()
     models = Lock.of(project).models
     refs = [models["smollm2"].served, *(model.weights for model in models.values())]
     refs += [ref for each in models["smollm2"].versions() for ref in (each.weights, each.served)]
@@ -124,14 +121,17 @@ def project(tmp_path, entries):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory, entries):
+def tiny(entries):
     """A folder of tiny random-weight models and adapters: see harness/torch_adapters.py."""
-    from tests.harness.processes import with_torch
+    from tests.harness.kept import kept
+    from tests.harness.warm import with_torch
 
-    folder = tmp_path_factory.mktemp("tiny")
-    with_torch("torch_tiny.py", entries["smollm2"], folder, "model", "tied")
-    with_torch("torch_adapters.py", folder)
-    return folder
+    def make(folder):
+        with_torch("torch_tiny.py", entries["smollm2"], folder, "model", "tied", "wide")
+        with_torch("torch_adapters.py", folder)
+
+    scripts = [f"tests/harness/torch_{each}.py" for each in ("tiny", "adapters")]
+    return kept("tiny", [*scripts, "src/okazu/engines/installs/pins/tools.txt"], make)
 
 
 @pytest.fixture(scope="session")

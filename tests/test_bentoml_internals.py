@@ -83,7 +83,7 @@ def test_a_start_checks_the_names_that_only_its_worker_uses(later_patch, monkeyp
         deploy(tmp_path, frozen=False, workers=1)
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 @pytest.mark.parametrize("name", ["join_paths", "TimeoutMiddleware"])
 @pytest.mark.parametrize("command", ["okazu.cli:main", "bentoml_cli.cli:cli"])
 def test_a_server_says_it_once_and_with_no_traceback(tmp_path, name, command):

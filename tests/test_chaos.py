@@ -6,7 +6,7 @@ from tests.harness import chaos, commands
 from tests.harness.stubs import write_adapter
 
 
-@pytest.mark.real  # It needs nothing, but takes too long for the quick tests.
+@pytest.mark.suite("slow")
 def test_random_faults_break_no_answer_and_no_store(stub, fake, tmp_path):
     commands.okazu(stub, "prepare", "stub", **fake)
     replica = shutil.copytree(stub, tmp_path / "replica")

@@ -14,9 +14,10 @@ from okazu.settings import load_settings
 from tests.harness import commands
 from tests.harness.chats import assert_read_as, drawn_chats, expected_tokens
 from tests.harness.families import CASES, WITH_IMAGES
-from tests.harness.processes import serving, with_torch
+from tests.harness.inprocess import really_hosting
 from tests.harness.projects import ROOT, append, declare
 from tests.harness.reference import peft_answers
+from tests.harness.warm import with_torch
 
 ALL = CASES | WITH_IMAGES
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -30,13 +31,12 @@ THOUGHT, NO_GPU = "They greet me.", {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def cases():
+    """One dense model with reasoning and one with experts stand for all in `scripts/test`."""
     for name, case in ALL.items():
         for engine in case.engines:
-            in_ci = case.in_ci and (
-                engine == "llamacpp" or (name, engine) == ("qwen3", "transformers")
-            )
-            marks = [] if in_ci else [pytest.mark.full]
-            yield pytest.param(name, engine, marks=marks, id=f"{name}-{engine}")
+            is_usual = (name, engine) in {("qwen3", "llamacpp"), ("qwen3moe", "llamacpp")}
+            suite = "engines" if is_usual else "vllm" if engine == "vllm" else "families"
+            yield pytest.param(name, engine, marks=pytest.mark.suite(suite), id=f"{name}-{engine}")
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_a_family_is_served_as_trained(made, name, engine):
     )
     chats = [pair for pair in zip(drawn, tokens, strict=True) if len(pair[1]) < 1000]
     assert len(chats) >= 6
-    with serving(project, **env) as server:
+    with really_hosting(project, **env) as server:
         for model, expected in (("foreign", adapted), (name, alone)):
             assert_same_tokens(server, model, expected)
         for chat, tokens in chats:

@@ -6,7 +6,6 @@ import pytest
 
 from tests.harness.processes import BENTOML, okazu, serving
 
-pytestmark = pytest.mark.full
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TEAMS = {
     "RED": ["I was charged twice.", "Send me my invoice.", "I want a refund.", "My card failed."],
@@ -37,10 +36,23 @@ def job(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.mark.suite("main-job")
 @pytest.mark.parametrize(("engine", "model"), [("llamacpp", "smol-q4_k_m"), ("vllm", "smol")])
 def test_a_trained_adapter_is_verified_and_served(job, engine, model):
     project, env = job
-    env = env | {"OKAZU_ENGINE": engine, "OKAZU_MODELS": model}
+    assert_verified_and_served(project, engine, model, env | {"OKAZU_ENGINE": engine})
+
+
+@pytest.mark.suite("gpu")
+def test_a_gpu_does_the_job_unasked(job):
+    project, env = job
+    log = assert_verified_and_served(project, "vllm", "smol", env)
+    assert ", on GPU " in log
+
+
+def assert_verified_and_served(project, engine, model, env):
+    """Return the server's log."""
+    env = env | {"OKAZU_MODELS": model}
     verified = okazu(project, "verify", model, **env).stdout
     print(verified)
     assert f"{model}:teams: passed" in verified and "2 of 2 pass (" in verified
@@ -51,3 +63,4 @@ def test_a_trained_adapter_is_verified_and_served(job, engine, model):
             assert team not in server.answer(model, prompt, max_tokens=8)
         stream = server.ask(model, "What is the capital of France?", stream=True, max_tokens=12)
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        return server.log

@@ -17,7 +17,7 @@ from tests.harness.projects import CRON, CRON_PROMPT, ROOT
 from tests.harness.pythons import VERSIONS, python
 from tests.harness.tools import uv
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.suite("pythons")
 INSTALL_CUDA = (
     "from okazu.engines.installs.environments import VLLM_CUDA;"
     "from okazu.settings import load_settings; print(VLLM_CUDA.python(load_settings()))"
@@ -55,6 +55,7 @@ def driver_without_a_gpu(environment, folder):
     return folder
 
 
+@pytest.mark.suite("cuda")
 def test_the_cuda_environment_installs_and_its_vllm_takes_our_flags(
     installed, entries, tmp_path, monkeypatch
 ):

@@ -12,7 +12,7 @@ from okazu.settings import load_settings
 from tests.harness.processes import BENTOML, okazu, run, serving
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.suite("upgrades")
 RELEASES = ["0c26ee7", "b32cf4c"]
 
 

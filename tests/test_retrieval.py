@@ -30,10 +30,8 @@ def retrieval(tmp_path_factory, entries):
     ("engine", "suffix"),
     [
         ("llamacpp", ""),
-        *(
-            pytest.param(*each, marks=pytest.mark.full)
-            for each in (("llamacpp", "-q8"), ("vllm", ""))
-        ),
+        pytest.param("llamacpp", "-q8", marks=pytest.mark.suite("quality")),
+        pytest.param("vllm", "", marks=pytest.mark.suite("vllm")),
     ],
 )
 def test_verify_finds_sentence_transformers_embeddings_and_order(retrieval, engine, suffix):

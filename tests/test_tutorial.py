@@ -55,7 +55,7 @@ def run_in_one_shell(folder, blocks):
     return out.read_text().split(END_OF_STEP)
 
 
-@pytest.mark.full
+@pytest.mark.suite("engines")
 def test_the_tutorials_commands_work_and_print_what_it_shows(tmp_path):
     page, _ = (ROOT / "docs/tutorial.md").read_text().split(NEEDS_DOCKER)
     steps = STEP.findall(page)

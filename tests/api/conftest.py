@@ -25,26 +25,34 @@ output:
 }
 
 
-def pytest_collection_modifyitems(config, items):
-    """transformers takes no tools or schemas. test_errors.py has its refusal."""
+SUITES = {"fake": None, "llamacpp": "engines", "vllm": "engines"}
+SUITES |= {"transformers": "families", "ray": "ray"}
+"""The suite in which a test runs on each server, unless it says otherwise. None is never."""
 
-    def cannot_run(item):
-        engine = item.callspec.params.get("server") if hasattr(item, "callspec") else None
-        if engine == "fake":
-            return not item.get_closest_marker("fake_too")
-        return engine == "transformers" and item.get_closest_marker("structured")
 
-    refused = [item for item in items if item.path.parent == HERE and cannot_run(item)]
-    if not config.getoption("--full"):
-        refused += [
-            item for item in items if item.get_closest_marker("long") and "vllm" in item.name
-        ]
-    config.hook.pytest_deselected(items=refused)
-    items[:] = [item for item in items if item not in refused]
+def _servers(**changes):
+    suites = (SUITES | changes).items()
+    return [pytest.param(name, marks=pytest.mark.suite(suite)) for name, suite in suites if suite]
+
+
+def served_by(**changes):
+    return pytest.mark.parametrize("server", _servers(**changes), indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    """Each server starts once."""
+
+    def server_of(item):
+        return getattr(item, "callspec", None) and item.callspec.params.get("server")
+
+    places = [at for at, item in enumerate(items) if item.path.parent == HERE and server_of(item)]
+    ordered = sorted((items[at] for at in places), key=server_of)
+    for at, item in zip(places, ordered, strict=True):
+        items[at] = item
 
 
 def on_the_fake_engine(folder):
-    """Under the example project's names, for the tests that are marked `fake_too`."""
+    """Under the example project's names, for the tests that need no real answer."""
     project = stub_project(folder, "smollm2")
     append(project / "models/smollm2.yaml", "context_length: 512")
     for name, text in DECLARED.items():
@@ -53,14 +61,7 @@ def on_the_fake_engine(folder):
     return hosting(project, **SETTINGS)
 
 
-@pytest.fixture(
-    scope="package",
-    params=[
-        "fake",
-        *(pytest.param(each, marks=pytest.mark.real) for each in ("llamacpp", "vllm")),
-        *(pytest.param(each, marks=pytest.mark.full) for each in ("transformers", "ray")),
-    ],
-)
+@pytest.fixture(scope="package", params=_servers())
 def server(request, tmp_path_factory):
     """The example project in float32. Without tools, its template writes what SmolLM2's does."""
     if request.param == "fake":

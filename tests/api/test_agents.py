@@ -7,6 +7,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.api.conftest import served_by
 from tests.api.test_chat import WEATHER
 from tests.harness.projects import CRON, CRON_PROMPT
 
@@ -29,7 +30,7 @@ def messages(server):
         yield client.messages
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_a_response_is_the_chats_answer_streamed_or_not(server, responses):
     chat = server.ask("cron", CRON_PROMPT, max_tokens=4)
     fields = {"model": "cron", "input": CRON_PROMPT, "temperature": 0, "max_output_tokens": 4}
@@ -42,7 +43,7 @@ def test_a_response_is_the_chats_answer_streamed_or_not(server, responses):
     assert whole.usage.input_tokens == chat.usage.prompt_tokens
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_a_message_is_the_chats_answer_streamed_or_not(server, messages):
     chat = server.ask("cron", CRON_PROMPT, max_tokens=4)
     fields = {"model": "cron", "messages": [{"role": "user", "content": CRON_PROMPT}]}
@@ -76,7 +77,7 @@ def shown_how(call):
     return [*turns, ASK]
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 def test_a_response_calls_a_tool_and_takes_its_result(responses):
     def call(name, city):
         arguments = json.dumps({"city": city})
@@ -92,7 +93,7 @@ def test_a_response_calls_a_tool_and_takes_its_result(responses):
     assert second.usage.input_tokens > first.usage.total_tokens
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 def test_a_message_calls_a_tool_and_takes_its_result(messages):
     def call(name, city):
         use = {"type": "tool_use", "id": name, "name": "weather", "input": {"city": city}}
@@ -113,7 +114,7 @@ def test_a_message_calls_a_tool_and_takes_its_result(messages):
     assert second.usage.input_tokens > first.usage.input_tokens + first.usage.output_tokens
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 def test_both_parse_an_answer_in_a_schema(responses, messages):
     class Sure(pydantic.BaseModel):
         sure: bool

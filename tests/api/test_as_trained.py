@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.conftest import served_by
 from tests.harness.chats import assert_read_as, drawn_chats, expected_tokens
 from tests.harness.projects import CRON_PROMPT
 
@@ -59,7 +60,7 @@ def test_a_penalty_leaves_out_the_prompt(server, penalty):
     assert complete(server, prompt, max_tokens=1, **{penalty: 2}).text == " Paris"
 
 
-@pytest.mark.long
+@served_by(vllm="vllm")
 def test_a_penalty_counts_the_whole_answer(server):
     fields = {"max_tokens": 130, "logprobs": 5, "extra_body": {"ignore_eos": True}}
     report, seen = complete(server, FRANCE, frequency_penalty=2, **fields).logprobs, Counter()
@@ -69,7 +70,7 @@ def test_a_penalty_counts_the_whole_answer(server):
         seen[token] += 1
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_max_tokens_past_the_context_is_cut_to_fit(server):
     fields = {"prompt": "one " * 505, "max_tokens": 32_000, "ignore_eos": True}
     reply = server.post("/v1/completions", **GREEDY, **fields).json()
@@ -85,7 +86,7 @@ def test_a_begun_answer_is_continued(server):
     assert server.post("/v1/messages", **GREEDY, **fields).json()["content"][0]["text"] == " Paris"
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 def test_a_begun_answer_is_continued_beside_tools(server):
     turns = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3,"}]
     fields = {"messages": turns, "tools": [{"name": "f", "input_schema": {"type": "object"}}]}

@@ -5,6 +5,7 @@ from typing import Literal
 import pydantic
 import pytest
 
+from tests.api.conftest import served_by
 from tests.harness.projects import CRON, CRON_PROMPT
 
 STORY = "Tell me a story about a fox."
@@ -26,6 +27,7 @@ CLOCK = {"type": "function", "function": {"name": "clock"}}
 FORCED = {"type": "function", "function": {"name": "weather"}}
 
 
+@served_by(ray="engines")
 def test_a_stream_gives_the_same_text_and_usage(server):
     whole = server.ask("cron", CRON_PROMPT)
     *chunks, last = server.ask(
@@ -39,7 +41,7 @@ def test_a_stream_gives_the_same_text_and_usage(server):
     assert whole.usage.total_tokens == whole.usage.prompt_tokens + whole.usage.completion_tokens
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_each_chunk_has_the_usage_so_far_when_asked(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = list(server.ask("cron", CRON_PROMPT, stream=True, stream_options=options))
@@ -48,12 +50,12 @@ def test_each_chunk_has_the_usage_so_far_when_asked(server):
     assert len({chunk.usage.prompt_tokens for chunk in chunks}) == 1
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_every_chunk_has_a_choice_unless_usage_is_asked_for(server):
     assert {len(chunk.choices) for chunk in server.ask("cron", CRON_PROMPT, stream=True)} == {1}
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_max_completion_tokens_cuts_the_answer(server):
     reply = server.ask("smollm2", STORY, max_tokens=None, max_completion_tokens=3)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (3, "length")
@@ -87,7 +89,7 @@ def test_n_gives_different_choices_and_counts_the_prompt_once(server):
     )
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_logprobs_cover_the_answer_with_the_likeliest_first(server):
     choice = server.ask("smollm2", STORY, max_tokens=5, logprobs=True, top_logprobs=3).choices[0]
     assert "".join(token.token for token in choice.logprobs.content) == choice.message.content
@@ -98,7 +100,7 @@ def test_logprobs_cover_the_answer_with_the_likeliest_first(server):
         assert bytes(token.bytes).decode() == token.token
 
 
-@pytest.mark.long
+@served_by(vllm="vllm")
 @pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
 def test_a_penalty_turns_an_answer_away_from_repeating_itself(server, penalty):
     prompt, fields = STORY, {"max_tokens": 40}
@@ -121,7 +123,7 @@ def test_logit_bias_steers_the_answer(server):
     assert server.answer("smollm2", STORY, max_tokens=3, logit_bias={"33": 100}) == "111"
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 @pytest.mark.parametrize("logprobs", [False, True])
 def test_a_json_schema_shapes_the_answer(server, logprobs):
     class Mood(pydantic.BaseModel):
@@ -157,7 +159,7 @@ def shown_how():
     return [*messages, {"role": "user", "content": "Weather in Oslo?"}]
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 @pytest.mark.parametrize("choice", ["auto", FORCED], ids=["auto", "forced"])
 def test_a_tool_is_called_and_its_result_goes_back(server, choice):
     messages = shown_how()
@@ -173,7 +175,7 @@ def test_a_tool_is_called_and_its_result_goes_back(server, choice):
     assert second.usage.prompt_tokens > first.usage.total_tokens
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 def test_a_streamed_tool_call_adds_up(server):
     with server.client.chat.completions.stream(
         model="smollm2", messages=shown_how(), tools=[WEATHER], temperature=0, max_tokens=40

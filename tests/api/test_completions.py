@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.api.conftest import served_by
+
 PROMPTS = ["The capital of France is", "One, two, three,"]
 
 
@@ -23,7 +25,7 @@ def test_a_list_of_prompts_gives_n_choices_for_each_in_order(complete):
     assert both.usage.prompt_tokens == sum(reply.usage.prompt_tokens for reply in alone)
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_a_stream_of_several_prompts_adds_up_by_index(complete):
     texts = ["", ""]
     for chunk in complete(PROMPTS, stream=True, echo=True):
@@ -38,13 +40,13 @@ def test_token_ids_are_a_prompt(complete):
     assert len(complete([digits, digits[:2]]).choices) == 2
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_the_length_is_16_tokens_unless_given(complete):
     reply = complete(PROMPTS[1], max_tokens=None, extra_body={"ignore_eos": True})
     assert reply.usage.completion_tokens == 16
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_logprobs_come_in_the_completions_shape(complete):
     choice = complete(PROMPTS[0], logprobs=2).choices[0]
     report = choice.logprobs
@@ -54,7 +56,7 @@ def test_logprobs_come_in_the_completions_shape(complete):
     assert {len(top) for top in report.top_logprobs} == {2}
 
 
-@pytest.mark.structured
+@served_by(transformers=None)
 def test_a_json_schema_shapes_a_completion(complete):
     shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}
     reply = complete("Is it so? ", max_tokens=20, extra_body={"response_format": shape})

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.api.conftest import served_by
 from tests.harness.projects import CRON, CRON_PROMPT, as_chat
 
 FRANCE = "The capital of France is"
@@ -36,8 +37,7 @@ def texts_by_dialect(server, model, prompt, stop):
     yield "".join(chunk["text"] for chunk in chunks)
 
 
-@pytest.mark.fake_too
-@pytest.mark.long
+@served_by(fake="quick", vllm="vllm")
 @settings(max_examples=3)
 @example(model="smollm2", unit=["🦊", "狐"], stop=[])
 @example(model="filtered", unit=["🦊", "狐"], stop=["猫"])
@@ -67,7 +67,7 @@ def test_generate_answers_in_both_shapes(server):
     assert both["completion"] == [" Paris", " three"]
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_a_beam_search_is_real_or_refused(server):
     body = {"prompt": "Once upon a", "use_beam_search": True, "n": 3, "max_tokens": 4}
     reply = server.call("POST", "/generate", body | {"temperature": 0})
@@ -118,6 +118,7 @@ def test_declared_defaults_and_the_template_hold_until_a_request_says_otherwise(
     assert reply.json()["outputs"][0]["text"] == "30 6"
 
 
+@served_by(vllm="vllm")
 def test_filters_rewrite_the_answer_and_nothing_gives_the_rest_away(server):
     plain, cut = server.ask("cron", CRON_PROMPT), server.ask("filtered", CRON_PROMPT)
     assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("# 6 ", "stop")

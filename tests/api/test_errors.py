@@ -3,6 +3,8 @@ import json
 import openai
 import pytest
 
+from tests.api.conftest import served_by
+
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 
 
@@ -14,16 +16,16 @@ def shaped(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_an_unknown_model_is_refused_with_the_nearest_name(server):
     with pytest.raises(openai.NotFoundError, match=r"Did you mean support\?") as caught:
         server.ask("suport", "Hello")
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
 
 
+@served_by(fake="quick")
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("words", [600, 100_000])
-@pytest.mark.fake_too
 def test_a_prompt_past_the_context_is_refused_with_the_fix(server, stream, words):
     with pytest.raises(openai.BadRequestError, match=r"512.*Shorten the prompt") as caught:
         server.ask("cron", "word " * words, stream=stream, max_tokens=None)
@@ -36,6 +38,7 @@ def test_an_answer_with_no_length_ends_at_the_context(server):
     assert reply.usage.total_tokens == 512
 
 
+@served_by(fake="quick")
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -67,7 +70,6 @@ def test_an_answer_with_no_length_ends_at_the_context(server):
         ({"temperature": float("nan")}, "not valid JSON"),
     ],
 )
-@pytest.mark.fake_too
 def test_a_bad_field_gets_a_400_that_names_it(server, fields, message):
     reply = server.call("POST", "/v1/chat/completions", content=json.dumps(HELLO | fields))
     assert reply.status_code == 400, reply.text
@@ -75,6 +77,7 @@ def test_a_bad_field_gets_a_400_that_names_it(server, fields, message):
     assert message in reply.json()["error"]["message"]
 
 
+@served_by(fake="quick")
 @pytest.mark.parametrize(
     ("method", "route", "body", "status"),
     [
@@ -89,7 +92,6 @@ def test_a_bad_field_gets_a_400_that_names_it(server, fields, message):
     ],
     ids=range(8),
 )
-@pytest.mark.fake_too
 def test_a_bad_request_gets_openais_error_shape(server, method, route, body, status):
     reply = server.call(method, route, content=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (status, "invalid_request_error")
@@ -102,7 +104,7 @@ def test_a_schema_that_the_engine_cannot_follow_is_refused(server):
         server.ask("cron", "Hello", **shaped({"$ref": "#/$defs/none"}))
 
 
-@pytest.mark.fake_too
+@served_by(fake="quick")
 def test_a_bom_nulls_and_no_model_are_accepted(server):
     body = json.dumps(HELLO | {"stop": None, "audio": None, "user": "u"}).encode("utf-8-sig")
     assert server.call("POST", "/v1/chat/completions", content=body).json()["model"] == "smollm2"

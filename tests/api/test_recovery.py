@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.api.conftest import served_by
 from tests.harness.processes import okazu, until
 from tests.harness.projects import CRON, CRON_PROMPT, TICKET, TICKET_PROMPT
 
-pytestmark = pytest.mark.long
 ENDLESS = {"max_tokens": 400, "extra_body": {"ignore_eos": True}}
 
 
+@served_by(vllm="vllm")
 def test_an_adapter_is_added_replaced_and_removed_under_load(server):
     project, done = server.project, threading.Event()
 
@@ -49,6 +50,7 @@ def test_an_adapter_is_added_replaced_and_removed_under_load(server):
     assert restarts == (2 * server.replicas if server.engine_name == "transformers" else 0)
 
 
+@served_by(vllm="vllm")
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 def test_an_engine_that_dies_or_freezes_mid_stream_recovers(server, number):
     stream = server.ask("smollm2", "Count.", stream=True, **ENDLESS)

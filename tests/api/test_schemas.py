@@ -10,7 +10,8 @@ import openai
 import pydantic
 import pytest
 
-pytestmark = pytest.mark.structured
+from tests.api.conftest import served_by
+
 ROWS = {
     "letters": {"type": "string", "pattern": r"^\p{L}+$"},
     "digits": {"type": "string", "pattern": r"^\d{4}$"},
@@ -52,7 +53,7 @@ def answered(server, schema, **fields):
     return json.loads(choice.message.content) if choice.finish_reason == "stop" else None
 
 
-@pytest.mark.long
+@served_by(vllm="vllm", transformers=None)
 @pytest.mark.parametrize("name", ROWS)
 def test_a_keyword_that_the_engine_would_skip_is_held(server, name):
     schema = holding(a=ROWS[name])
@@ -65,7 +66,7 @@ def test_a_keyword_that_the_engine_would_skip_is_held(server, name):
     assert answer and is_valid(answer, schema)
 
 
-@pytest.mark.long
+@served_by(vllm="vllm", transformers=None)
 def test_a_schema_that_refers_to_its_root_is_held_below_the_root_too(server):
     """The prompt tempts it to go down a level, and to break the schema there."""
     schema = holding(n={"enum": [7]}, a={"type": "array", "items": {"$ref": "#"}, "maxItems": 1})
@@ -115,7 +116,7 @@ def as_zod_writes(draw):
     return holding(a=draw.choice(kinds), b=draw.choice(kinds)) | draft
 
 
-@pytest.mark.long
+@served_by(vllm="vllm", transformers=None)
 @pytest.mark.parametrize("drawn", [by_pydantic, as_zod_writes])
 def test_no_drawn_schema_gets_an_invalid_answer(server, drawn):
     finished = 0
@@ -127,6 +128,7 @@ def test_no_drawn_schema_gets_an_invalid_answer(server, drawn):
     assert finished >= 10
 
 
+@served_by(transformers=None)
 def test_a_strict_tools_pattern_is_held_and_the_prompt_shows_it_as_given(server):
     parameters = holding(city={"type": "string", "pattern": r"^\p{Lu}{3}$"})
     tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
@@ -144,6 +146,7 @@ def test_a_strict_tools_pattern_is_held_and_the_prompt_shows_it_as_given(server)
     assert name == "city" and [unicodedata.category(each) for each in city] == ["Lu"] * 3
 
 
+@served_by(transformers=None)
 def test_a_users_text_opens_no_turn(server):
     [opening] = server.post("/tokenize", prompt="<|im_start|>").json()["tokens"]
 

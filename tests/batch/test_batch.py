@@ -122,7 +122,7 @@ def start(project, env):
     return psutil.Popen(command, cwd=project, env=env, stderr=subprocess.DEVNULL)
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 def test_after_a_kill_no_row_is_lost_or_repeated(stub, fake):
     (stub / "in.txt").write_text("".join(f"row {number}\n" for number in range(600)))
     output = stub / "out.jsonl"
@@ -137,7 +137,7 @@ def test_after_a_kill_no_row_is_lost_or_repeated(stub, fake):
     assert "and weights" in refusal(stub, "batch", "in.txt", output, OKAZU_MODELS="stub-q4", **fake)
 
 
-@pytest.mark.full
+@pytest.mark.suite("stress")
 def test_ten_times_the_rows_take_no_more_memory(stub, fake):
     def peak(rows):
         with (stub / "in.txt").open("w") as file:

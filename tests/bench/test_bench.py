@@ -53,7 +53,7 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("plot", [False, pytest.param(True, marks=pytest.mark.real)])
+@pytest.mark.parametrize("plot", [False, pytest.param(True, marks=pytest.mark.suite("slow"))])
 def test_runs_are_written_for_llmperfs_readers_and_drawn_together(server, tmp_path, plot):
     command = [tmp_path, "bench", server.url, "--output", "5", "--label", "a", "--json"]
     assert "Set OKAZU_API_KEY" in refusal(*command)

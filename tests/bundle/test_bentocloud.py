@@ -18,7 +18,7 @@ def scaling(config):
     return found["min_replicas"], found["max_replicas"]
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 @pytest.mark.parametrize("in_default_cluster", [True, False])
 def test_okazu_creates_updates_and_updates_again(stub_bento, tmp_path, in_default_cluster):
     project, bento = stub_bento
@@ -39,7 +39,7 @@ def test_okazu_creates_updates_and_updates_again(stub_bento, tmp_path, in_defaul
         assert cloud.uploads[str(each.tag)] >= bentoml.models.get(each.tag).file_size > 0
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 def test_the_printed_commands_create_update_and_update_again(stub_bento, tmp_path):
     with bentocloud() as cloud:
         for replicas, comment in ((1, "the first time"), (2, "after that"), (3, "after that")):

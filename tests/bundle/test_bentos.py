@@ -73,7 +73,6 @@ class TestInAnEmptyHome:
         assert before[0] == CRON and len(set(before)) == 3
         assert requests == []
 
-    @pytest.mark.full
     def test_it_gives_the_same_answers_with_no_network(self, moved):
         folder, tag, env, before = moved
         assert offline(folder, QUESTIONS, BENTOML, "serve", tag, **env)["answers"] == before

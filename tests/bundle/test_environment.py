@@ -76,7 +76,7 @@ def newest(folder, source, stdin=None):
     return versions_in(run(folder, *command, stdin=stdin, **INDEX).stdout)
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 @pytest.mark.parametrize("package", ["s3fs", "gcsfs", "adlfs"])
 def test_a_bento_gets_the_current_package_for_its_storage(tmp_path, monkeypatch, package):
     """The machine has a new install of okazu with no extra, but an old fsspec and an old tqdm."""
@@ -96,7 +96,7 @@ def test_a_bento_gets_the_current_package_for_its_storage(tmp_path, monkeypatch,
     assert locked["tqdm"] == "4.67.1"
 
 
-@pytest.mark.full
+@pytest.mark.suite("pythons")
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 @pytest.mark.parametrize("python", PYTHONS)
 def test_every_pin_has_a_wheel_because_the_image_has_no_compiler(tmp_path, python, machine):

@@ -12,7 +12,7 @@ from tests.harness.processes import BENTOML, offline, okazu, run
 from tests.harness.projects import CRON, ROOT, TICKET, append
 from tests.harness.tools import program
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.suite("images")
 BASE = "localhost/okazu-test-base"
 OPTIONS = ["--backend", "buildah"]
 for option in ("isolation=chroot", "layers", "pull-never", "network=host", "format=docker"):

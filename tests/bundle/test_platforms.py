@@ -53,7 +53,7 @@ def test_a_bad_platform_is_refused(opts, given, message):
         backend_options(opts, given)
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 def test_the_backend_is_given_the_platform(stub_bento, tmp_path):
     program = tmp_path / "docker"
     program.write_text(f"#!{sys.executable} -S\nimport json, sys\nprint(json.dumps(sys.argv))")

@@ -24,8 +24,6 @@ from tests.harness.processes import (
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT
 from tests.harness.tools import INDEX, environment, program
 
-full = pytest.mark.full
-
 
 @pytest.fixture(params=["cpu", "gpu"])
 def written(request, tmp_path):
@@ -38,7 +36,7 @@ def written(request, tmp_path):
     return write
 
 
-@full
+@pytest.mark.suite("images")
 def test_compose_accepts_its_file_and_needs_the_key(written):
     folder = written("compose")
     command = [program("docker-compose"), "config"]
@@ -51,7 +49,7 @@ def test_compose_accepts_its_file_and_needs_the_key(written):
     assert ("reservations" in resources) == written.on_gpu
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 def test_kubernetes_schemas_accept_the_manifests(written):
     folder = written("kubernetes", secret="keys")
     validate = environment("kubernetes-validate==1.37.0") / "kubernetes-validate"
@@ -63,7 +61,7 @@ def test_kubernetes_schemas_accept_the_manifests(written):
     assert scaler["spec"]["metrics"][0]["pods"]["metric"]["name"] == "okazu_queue_depth"
 
 
-@full
+@pytest.mark.suite("images")
 def test_skypilot_parses_the_task(written):
     folder = written("skypilot")
     script = (
@@ -146,7 +144,7 @@ def test_a_new_target_is_one_file_and_one_row(stub_bento, tmp_path):
     assert (tmp_path / "deploy/dummy/job").read_text().endswith("\na:1")
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 def test_the_docs_commands_for_a_rented_box_work_as_written(stub, fake, tmp_path):
     page = (ROOT / "docs/deploying.md").read_text().partition("## A rented GPU box")[2]
     on_laptop, on_box = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[:2]
@@ -175,7 +173,7 @@ def test_a_written_file_is_replaced_unless_it_was_edited(stub_bento, tmp_path):
     assert "mine" in file.read_text()
 
 
-@full
+@pytest.mark.suite("images")
 def test_nginx_streams_from_two_replicas(shipped, tmp_path):
     project, bento = shipped
     okazu(project, "deploy", "compose", "--out", tmp_path)
@@ -205,7 +203,7 @@ def test_nginx_streams_from_two_replicas(shipped, tmp_path):
         until(lambda: all("/v1/chat/completions" in replica.log for replica in replicas))
 
 
-@full
+@pytest.mark.suite("images")
 def test_the_openllm_cli_lists_and_serves_a_published_bento(project, tmp_path):
     repo = tmp_path / "repo"
     built(project, "smollm2-q4", "--name", "own", "--version", "v1", "--openllm-repo", repo)

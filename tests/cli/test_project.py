@@ -26,7 +26,6 @@ def test_init_writes_the_example_project_and_overwrites_nothing(tmp_path):
     assert (project / "service.py").read_text().endswith("# mine\n")
 
 
-@pytest.mark.full
 def test_add_reads_the_kind_from_the_source_and_remove_undoes_it(tmp_path, tiny):
     home = {"BENTOML_HOME": tmp_path / "home"}
     okazu(tmp_path, "init", "--empty")

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.harness.processes import okazu, serving
+from tests.harness.commands import okazu
+from tests.harness.processes import serving
 from tests.harness.projects import ROOT, append, example_project
 
 

@@ -14,7 +14,7 @@ from tests.harness.projects import ROOT, append
 from tests.harness.stubs import stub_project
 from tests.harness.tools import node_modules
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.suite("slow")
 
 PROGRAMS = ("@openai/codex@0.177.3", "@anthropic-ai/claude-code@2.1.358")
 NOTE = "The key is under the mat."

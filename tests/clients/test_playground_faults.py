@@ -12,7 +12,7 @@ from tests.harness.processes import until
 from tests.harness.projects import append
 from tests.harness.stubs import add_adapter, stub_project, write_adapter
 
-pytestmark = pytest.mark.real  # It needs Chromium.
+pytestmark = pytest.mark.suite("slow")  # It needs Chromium.
 MARKDOWN = "**Bold** <img src=//a/b> ![c](//a/c) [d](javascript:alert(1))\n\n```\nx = 1\n```"
 
 

@@ -176,7 +176,7 @@ def test_only_the_named_origins_may_call_from_a_browser(server, stub):
         assert allowed(closed, PAGE) is None
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 def test_agent_frameworks_make_a_round_trip_through_a_tool(server):
     code = """
 import asyncio, os
@@ -208,7 +208,7 @@ asyncio.run(main())
     assert printed(server, FRAMEWORKS, code)[-5:] == [answer, "city='Oslo'", *[answer] * 3]
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 def test_litellm_and_langchain_make_a_round_trip_through_a_tool(server):
     code = """
 import os
@@ -235,7 +235,7 @@ print(create_agent("openai:stub", [weather]).invoke({"messages": ask})["messages
     assert printed(server, GATEWAYS, code)[-3:] == ["base Snow in Oslo"] * 3
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 def test_vercels_sdk_makes_a_round_trip_through_a_tool(server):
     code = """
 import { createOpenAI } from "@ai-sdk/openai";

@@ -59,7 +59,6 @@ def test_the_files_hold_the_settings_and_no_key(stub_bento, tmp_path):
         assert (replica.max_queued_requests, replica.autoscaling_config["max_replicas"]) == (7, 4)
 
 
-@pytest.mark.full
 def test_a_replica_asks_for_all_its_gpus(project):
     append(project / "models/smollm2.yaml", "tensor_parallel: 3")
     built(project, "--engine", "vllm")

@@ -53,12 +53,12 @@ def real_template(name):
     return (llama_source(load_settings()) / f"models/templates/{name}.jinja").read_text()
 
 
-@pytest.mark.real
+@pytest.mark.suite("engines")
 def test_each_real_template_is_taken_for_its_family():
     assert {name: family_of(real_template(name)).name for name in TEMPLATES} == TEMPLATES
 
 
-@pytest.mark.real
+@pytest.mark.suite("engines")
 def test_the_parser_that_vllm_is_given_reads_the_call_that_the_template_writes(entries):
     cases = {}
     for name in TEMPLATES:

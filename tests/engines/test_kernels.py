@@ -12,7 +12,7 @@ import pytest
 from okazu.engines.installs.llamacpp_build import SOURCES
 from okazu.host.hardware import Hardware
 
-pytestmark = pytest.mark.real  # It needs only a compiler, but is too slow for the quick tests.
+pytestmark = pytest.mark.suite("slow")
 HARNESS, TOKENS = Path(__file__).parents[1] / "harness", 40
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # Each build that this CPU can run, and the widest one with its instructions spelt out.

@@ -93,7 +93,7 @@ def test_a_conversation_returns_to_the_slot_that_caches_it():
     assert (slot_of(1, first + b"more"), slot_of(1, second + b"more")) == homes
 
 
-@pytest.mark.full
+@pytest.mark.suite("engines")
 def test_the_matrix_kernel_is_built_to_prefetch_on_x86(tmp_path):
     """CMake says nothing when an option's source file has moved."""
     built = llamacpp.install(load_settings(), Hardware.detect())

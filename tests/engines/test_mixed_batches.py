@@ -11,11 +11,13 @@ import pytest
 from okazu.engines.installs import llamacpp_build
 from okazu.settings import load_settings
 from tests.harness.families import CASES
-from tests.harness.processes import run, serving, with_torch
+from tests.harness.inprocess import really_hosting
+from tests.harness.processes import run
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
 from tests.harness.sanitized import KINDS, sanitized_server
 from tests.harness.tools import program
+from tests.harness.warm import with_torch
 
 # Ranks of 4, 12 and 96, on one projection or on all, in one layer or in both.
 ADAPTERS = ["plain", "regex", "all-linear", "one-layer", "rslora", "patterns", "rank-96"]
@@ -39,7 +41,7 @@ def assert_mixed_as_peft(project, tiny, count, **env):
     answers = zip(asked, peft_answers(tiny / "model", folders), strict=True)
     cases = [(name, answer) for (name, _), answer in answers if len(answer["logprobs"]) >= 4]
     assert {name for name, _ in cases} == {"tiny", *ADAPTERS}
-    with serving(project, **env) as server, ThreadPoolExecutor(8) as pool:
+    with really_hosting(project, **env) as server, ThreadPoolExecutor(8) as pool:
         # So that each case shares its batches with a longer answer on another adapter.
         beside = {"max_tokens": 200, "stream": True, "extra_body": {"ignore_eos": True}}
 
@@ -63,7 +65,7 @@ def assert_ragged_as_plain(folder, entries, names, **env):
     project, draw = ragged_and_plain(folder, entries, names), random.Random(0)
     prompts = [draw.choices(range(100, 1000), k=length) for length in (400, 3, 90, 33, 1, 280)]
     served = [f"{name}{side}" for name in names for side in ("", "-plain")]
-    with serving(project, *served, **env) as server, ThreadPoolExecutor(4) as pool:
+    with really_hosting(project, *served, **env) as server, ThreadPoolExecutor(4) as pool:
 
         def logprobs(model, prompt):
             # Both sides are made to give one token over and over, which is then drafted.
@@ -100,7 +102,7 @@ def test_a_ragged_batch_gives_each_family_the_output_of_plain_attention(tmp_path
     assert_ragged_as_plain(tmp_path, entries, [name for name in CASES if name != "qwen35"])
 
 
-@pytest.mark.full
+@pytest.mark.suite("asan")
 def test_the_kernel_compiles_for_other_cpus_than_this_one(tmp_path):
     llamacpp_build.patch(load_settings(), tmp_path)
     kernel = ["-std=c++17", "-O2", "-Iinclude", "-Isrc", "-c", "src/ggml-cpu/lora.cpp"]
@@ -109,19 +111,20 @@ def test_the_kernel_compiles_for_other_cpus_than_this_one(tmp_path):
         run(tmp_path / "ggml", program("c++"), f"-march={cpu}", *kernel)
 
 
-@pytest.mark.full
+@pytest.mark.suite("asan")
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_same_holds_under_addresssanitizer(tmp_path, entries, tiny, kind):
+def test_the_same_holds_under_addresssanitizer(tmp_path, entries, tiny, kind, monkeypatch):
     """It ends the engine at the first bad read or write."""
     built = sanitized_server(kind)
     assert b"__asan_init" in built.read_bytes()
-    env = {"OKAZU_LLAMA_SERVER": built, "OKAZU_MAX_RESIDENT": 3, "ASAN_OPTIONS": "detect_leaks=0"}
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
+    env = {"OKAZU_LLAMA_SERVER": built, "OKAZU_MAX_RESIDENT": 3}
     assert_mixed_as_peft(project_of(tmp_path, tiny, "float32"), tiny, 30, **env)
     assert_ragged_as_plain(tmp_path, entries, ["gemma3", "gptoss"], **env)
     # In 16 bits, rounding can change a token, so only the first one's logprob is compared.
     expected = peft_answers(tiny / "model", [(tiny / name, PROMPTS[0]) for name in ADAPTERS])
     with (
-        serving(project_of(tmp_path, tiny, "float16"), **env) as server,
+        really_hosting(project_of(tmp_path, tiny, "float16"), **env) as server,
         ThreadPoolExecutor() as pool,
     ):
 

@@ -43,7 +43,7 @@ ENGINE = Engine(
 """
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 def test_a_new_engine_is_one_file_and_one_row(stub, fake, tmp_path):
     package = shutil.copytree(Path(okazu.__file__).parent, tmp_path / "src/okazu")
     (package / "engines/dummy.py").write_text(DUMMY)

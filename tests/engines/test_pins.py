@@ -22,7 +22,7 @@ def pinned(file):
     return set(re.findall(r"^[\w.-]+==[^\s+]+", file.read_text(), re.MULTILINE))
 
 
-@pytest.mark.full
+@pytest.mark.suite("pythons")
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_pins_resolve_and_leave_nothing_open(tmp_path, name, version):

@@ -63,7 +63,7 @@ def real_template(name):
     return (llama_source(load_settings()) / f"models/templates/{name}.jinja").read_text()
 
 
-@pytest.mark.real
+@pytest.mark.suite("engines")
 @pytest.mark.anyio
 async def test_drawn_chats_of_each_family_come_to_transformers_tokens(entries, context, tmp_path):
     cases = []
@@ -87,7 +87,7 @@ async def test_drawn_chats_of_each_family_come_to_transformers_tokens(entries, c
             assert list((await session.read(None, chat))[0]) == tokens, (case["save"].name, body)
 
 
-@pytest.mark.real
+@pytest.mark.suite("engines")
 def test_qwen35_takes_a_system_message_in_mid_chat_and_a_begun_answer():
     template = real_template("Qwen3.5-4B")
     chat = chat_of("sOne", "uHi", "aYes", "sTwo", "uBye", "aSo, ", continued=True)
@@ -95,7 +95,7 @@ def test_qwen35_takes_a_system_message_in_mid_chat_and_a_begun_answer():
     assert "user\nTwo\n\nBye<|im_end|>" in text and text.endswith("</think>\n\nSo, ")
 
 
-@pytest.mark.real
+@pytest.mark.suite("engines")
 def test_other_real_templates_lose_nothing_of_an_agents_chat():
     def text(name, chat):
         template = real_template(name)

@@ -50,7 +50,7 @@ def test_the_gpu_command_is_as_pinned(name):
     assert words == shlex.split((GOLDEN / f"vllm-gpu-{name}.txt").read_text())
 
 
-@pytest.mark.real
+@pytest.mark.suite("engines")
 def test_vllms_own_parser_accepts_the_gpu_commands():
     python = vllm.install(load_settings(), Hardware.detect())
     commands = [vllm.launch(each, GPUS, SOCKET).args[3:] for each in ON_GPUS.values()]
@@ -62,7 +62,7 @@ def test_vllms_own_parser_accepts_the_gpu_commands():
     assert (adapters["max_lora_rank"], len(adapters["lora_modules"])) == (64, 2)
 
 
-@pytest.mark.full
+@pytest.mark.suite("vllm")
 def test_vllm_lacks_lora_for_the_architectures_that_okazu_keeps_from_it():
     python = vllm.install(load_settings(), Hardware.detect())
     names = ["LlamaForCausalLM", *vllm.WITHOUT_LORA]
@@ -109,7 +109,7 @@ def test_what_vllm_could_not_do_is_refused_before_it_starts(options, hardware, m
         vllm.launch(model(**options), hardware, SOCKET)
 
 
-@pytest.mark.gpu
+@pytest.mark.suite("gpu")
 def test_a_gpu_is_used_unasked_and_serves_each_adapter(project):
     with serving(project) as server:
         assert "ready on vllm" in server.log

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.harness.processes import with_torch
+from tests.harness.warm import with_torch
 
 WORDS = [
     *("Hi", " two  blanks ", "line\n\nbreak", "\ttab", "주문", "장미", "狐🦊", "é é", "שלום", "İß"),

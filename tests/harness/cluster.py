@@ -73,8 +73,12 @@ class Cluster(Server):
             node.process.wait()
             until(lambda: all(map(is_gone, family)))
 
+    @property
+    def alive(self):
+        return [node for node in self.nodes if node.process.poll() is None]
+
     def family(self):
-        return [p for node in self.nodes if node.process.poll() is None for p in node.family()]
+        return [process for node in self.alive for process in node.family()]
 
     @property
     def log(self):

@@ -24,7 +24,6 @@ class Case:
     engines: tuple = EVERY_ENGINE
     vocabulary: str | None = None
     """One of llama.cpp's, where transformers would not take SmolLM2's as it is."""
-    in_ci: bool = False
 
 
 _QWEN = {"end": "<|im_end|>", "special": "<|im_start|>"}
@@ -66,9 +65,7 @@ CASES = {
     "qwen2": Case(
         "Qwen2.5", "qwen2", "Qwen-Qwen2.5-7B-Instruct", **_QWEN, added=_CALLS, vocabulary="qwen2"
     ),
-    "qwen3": Case(
-        "Qwen3", "qwen3", "Qwen-Qwen3-0.6B", **_QWEN, added=_THINKS, reasons=True, in_ci=True
-    ),
+    "qwen3": Case("Qwen3", "qwen3", "Qwen-Qwen3-0.6B", **_QWEN, added=_THINKS, reasons=True),
     "qwen35": Case(
         "Qwen3.5",
         "qwen3_5",
@@ -90,7 +87,6 @@ CASES = {
         added=_THINKS,
         reasons=True,
         engines=NOT_VLLM,
-        in_ci=True,
     ),
     "gemma3": Case(
         "Gemma 3",

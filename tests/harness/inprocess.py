@@ -1,6 +1,6 @@
-"""A stub project on the fake engine, in the tests' own process: no `bentoml serve` to wait for.
+"""A server in the tests' own process: no `bentoml serve` to wait for.
 
-Both functions take OKAZU_* and FAKE_* variables as `serving` does, and change no environment.
+The functions take OKAZU_* and FAKE_* variables as `serving` does, and change no environment.
 """
 
 import asyncio
@@ -26,8 +26,12 @@ from tests.harness.stubs import fake_program
 def fake_runner(project, *names, **env):
     """Prepared, and not yet started: `async with fake_runner(stub).running() as runner`."""
     faults = {name: env.pop(name) for name in list(env) if name.startswith("FAKE_")}
+    fake = {"OKAZU_ENGINE": "llamacpp", "OKAZU_LLAMA_SERVER": fake_program(project, **faults)}
+    return _runner(project, names, env | fake)
+
+
+def _runner(project, names, env):
     given = {name.removeprefix("OKAZU_").lower(): value for name, value in env.items()}
-    given |= {"engine": "llamacpp", "llama_server": fake_program(project, **faults)}
     settings = load_settings(**given)
     return open_runner(ready_to_serve(project, settings, names), settings)
 
@@ -55,20 +59,30 @@ class Hosted(Server):
         return engines_of(self.runner)[0]
 
 
-@contextmanager
 def hosting(project, *names, **env):
+    """On the fake engine."""
+    return _hosted(fake_runner(project, *names, **env), project)
+
+
+def really_hosting(project, *names, **env):
+    """On the engines that okazu chooses. pytest's `capsys` has what the preparing printed."""
+    return _hosted(_runner(project, names, env), project, seconds=900)
+
+
+@contextmanager
+def _hosted(runner, project, seconds=30):
     """okazu's ASGI app on a port of this process, so that streams and disconnects are real."""
-    runner = fake_runner(project, *names, **env)
     config = uvicorn.Config(
         _app(runner), log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=1
     )
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         hosted = Hosted(runner, project, listener.getsockname()[1])
         thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])])
         thread.start()
         try:
-            until(lambda: server.started or not thread.is_alive())
+            until(lambda: server.started or not thread.is_alive(), seconds)
             assert server.started, "the engine did not start"
             yield hosted
         finally:

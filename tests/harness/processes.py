@@ -13,11 +13,6 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from okazu.engines import transformers
-from okazu.engines.installs.environments import tools_python
-from okazu.host.hardware import Hardware
-from okazu.settings import load_settings
-
 OKAZU = str(Path(sys.executable).with_name("okazu"))
 BENTOML = str(Path(sys.executable).with_name("bentoml"))
 # Long enough for a first run, which builds llama.cpp.
@@ -60,14 +55,6 @@ def offline(folder, questions, *command, unshare="-rn", **env):
     script = Path(__file__).with_name("offline.py")
     arguments = ["unshare", unshare, sys.executable, "-P", script, *command]
     return json.loads(run(folder, *arguments, stdin=json.dumps(questions), **env).stdout)
-
-
-def with_torch(script, *arguments, stdin="", quantizers=False, folder=None):
-    settings, path = load_settings(), Path(__file__).with_name(script)
-    python = (
-        transformers.install(settings, Hardware.detect()) if quantizers else tools_python(settings)
-    )
-    return run(folder, python, "-P", path, *arguments, stdin=stdin, **transformers.ENV).stdout
 
 
 def free_port():

@@ -1,39 +1,15 @@
-import atexit
 import json
-import os
-import subprocess
-import tempfile
-from functools import cache
-from pathlib import Path
 
 import pytest
 
-from okazu.engines.installs.environments import tools_python
-from okazu.engines.transformers import ENV
-from okazu.settings import load_settings
-
-
-@cache
-def _reference():
-    """One process for the whole run, because its imports take longer than most answers do."""
-    log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-    command = [tools_python(load_settings()), "-P", Path(__file__).with_name("torch_reference.py")]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-    process = subprocess.Popen(command, env=os.environ | ENV, text=True, **pipes)
-    atexit.register(process.communicate)
-    return process, log
+from tests.harness.warm import with_torch
 
 
 def peft_answers(base, cases):
     """For each (adapter folder or None, prompt), what transformers with PEFT answers."""
     asked = [{"base": base, "adapter": a, "prompt": prompt, "tokens": 16} for a, prompt in cases]
-    process, log = _reference()
-    print(json.dumps(asked, default=str), file=process.stdin, flush=True)
-    if not (line := process.stdout.readline()):
-        _reference.cache_clear()
-        log.seek(0)
-        pytest.fail(log.read())
-    return json.loads(line)
+    printed = with_torch("torch_reference.py", stdin=json.dumps(asked, default=str))
+    return json.loads(printed.splitlines()[-1])
 
 
 def assert_as_peft(server, model, expected, within=0.01):

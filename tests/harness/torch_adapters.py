@@ -88,6 +88,9 @@ for epoch, source in enumerate(("zeros", "plain")):
     values = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"], "peft_type": "LORA"}
     (tuned / "adapter_config.json").write_text(json.dumps(values))
 
+adapter("wide-all", "wide", target_modules="all-linear", spread=0.05)
+adapter("wide-attention", "wide", target_modules=["v_proj", "o_proj"], spread=0.1)
+
 adapter("dora", use_dora=True)
 adapter("saved-norm", modules_to_save=["norm"])
 adapter("lora-bias", lora_bias=True)

@@ -1,8 +1,8 @@
-"""Greedy answers by transformers with PEFT, in float32: a line for each line of input.
+"""Greedy answers by transformers with PEFT, in float32.
 
-Each is a JSON list. A case has `base`, `adapter` (a folder, or null), `prompt` and `tokens`. An
-answer stops short of the first step whose top two tokens are near a tie, where rounding alone could
-decide. If that leaves too little, the prompt is made longer.
+Standard input lists cases, each with `base`, `adapter` (a folder, or null), `prompt` and `tokens`.
+An answer stops short of the first step whose top two tokens are near a tie, where rounding alone
+could decide. If that leaves too little, the prompt is made longer.
 """
 
 import json
@@ -60,12 +60,11 @@ def answer(base, adapter, prompt, tokens):
     return {
         "prompt": prompt,
         "text": text,
+        "ids": ids,
         "logprobs": logprobs,
         "prompt_ids": inputs["input_ids"][0].tolist(),
         "prompt_tokens": inputs["input_ids"].shape[1],
     }
 
 
-for line in sys.stdin:
-    print(json.dumps([answer(**case) for case in json.loads(line)]), flush=True)
-    load.cache_clear()
+print(json.dumps([answer(**case) for case in json.load(sys.stdin)]))

@@ -18,9 +18,13 @@ SIZES = {
     "eos_token_id": 2,
 }
 GATED = {"intermediate_size": 128, "num_key_value_heads": 1}
+# Rows of 256 weights, as K-quants need, and so small that rounding moves the output only a little.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+WIDE |= {"initializer_range": 0.03, "max_position_embeddings": 512}
 MODELS = {
     "model": ("llama", GATED),
     "tied": ("llama", GATED | {"tie_word_embeddings": True, "attention_bias": True}),
+    "wide": ("llama", WIDE),
     "phi": ("phi", {"intermediate_size": 256}),
     "qwen": ("qwen2", GATED),
     "mistral": ("mistral", GATED),

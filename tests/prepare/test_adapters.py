@@ -4,10 +4,11 @@ import shutil
 import openai
 import pytest
 
-from tests.harness import commands
-from tests.harness.processes import okazu, refusal, serving, with_torch
+from tests.harness.commands import okazu, refusal
+from tests.harness.inprocess import really_hosting
 from tests.harness.projects import BASE, ROOT, declare
 from tests.harness.reference import assert_as_peft, peft_answers
+from tests.harness.warm import with_torch
 
 PROMPT = "Hello there"
 # Each folder, with the one that PEFT is asked about: it serves the base for keys that it misses.
@@ -21,7 +22,7 @@ PLAIN = {
 }
 BEYOND = ("dora", "saved-norm", "lora-bias", "embeddings", "trained-tokens", "activated")
 ON_TIED = ("tied-head", "saved-head", "saved-embeddings")
-full = pytest.mark.full
+VLLM = pytest.param("vllm", marks=pytest.mark.suite("vllm"))
 
 
 def project_of(folder, tiny, names, base="model", options=""):
@@ -38,10 +39,10 @@ def assert_all_as_peft(server, base, folders):
         assert_as_peft(server, name, expected)
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=full)])
-def test_each_kind_of_plain_adapter_answers_as_under_peft(tmp_path, tiny, engine):
-    with serving(project_of(tmp_path, tiny, PLAIN), "--engine", engine) as server:
-        assert "Warning" not in server.log
+@pytest.mark.parametrize("engine", ["llamacpp", VLLM])
+def test_each_kind_of_plain_adapter_answers_as_under_peft(tmp_path, tiny, engine, capsys, caplog):
+    with really_hosting(project_of(tmp_path, tiny, PLAIN), OKAZU_ENGINE=engine) as server:
+        assert "Warning" not in capsys.readouterr().err and "WARNING" not in caplog.text
         assert_all_as_peft(server, tiny / "model", PLAIN)
 
 
@@ -49,15 +50,15 @@ def test_each_kind_of_plain_adapter_answers_as_under_peft(tmp_path, tiny, engine
     ("base", "folders"),
     [
         ("model", PLAIN | {name: name for name in BEYOND}),
-        pytest.param("tied", {name: name for name in ON_TIED}, marks=full),
+        pytest.param("tied", {name: name for name in ON_TIED}, marks=pytest.mark.suite("families")),
     ],
     ids=["untied", "tied"],
 )
 def test_adapters_beyond_plain_lora_go_to_transformers_and_answer_as_under_peft(
-    tmp_path, tiny, base, folders
+    tmp_path, tiny, base, folders, capsys
 ):
-    with serving(project_of(tmp_path, tiny, folders, base)) as server:
-        assert "So tiny runs on transformers" in server.log
+    with really_hosting(project_of(tmp_path, tiny, folders, base)) as server:
+        assert "So tiny runs on transformers" in capsys.readouterr().err
         assert_all_as_peft(server, tiny / base, folders)
 
 
@@ -65,20 +66,20 @@ def test_a_folder_with_both_an_adapter_and_whole_weights_is_never_a_variant_in_s
     tmp_path, tiny
 ):
     project, both = project_of(tmp_path, tiny, []), tiny / "torchtune/epoch_1"
-    added = commands.okazu(project, "add", both, "--base", "tiny", "--name", "tuned")
+    added = okazu(project, "add", both, "--base", "tiny", "--name", "tuned")
     assert "Taking the adapter" in added.stderr and (project / "adapters/tuned.yaml").exists()
     declare(project, models_merged=f"base: tiny\nsource: {both}")
-    assert "holds an adapter beside" in commands.okazu(project, "prepare", "merged").stderr
+    assert "holds an adapter beside" in okazu(project, "prepare", "merged").stderr
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", "transformers", pytest.param("vllm", marks=full)])
+@pytest.mark.parametrize("engine", ["llamacpp", "transformers", VLLM])
 def test_an_adapter_stops_at_its_own_end_token_and_no_other_does(tmp_path, tiny, engine):
     shutil.copytree(tiny / "plain", folder := tmp_path / "ends")
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<file_sep>"}')
     token = json.loads((tiny / "model/tokenizer.json").read_text())["model"]["vocab"]["<file_sep>"]
     project = project_of(tmp_path / "project", tiny, ["plain"])
     declare(project, adapters_ends=f"base: tiny\nsource: {folder}")
-    with serving(project, "--engine", engine) as server:
+    with really_hosting(project, OKAZU_ENGINE=engine) as server:
         ends, plain = (
             server.ask(name, PROMPT, max_tokens=5, logit_bias={token: 100})
             for name in ("ends", "plain")
@@ -93,10 +94,12 @@ def test_a_named_engine_that_cannot_follow_an_adapter_is_refused(tmp_path, tiny)
     assert "Use the engine transformers" in error and "okazu merge" in error
 
 
-def test_a_variant_that_cannot_take_an_adapter_says_so_and_never_answers_for_it(tmp_path, tiny):
+def test_a_variant_that_cannot_take_an_adapter_says_so_and_never_answers_for_it(
+    tmp_path, tiny, capsys
+):
     project = declare(project_of(tmp_path, tiny, ["dora"]), models_q="base: tiny\nquantize: q8_0")
-    with serving(project, "q") as server, pytest.raises(openai.NotFoundError):
-        assert "use_dora, so it is not served on q" in server.log
+    with really_hosting(project, "q") as server, pytest.raises(openai.NotFoundError):
+        assert "use_dora, so it is not served on q" in capsys.readouterr().err
         server.ask("dora", PROMPT)
 
 
@@ -109,7 +112,6 @@ def test_a_variant_that_cannot_take_an_adapter_says_so_and_never_answers_for_it(
         ("biases", "tied", "it changes the base's own model.layers.0"),
     ],
 )
-@full
 def test_an_adapter_that_changes_its_base_is_refused_and_its_merge_answers_as_under_peft(
     tmp_path, tiny, name, base, cause
 ):
@@ -118,17 +120,16 @@ def test_an_adapter_that_changes_its_base_is_refused_and_its_merge_answers_as_un
     assert cause in error and f"okazu merge {tiny / name} --base tiny" in error
     okazu(project, "merge", tiny / name, "--base", "tiny", "--name", "merged")
     assert "It is merged into merged" in okazu(project, "prepare").stderr
-    with serving(project, "merged") as server:
+    with really_hosting(project, "merged") as server:
         [expected] = peft_answers(tiny / base, [(tiny / name, PROMPT)])
         assert_as_peft(server, "merged", expected)
 
 
-@full
 @pytest.mark.parametrize(("name", "base"), [("dora", "model"), *((n, "tied") for n in ON_TIED)])
 def test_a_merge_lets_llamacpp_serve_what_it_could_not(tmp_path, tiny, name, base):
     project = project_of(tmp_path, tiny, [name], base)
     okazu(project, "merge", name, "--name", "merged")
-    with serving(project, "merged", "--engine", "llamacpp") as server:
+    with really_hosting(project, "merged", OKAZU_ENGINE="llamacpp") as server:
         [expected] = peft_answers(tiny / base, [(tiny / name, PROMPT)])
         assert_as_peft(server, "merged", expected)
 
@@ -162,7 +163,7 @@ def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, conte
             adapter_of(catalog, catalog.adapters[name], context)
 
 
-@pytest.mark.real
+@pytest.mark.suite("engines")
 def test_every_option_of_pefts_lora_config_has_one_known_meaning():
     options, meanings = json.loads(with_torch("torch_options.py", ROOT / "src/okazu/prepare"))
     assert len(meanings) == len(set(meanings))

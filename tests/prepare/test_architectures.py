@@ -5,9 +5,10 @@ import pytest
 from okazu.catalog.project import Catalog
 from okazu.catalog.sources import HubSource
 from tests.harness import commands
-from tests.harness.processes import okazu, serving, with_torch
+from tests.harness.processes import okazu, serving
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
+from tests.harness.warm import with_torch
 
 ON_A_CPU = dict.fromkeys(("phi", "mistral", "falcon", "starcoder"), "llamacpp")
 # llama.cpp knows no OPT, and not the tokenizer that this Qwen borrows.
@@ -22,7 +23,7 @@ def models(tmp_path_factory, entries):
     return folder
 
 
-@pytest.mark.full
+@pytest.mark.suite("families")
 class TestOneServer:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -38,7 +39,7 @@ class TestOneServer:
         assert_as_peft(server, name, expected, within=0.05)
 
 
-@pytest.mark.full
+@pytest.mark.suite("families")
 @pytest.mark.parametrize(
     ("source", "prompt", "answer"),
     [

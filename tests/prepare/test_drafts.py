@@ -131,7 +131,7 @@ def test_each_trained_version_keeps_the_phrases_of_its_own_data(okazu, stub, mon
         assert phrases(stub, "mail", 2) == {"Hello ": 20, ", we are sorry.": 20}
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 def test_a_bento_holds_the_locks_phrases_and_no_record(okazu, stub, fake):
     write(stub / "adapters/all.jsonl", letters("Dear"))
     add_adapter(stub, "mail", "drafts: all.jsonl")

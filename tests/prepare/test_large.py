@@ -25,7 +25,7 @@ def memory_of(process):
     return total
 
 
-@pytest.mark.full
+@pytest.mark.suite("stress")
 def test_a_4_gb_model_is_imported_in_500_mb_and_stored_once(tmp_path, tiny):
     source = shutil.copytree(tiny / "model", tmp_path / "source")
     tensor = {"dtype": "F32", "shape": [SIZE // 4], "data_offsets": [0, SIZE]}

@@ -37,7 +37,7 @@ def whole_entries(project):
     return sorted(tag.partition(":")[0] for tag in tags)
 
 
-@pytest.mark.full
+@pytest.mark.suite("stress")
 def test_a_prepare_killed_while_it_writes_leaves_the_store_whole_and_goes_on(small):
     for half_written in ("tokenizer.json", "adapter_model.safetensors", "model.gguf"):
         process = start_prepare(small)
@@ -74,7 +74,7 @@ def test_new_weights_in_an_adapters_folder_make_a_new_entry(project):
     assert [name for name, tag in tags().items() if tag != before[name]] == ["cron"]
 
 
-@pytest.mark.full
+@pytest.mark.suite("stress")
 @pytest.mark.parametrize("megabytes", [2, 10, 20, 40, 55])
 def test_a_disk_that_really_fills_gives_one_message(small, megabytes):
     (small / "home").mkdir()

@@ -1,42 +1,138 @@
+"""Each format serves adapters with PEFT's log-probabilities, to within its own rounding.
+
+The model is tiny. benchmarks/formats.py has a real model's pass rates in each format.
+"""
+
 import json
+import random
+import shutil
+from statistics import fmean
 
 import pytest
 
 from okazu.engines.table import ENGINES, choose_engine
 from okazu.host.hardware import Hardware
 from okazu.store.lock import Lock
-from tests.harness import commands
-from tests.harness.processes import okazu, refusal, serving, with_torch
-from tests.harness.projects import CRON_PROMPT, ROOT, TICKET_PROMPT, append, declare
+from tests.harness.commands import okazu, refusal
+from tests.harness.inprocess import really_hosting
+from tests.harness.projects import ROOT, declare
+from tests.harness.reference import peft_answers
 from tests.harness.stubs import unread_checkpoint
+from tests.harness.warm import with_torch
 
-full = pytest.mark.full
+ADAPTERS = {"small": None, "all": "wide-all", "attention": "wide-attention"}
+WORDS = (ROOT / "LICENSE").read_text().split()
+# The mean error of a log-probability. An adapter that is left out or swapped gives over 3.
+EIGHT_BITS, FOUR_BITS = 0.08, 0.8
+ON_A_GPU = pytest.mark.suite("gpu")
+
+
+@pytest.fixture(scope="module")
+def steps(tiny):
+    """For each name, prompts with the token that PEFT writes next, and its log-probability."""
+    prompts = [" ".join(random.Random(seed).sample(WORDS, 5)) for seed in range(5)]
+    return {
+        name: [
+            (answer["prompt_ids"] + answer["ids"][:at], token, answer["logprobs"][at])
+            for answer in peft_answers(tiny / "wide", [(own and tiny / own, p) for p in prompts])
+            for at, token in enumerate(answer["ids"][:4])
+        ]
+        for name, own in ADAPTERS.items()
+    }
+
+
+@pytest.fixture
+def wide(tmp_path, tiny):
+    files = {f"adapters_{n}": f"base: wide\nsource: {tiny / f}" for n, f in ADAPTERS.items() if f}
+    (tmp_path / "text.txt").write_text(" ".join(WORDS))
+    return declare(tmp_path, models_wide=f"source: {tiny / 'wide'}", **files)
+
+
+def error_of(server, name, steps):
+    def logprob(prompt, token):
+        fields = {"max_tokens": 1, "temperature": 0, "logprobs": 0, "logit_bias": {token: 100}}
+        [choice] = server.client.completions.create(model=name, prompt=prompt, **fields).choices
+        return choice.logprobs.token_logprobs[0]
+
+    return fmean(abs(logprob(prompt, token) - expected) for prompt, token, expected in steps)
+
+
+def assert_as_peft_within(limit, project, steps, engine, **env):
+    with really_hosting(project, "small", **env) as server:
+        assert server.runner.supervisors["small"].engine_name == engine
+        errors = {name: error_of(server, name, steps[name]) for name in ADAPTERS}
+        left_out = error_of(server, "small", steps["attention"][:8])
+    print(errors, left_out)
+    assert max(errors.values()) < limit and left_out > 3
 
 
 def shown(project, name):
-    return json.loads(commands.okazu(project, "show", name, "--json").stdout)["entries"][0]
-
-
-def assert_serves_both_adapters(project, name, *options, engine):
-    with serving(project, name, *options) as server:
-        assert f"ready on {engine}" in server.log
-        # At 4 bits, so small a model gets some details wrong, and others on each CPU.
-        assert server.answer("cron", CRON_PROMPT).startswith("30 6 * ")
-        assert server.answer("support", TICKET_PROMPT).startswith('{"category": "')
-        assert "* " not in server.answer(name, CRON_PROMPT, max_tokens=12)
-    # All 100 examples take minutes on some engines: benchmarks/formats.py has their pass rates.
-    for adapter in ("cron", "support"):
-        records = project / f"adapters/{adapter}-held-out.jsonl"
-        records.write_text("".join(records.read_text().splitlines(keepends=True)[:3]))
-        append(project / f"adapters/{adapter}.yaml", "  min_pass_rate: 0")
-    okazu(project, "verify", name, *options)
+    return json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]
 
 
 def engine_for(need):
     return choose_engine([need], None, Hardware.detect())
 
 
-@full
+def quantize(project, weights):
+    is_calibrated = weights.startswith(("gptq", "w8a8"))
+    options = ["--calibration", "text.txt"] if is_calibrated else []
+    okazu(project, "add", "wide", "--quantize", weights, "--name", "small", *options)
+
+
+@pytest.mark.parametrize(
+    ("weights", "need", "limit"),
+    [
+        ("q8_0", "GGUF", EIGHT_BITS),
+        ("q4_0", "GGUF", FOUR_BITS),
+        ("q4_k_m", "GGUF", FOUR_BITS),
+        ("gptq-4bit", "4-bit GPTQ", FOUR_BITS),
+        ("gptq-8bit", "8-bit GPTQ", EIGHT_BITS),
+        ("w8a8", "W8A8", EIGHT_BITS),
+        ("bnb-nf4", "bitsandbytes", FOUR_BITS),
+        ("bnb-int8", "bitsandbytes", EIGHT_BITS),
+    ],
+)
+def test_each_quantizers_output_serves_adapters_as_under_peft(wide, steps, weights, need, limit):
+    quantize(wide, weights)
+    assert shown(wide, "small")["model"]["weight_type"] == weights
+    assert_as_peft_within(limit, wide, steps, engine_for(need))
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        pytest.param("gptq-4bit", marks=pytest.mark.suite("vllm")),
+        *(pytest.param(each, marks=ON_A_GPU) for each in ("gptq-4bit", "bnb-nf4")),
+    ],
+)
+def test_four_bits_run_on_vllm_where_the_table_says_that_they_can(wide, steps, weights):
+    quantize(wide, weights)
+    hardware = Hardware.detect()
+    if hardware.gpus or ENGINES["vllm"].support("4-bit GPTQ", hardware) != "no":
+        assert_as_peft_within(FOUR_BITS, wide, steps, "vllm", OKAZU_ENGINE="vllm")
+    else:
+        assert "Use the engine transformers" in refusal(wide, "prepare", "--engine", "vllm")
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "need"),
+    [
+        pytest.param("auto-gptq", "gptq-4bit", "4-bit GPTQ", marks=pytest.mark.suite("families")),
+        ("awq", "awq-4bit", "AWQ"),
+    ],
+)
+def test_a_checkpoint_quantized_elsewhere_serves_adapters_as_under_peft(
+    wide, steps, tiny, kind, weights, need
+):
+    arguments = tiny / "wide", ROOT / "LICENSE", wide / kind, kind
+    with_torch("torch_gptqmodel.py", *arguments, quantizers=True)
+    assert "cannot fit" not in okazu(wide, "add", kind, "--base", "wide", "--name", "small").stderr
+    assert shown(wide, "small")["model"]["weight_type"] == weights
+    assert Lock.of(wide).models["small"].rescaled == (kind == "awq")
+    assert_as_peft_within(FOUR_BITS, wide, steps, engine_for(need))
+
+
 def test_gptq_warns_of_thin_calibration_and_records_its_lineage(tmp_path, tiny):
     project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}")
     (project / "few.txt").write_text("Only a few words.")
@@ -51,78 +147,32 @@ def test_gptq_warns_of_thin_calibration_and_records_its_lineage(tmp_path, tiny):
 def test_an_engine_that_cannot_run_a_variant_is_refused_before_it_is_made(tmp_path):
     project = declare(tmp_path, models_m=f"source: {unread_checkpoint(tmp_path / 'source')}")
     declare(project, models_nf4="base: m\nquantize: bnb-nf4\nengine: llamacpp")
-    done = commands.okazu(project, "prepare", "nf4", status=1)
+    done = okazu(project, "prepare", "nf4", status=1)
     assert done.stderr.startswith("Error: models/nf4.yaml: llamacpp does not run bitsandbytes")
     assert f"Use the engine {engine_for('bitsandbytes')}" in done.stderr
 
 
 def test_quantized_weights_are_not_quantized_again(stub, fake):
     declare(stub, models_m="source: ./stub-q8.gguf\nquantize: q4_0")
-    assert "already quantized (q8_0)" in commands.refusal(stub, "prepare", "m", **fake)
+    assert "already quantized (q8_0)" in refusal(stub, "prepare", "m", **fake)
 
 
-@full
 @pytest.mark.parametrize(
-    ("weights", "need"),
+    ("weights", "read_as"),
     [
-        ("q8_0", "GGUF"),
-        ("q4_0", "GGUF"),
-        ("q4_k_m", "GGUF"),
-        ("gptq-4bit", "4-bit GPTQ"),
-        ("gptq-8bit", "8-bit GPTQ"),
-        ("w8a8", "W8A8"),
-        ("bnb-nf4", "bitsandbytes"),
-        ("bnb-int8", "bitsandbytes"),
+        ("bnb-nf4", "bnb-nf4"),
+        pytest.param("gptq-8bit", "w8a16", marks=pytest.mark.suite("families")),
     ],
 )
-def test_each_quantizers_output_serves_both_adapters_and_verifies(project, weights, need):
-    okazu(project, "add", "smollm2", "--quantize", weights, "--name", "small")
-    assert_serves_both_adapters(project, "small", engine=engine_for(need))
-
-
-@full
-def test_gptq_runs_on_vllm_where_the_table_says_that_it_can(project):
-    declare(project, models_small="base: smollm2\nquantize: gptq-4bit")
-    if ENGINES["vllm"].support("4-bit GPTQ", Hardware.detect()) == "no":
-        assert "Use the engine transformers" in refusal(project, "prepare", "--engine", "vllm")
-        assert engine_for("4-bit GPTQ") == "transformers"  # The test above serves it there.
-    else:
-        assert_serves_both_adapters(project, "small", "--engine", "vllm", engine="vllm")
-
-
-@full
-@pytest.mark.parametrize(
-    ("kind", "weights", "need"),
-    [("auto-gptq", "gptq-4bit", "4-bit GPTQ"), ("awq", "awq-4bit", "AWQ")],
-)
-def test_a_checkpoint_quantized_elsewhere_serves_both_adapters_and_verifies(
-    project, entries, tmp_path, kind, weights, need
-):
-    records = (ROOT / "adapters/support.jsonl").read_text().splitlines()[:12]
-    turns = ["\n".join(m["content"] for m in json.loads(line)["messages"]) for line in records]
-    (tmp_path / "text").write_text("\n\n".join(turns) + (ROOT / "LICENSE").read_text()[:4000])
-    arguments = entries["smollm2"], tmp_path / "text", tmp_path / kind, kind
-    with_torch("torch_gptqmodel.py", *arguments, quantizers=True, folder=tmp_path)
-    assert "cannot fit" not in okazu(project, "add", tmp_path / kind, "--base", "smollm2").stderr
-    assert shown(project, kind)["model"]["weight_type"] == weights
-    assert Lock.of(project).models[kind].rescaled == (kind == "awq")
-    assert_serves_both_adapters(project, kind, engine=engine_for(need))
-
-
-@full
-@pytest.mark.parametrize(("weights", "read_as"), [("bnb-nf4", "bnb-nf4"), ("gptq-8bit", "w8a16")])
-def test_an_exported_variant_is_a_model_of_its_own_elsewhere(tmp_path, tiny, weights, read_as):
-    project = declare(tmp_path / "a", models_m=f"source: {tiny / 'model'}\nquantize: {weights}")
-    okazu(project, "export", "m", tmp_path / "out")
-    adapter = f"base: out\nsource: {tiny / 'unrecorded'}"
-    other = declare(tmp_path / "b", models_out="source: ../../out", adapters_a=adapter)
+def test_an_exported_variant_is_a_model_of_its_own_elsewhere(wide, tiny, weights, read_as):
+    quantize(wide, weights)
+    okazu(wide, "export", "small", wide / "out")
+    (wide / "short.txt").write_text(" ".join(WORDS[:300]))
+    model = "source: ../../out\nverify: {text: ../../short.txt}"
+    config = shutil.copytree(tiny / "wide-attention", wide / "a") / "adapter_config.json"
+    config.write_text(config.read_text().replace(f'"{tiny / "wide"}"', "null"))
+    adapter = "base: out\nsource: ../../a"
+    other = declare(wide / "other", models_out=model, adapters_a=adapter)
     alone, adapted = json.loads(okazu(other, "verify", "--json").stdout)
     assert shown(other, "out")["model"]["weight_type"] == read_as
     assert "kl" not in alone["figures"] and adapted["figures"]["effect"] > 0.1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("weights", ["gptq-4bit", "bnb-nf4"])
-def test_a_gpu_runs_gptq_and_bitsandbytes_with_adapters_on_vllm(project, weights):
-    okazu(project, "add", "smollm2", "--quantize", weights, "--name", "small")
-    assert_serves_both_adapters(project, "small", engine="vllm")

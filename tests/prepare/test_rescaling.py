@@ -16,9 +16,10 @@ from okazu.settings import load_settings
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from tests.harness import commands
-from tests.harness.processes import serving, with_torch
+from tests.harness.inprocess import really_hosting
 from tests.harness.projects import declare
 from tests.harness.reference import peft_answers
+from tests.harness.warm import with_torch
 
 PROMPT = "Hello there"
 
@@ -63,10 +64,9 @@ def test_a_rescaled_adapter_on_rescaled_weights_answers_as_it_was_trained(
     assert right["logprobs"] == pytest.approx(trained["logprobs"], abs=0.1)
 
 
-@pytest.mark.full
 def test_a_server_takes_only_the_form_that_was_rescaled_for_its_variant(tmp_path, tiny, variants):
     project = project_of(tmp_path, tiny, variants, "smoothed", "rounded")
-    with serving(project, "smoothed", "rounded", OKAZU_ADMIN_KEY="key") as server:
+    with really_hosting(project, "smoothed", "rounded", OKAZU_ADMIN_KEY="key") as server:
         for model, locked in Lock.of(project).models.items():
             body, other = (
                 {"tag": locked.adapters["a"].stable.served.tag},

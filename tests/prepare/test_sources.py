@@ -12,11 +12,11 @@ from okazu.prepare.sources.hub import HubListing
 from okazu.store.entries import Store
 from tests.harness import commands
 from tests.harness.hub import COMMIT, TOKEN, hub
-from tests.harness.processes import free_port, okazu, refusal, serving, until
+from tests.harness.inprocess import really_hosting
+from tests.harness.processes import free_port, okazu, refusal, until
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT, TICKET, TICKET_PROMPT, append, declare
 
 
-@pytest.mark.full
 def test_a_gated_model_and_an_adapter_come_from_the_hub_with_a_token(tmp_path, tiny):
     project = declare(
         tmp_path, models_m="source: org/gated", adapters_a="base: m\nsource: org/lora"
@@ -27,7 +27,7 @@ def test_a_gated_model_and_an_adapter_come_from_the_hub_with_a_token(tmp_path, t
         assert error.startswith("models/m.yaml: org/gated is gated.") and "HF_TOKEN" in error
         okazu(project, "prepare", **env | {"HF_TOKEN": TOKEN})
     for name, source in (("m", "org/gated"), ("a", "org/lora")):
-        entry = json.loads(okazu(project, "show", name, "--json").stdout)["entries"][0]
+        entry = json.loads(commands.okazu(project, "show", name, "--json").stdout)["entries"][0]
         assert entry["origin"] == {"source": source, "commit": COMMIT}
 
 
@@ -66,13 +66,12 @@ def test_a_missing_source_is_named_with_the_fix(tmp_path, fake, monkeypatch):
     assert "models/none does not exist" in commands.refusal(project, "prepare")
 
 
-@pytest.mark.full
 def test_a_gguf_file_is_served_with_a_gguf_adapter_and_a_peft_one(tmp_path, entries):
     project = declare(tmp_path)
-    okazu(project, "add", entries["smollm2-q8"], "--name", "file")
-    okazu(project, "add", entries["cron.gguf"], "--name", "converted")
-    okazu(project, "add", ROOT / "adapters/support", "--name", "peft")
-    with serving(project) as server:
+    commands.okazu(project, "add", entries["smollm2-q8"], "--name", "file")
+    commands.okazu(project, "add", entries["cron.gguf"], "--name", "converted")
+    commands.okazu(project, "add", ROOT / "adapters/support", "--name", "peft")
+    with really_hosting(project) as server:
         assert server.answer("converted", CRON_PROMPT) == CRON
         assert json.loads(server.answer("peft", TICKET_PROMPT)) == TICKET
 

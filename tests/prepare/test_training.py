@@ -33,7 +33,7 @@ def facts(project, name):
     ]
 
 
-@pytest.mark.full
+@pytest.mark.suite("stress")
 def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(small):
     command = ["train", "data.csv", "--epochs", "12", "--learning-rate", "0.01"]
     area = os.path.join(os.environ["BENTOML_HOME"], "okazu/training")  # noqa: PTH118
@@ -85,20 +85,18 @@ def test_a_bad_record_is_reported_by_file_and_line_before_anything_starts(tmp_pa
     assert done.stderr.startswith(f"Error: {project / 'data.csv'}:42: This record has no answer")
 
 
-@pytest.mark.full
 def test_a_record_past_the_context_is_reported_and_never_cut(small):
     append(small / "data.csv", "word " * 300 + ",ok")
-    assert "data.csv:42: it has 3" in refusal(small, "train", "data.csv")
+    assert "data.csv:42: it has 3" in commands.refusal(small, "train", "data.csv")
 
 
-@pytest.mark.full
 def test_qlora_learns_too(small):
-    okazu(small, "train", "data.csv", "--qlora", "--learning-rate", "0.01")
+    commands.okazu(small, "train", "data.csv", "--qlora", "--learning-rate", "0.01")
     training = facts(small, "data")["training"]
     assert training["held_out_loss"] < training["base_held_out_loss"] / 2
 
 
-@pytest.mark.full
+@pytest.mark.suite("quality")
 def test_200_examples_make_an_adapter_that_beats_the_base_on_others(project):
     (project / "train.jsonl").write_text("".join(CRON_LINES[:200]))
     okazu(project, "train", "train.jsonl", "--name", "mine")

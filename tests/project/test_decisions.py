@@ -147,7 +147,7 @@ def test_the_later_of_the_projects_and_the_storages_decision_wins(okazu, stub, s
         assert server.call("GET", "/v1/models/support").status_code == 404
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 def test_a_newer_bento_wins_over_the_storage_and_then_follows_it(stub, fake, storage):
     from tests.bundle.conftest import built
     from tests.harness import processes

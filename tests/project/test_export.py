@@ -1,13 +1,10 @@
 import json
 
-import pytest
-
-from tests.harness.processes import okazu, refusal
+from tests.harness.commands import okazu, refusal
 from tests.harness.projects import declare
 from tests.harness.reference import peft_answers
 
 
-@pytest.mark.full
 def test_exports_load_in_transformers_and_a_merge_can_be_quantized(tmp_path, tiny):
     adapter = f"base: tiny\nsource: {tiny / 'compiled'}"
     project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}", adapters_a=adapter)

@@ -12,7 +12,7 @@ from tests.harness.processes import free_port, started, until
 from tests.harness.tools import environment
 from tests.project.conftest import version
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("home")]
+pytestmark = [pytest.mark.suite("slow"), pytest.mark.usefixtures("home")]
 
 
 @pytest.fixture

@@ -145,7 +145,7 @@ def test_tool_calls_mean_the_same_in_openais_and_sharegpts_formats(tmp_path):
         read(tmp_path, "a.jsonl", lines([openai]))
 
 
-@pytest.mark.real
+@pytest.mark.suite("slow")
 def test_a_data_set_on_the_hub_is_copied_into_the_project(tmp_path):
     for index, row in enumerate(ROWS):
         parquet(tmp_path / f"one/data/train-0000{index}-of-00002.parquet", [row])

@@ -89,7 +89,10 @@ def with_other_keys(path, folder):
 
 @pytest.mark.parametrize(
     ("engine", "spoiled"),
-    [("llamacpp", untrained), pytest.param("vllm", with_other_keys, marks=pytest.mark.full)],
+    [
+        ("llamacpp", untrained),
+        pytest.param("vllm", with_other_keys, marks=pytest.mark.suite("vllm")),
+    ],
 )
 async def test_a_real_engine_shows_it(project, tmp_path, engine, spoiled):
     append(project / "models/smollm2.yaml", "context_length: 256\nslots: 4")

@@ -16,7 +16,7 @@ from tests.harness.processes import BENTOML, free_port, only_error, run, started
 from tests.harness.projects import ROOT, append
 from tests.harness.stubs import stub_project
 
-pytestmark = pytest.mark.whole
+pytestmark = pytest.mark.suite("slow")
 SERVICE = """
 import bentoml, okazu
 

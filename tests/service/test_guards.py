@@ -21,7 +21,7 @@ from tests.harness.projects import append
 from tests.harness.stubs import stub_project
 from tests.harness.tools import environment
 
-pytestmark = pytest.mark.whole
+pytestmark = pytest.mark.suite("slow")
 DOORS = {"/", "/playground/"}
 OPEN = {"/livez", "/readyz", "/healthz", "/health"}
 OPEN |= {"/playground", "/playground/page.css", "/playground/page.js"}
@@ -202,7 +202,7 @@ def test_only_a_whole_entry_for_this_base_and_engine_is_taken(server):
     assert server.answer("new", "Hi").startswith("upload:")
 
 
-@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.suite("stress"))])
 def test_random_urls_do_not_grow_the_process(server, count):
     draw = random.Random(0)
 
@@ -225,7 +225,7 @@ def test_random_urls_do_not_grow_the_process(server, count):
     assert len(server.call("GET", "/metrics").text) < 1.1 * metrics
 
 
-@pytest.mark.full
+@pytest.mark.suite("stress")
 def test_schemathesis_finds_no_500(project):
     append(project / "models/smollm2-q4.yaml", "context_length: 64")
     with serving(project, "smollm2-q4", OKAZU_ADMIN_KEY="admin-key") as server:

@@ -77,7 +77,7 @@ def test_one_models_hang_or_crash_stops_no_other_and_its_queue_survives(stub):
         assert server.answer("stub-q4:cron", "again").startswith("cron:")
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 def test_no_cut_off_stream_looks_complete(stub, fake):
     """Under BentoML, whose middleware could end a response that okazu aborts."""
     append(stub / "models/stub.yaml", "slots: 3")
@@ -97,7 +97,7 @@ def test_no_cut_off_stream_looks_complete(stub, fake):
             assert "engine_stopped" in lines[-1] and aborted == (route != "/v1/completions"), route
 
 
-@pytest.mark.whole
+@pytest.mark.suite("slow")
 def test_models_that_cannot_fit_together_are_refused_at_start(stub, fake):
     write_model(stub / "models/stub.gguf", layers=1000)
     for name, weight_type in (("q4", "q4_0"), ("q8", "q8_0")):
@@ -166,7 +166,7 @@ def test_replacements_under_load_fail_no_request_and_mix_no_weights(stub):
         assert_replaced_under_load(server, stub, "stub", 6)
 
 
-@pytest.mark.full
+@pytest.mark.suite("stress")
 def test_fifty_replacements_on_the_real_engine_mix_no_weights(project):
     with serving(project, "smollm2-q8", **LIVE) as server:
         assert_replaced_under_load(server, project, "smollm2-q8", 50)

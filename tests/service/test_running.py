@@ -8,7 +8,7 @@ import pytest
 from tests.harness.processes import is_gone, serving, until
 from tests.harness.projects import CRON, CRON_PROMPT, append, example_project
 
-pytestmark = [pytest.mark.usefixtures("on_llamacpp"), pytest.mark.whole]
+pytestmark = [pytest.mark.usefixtures("on_llamacpp"), pytest.mark.suite("slow")]
 ENDLESS = {"max_tokens": None, "extra_body": {"ignore_eos": True}}
 
 
@@ -71,7 +71,9 @@ def test_an_interrupted_service_leaves_no_worker_or_engine(stub, fake):
         assert_nothing_is_left_after(signal.SIGINT, server)
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "engine", ["llamacpp", pytest.param("vllm", marks=pytest.mark.suite("vllm"))]
+)
 def test_a_killed_service_leaves_no_worker_or_engine(project, engine):
     with serving(project, "--engine", engine) as server:
         assert_nothing_is_left_after(signal.SIGKILL, server)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness.processes import OKAZU, free_port, is_gone, serving, until
 
-pytestmark = pytest.mark.whole
+pytestmark = pytest.mark.suite("slow")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.harness.processes import BENTOML, free_port, okazu, refusal, run, ser
 from tests.harness.projects import CRON, CRON_PROMPT, append
 from tests.harness.stubs import add_adapter
 
-pytestmark = [pytest.mark.usefixtures("on_llamacpp"), pytest.mark.whole]
+pytestmark = [pytest.mark.usefixtures("on_llamacpp"), pytest.mark.suite("slow")]
 
 
 @pytest.mark.parametrize("target", [(), ("service:svc",)], ids=["bare", "service:svc"])

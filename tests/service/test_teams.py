@@ -13,7 +13,7 @@ from tests.harness.processes import run, serving, until
 from tests.harness.stubs import add_adapter, stub_project
 from tests.service.test_guards import WALK
 
-pytestmark = pytest.mark.whole
+pytestmark = pytest.mark.suite("slow")
 SECRET = "zebra-private"
 OWN_METHOD = """
 import bentoml, okazu

@@ -18,11 +18,12 @@ from tests.harness import commands
 from tests.harness.processes import okazu, run
 from tests.harness.projects import ROOT, append, declare, example_project
 
-full = pytest.mark.full
-
 
 def verified(project, *names, status=0, **env):
-    done = okazu(project, "verify", *names, "--json", "--engine", "llamacpp", status=status, **env)
+    command = okazu if env else commands.okazu
+    done = command(
+        project, "verify", *names, "--json", "--engine", "llamacpp", status=status, **env
+    )
     return {proof["name"]: proof for proof in json.loads(done.stdout)}
 
 
@@ -85,8 +86,10 @@ class TestTheExamplesOnQ4:
             ElementTree.parse(project / "chart.svg").getroot().itertext()
         )
 
-    def test_evidence_lapses_with_its_examples_and_says_when_it_is_not_as_served(self, proven):
-        project, _ = proven
+    def test_evidence_lapses_with_its_examples_and_says_when_it_is_not_as_served(
+        self, proven, tmp_path
+    ):
+        project = shutil.copytree(proven[0], tmp_path / "copy")
         append(project / "adapters/cron-held-out.jsonl", '{"prompt": "a", "completion": "b"}')
         append(project / "models/smollm2-q4.yaml", "engine_args: --flash-attn off")
         okazu(project, "prepare", "smollm2-q4")
@@ -121,7 +124,7 @@ def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tin
     )
 
 
-@full
+@pytest.mark.suite("quality")
 @pytest.mark.parametrize("factor", [0.5, 2])
 def test_a_wrong_scale_shows_through_four_bit_noise(project, tmp_path, factor):
     home = {"BENTOML_HOME": tmp_path / "home"}
@@ -136,7 +139,7 @@ def others_than_smollm2(folder, names):
     return [n for n in names if folder.endswith("models") and not n.startswith("smollm2")]
 
 
-@full
+@pytest.mark.suite("quality")
 def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shape(project, entries):
     other = shutil.copytree(entries["smollm2"], project / "SmolLM2-135M")
     data = bytearray((other / "model.safetensors").read_bytes())
@@ -148,7 +151,7 @@ def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shap
     assert "examples" in failed(verified(project, "smollm2:cron", status=1)["smollm2:cron"])
 
 
-@full
+@pytest.mark.suite("quality")
 def test_a_wrecked_quantization_fails(project, entries):
     for name in ("cron", "support"):
         (project / f"adapters/{name}.yaml").unlink()

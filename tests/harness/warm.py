@@ -1,0 +1,79 @@
+"""PyTorch's imports take longer than most work on a tiny model, so its processes are used again."""
+
+import atexit
+import json
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from okazu.engines import transformers
+from okazu.engines.installs.environments import tools_python
+from okazu.host.hardware import Hardware
+from okazu.prepare.job_runner import JobRunner
+from okazu.settings import load_settings
+
+_IDLE = {}
+
+
+class WarmJobs(JobRunner):
+    """For commands in the tests' own process. A job's process waits for the next command."""
+
+    def close(self):
+        running, self._running = self._running, None
+        if running:
+            key = self._key(running[0])
+            _stop(_IDLE.pop(key, None))
+            _IDLE[key] = running
+
+    def _started(self, tools, threads):
+        if not self._running or self._running[0] != (tools, threads):
+            self.close()
+            idle = _IDLE.pop(self._key((tools, threads)), None)
+            self._running = idle if idle and idle[1].running else _stop(idle)
+        return super()._started(tools, threads)
+
+    def _key(self, kind):
+        """Another process is needed where what it reads at its start differs."""
+        own = {name: text for name, text in os.environ.items() if name.startswith("HF_")}
+        python = getattr(self._settings, f"{kind[0]}_python")
+        return kind, self._settings.home, python, self.gpus(kind[0]), frozenset(own.items())
+
+
+def _stop(running):
+    if running:
+        running[1].stop()
+        running[2].close()
+
+
+@cache
+def _worker(python):
+    log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+    command = [python, "-P", Path(__file__).with_name("torch_worker.py")]
+    process = subprocess.Popen(command, env=os.environ | transformers.ENV, text=True, **pipes)
+    atexit.register(process.communicate)
+    return process, log
+
+
+def with_torch(script, *arguments, stdin="", quantizers=False):
+    """What one of the harness's `torch_*.py` prints."""
+    settings = load_settings()
+    python = (
+        transformers.install(settings, Hardware.detect()) if quantizers else tools_python(settings)
+    )
+    process, log = _worker(python)
+    asked = [[Path(__file__).with_name(script), *arguments], stdin]
+    try:
+        print(json.dumps(asked, default=str), file=process.stdin, flush=True)
+        if not (line := process.stdout.readline()):
+            log.seek(0)
+            pytest.fail(log.read()[-5000:])
+    except BaseException:  # After a test's time limit, the reply must not reach the next test.
+        process.kill()
+        _worker.cache_clear()
+        raise
+    return json.loads(line)

@@ -1,0 +1,27 @@
+"""Each test is in one suite, which the marker `suite` names. Run this file to list the checks."""
+
+TESTS = {
+    "quick": "It has no marker, and runs offline with nothing installed.",
+    "slow": "It starts BentoML's server or installs a tool, but runs no real engine.",
+    "engines": "It runs a real engine or PyTorch. The fixture `entries` says so too.",
+}
+"""What `scripts/test` runs."""
+
+CHECKS = {
+    "main-job": "A 1.7B model is trained, verified and served, on llama.cpp and on vLLM.",
+    "images": "Images are built and run, and other tools read the deployment files.",
+    "pythons": "okazu installs and serves under each Python, and all pins resolve.",
+    "cuda": "vLLM's CUDA build installs under each Python, and takes our flags.",
+    "asan": "Our changes to llama.cpp run under AddressSanitizer, and compile for other CPUs.",
+    "gpu": "The main job and the GPU's quantizers run on a real GPU.",
+    "families": "Each family runs on llama.cpp and on transformers, and the API on transformers.",
+    "vllm": "Each family, and the rest of the API's tests, run on vLLM.",
+    "ray": "The API's tests, faults and updates run on a Ray cluster.",
+    "quality": "A real model is trained, spoiled on purpose, and taken through a month's changes.",
+    "stress": "Inputs are large or random, disks fill, and processes are killed.",
+    "upgrades": "What earlier releases offered and stored works today.",
+}
+"""What only a release needs. `scripts/check NAME` runs one."""
+
+if __name__ == "__main__":
+    print(*(f"{name:9} {text}" for name, text in CHECKS.items()), sep="\n")
