@@ -17,7 +17,8 @@ CHECKS = {
     "families": "Each family runs on llama.cpp and on transformers, and the API on transformers.",
     "vllm": "Each family, and the rest of the API's tests, run on vLLM.",
     "ray": "The API's tests, faults and updates run on a Ray cluster.",
-    "quality": "A real model is trained, spoiled on purpose, and taken through a month's changes.",
+    "training": "A real model learns from 200 records, and goes through a month's changes.",
+    "faults": "verify finds a real model's weights and adapters that were spoiled on purpose.",
     "stress": "Inputs are large or random, disks fill, and processes are killed.",
     "upgrades": "What earlier releases offered and stored works today.",
 }

@@ -9,7 +9,7 @@ from tests.harness.loads import under_load
 from tests.harness.processes import okazu, run, serving, until
 from tests.harness.projects import BASE, declare
 
-pytestmark = pytest.mark.suite("quality")
+pytestmark = pytest.mark.suite("training")
 THINGS = ["lamp", "desk", "sofa", "kettle", "rug", "oven", "chair", "bed", "fan", "sink"]
 UNSEEN = ["mirror", "table", "shelf", "clock", "vase", "stool", "heater", "toaster"]
 REFUND = "Refund my {}."

@@ -30,7 +30,7 @@ def retrieval(tmp_path_factory, entries):
     ("engine", "suffix"),
     [
         ("llamacpp", ""),
-        pytest.param("llamacpp", "-q8", marks=pytest.mark.suite("quality")),
+        pytest.param("llamacpp", "-q8", marks=pytest.mark.suite("families")),
         pytest.param("vllm", "", marks=pytest.mark.suite("vllm")),
     ],
 )

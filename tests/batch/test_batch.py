@@ -37,6 +37,7 @@ def test_the_answers_are_private_and_ignored(batch, stub):
     assert "/out.jsonl" in (stub / ".gitignore").read_text().splitlines()
 
 
+@pytest.mark.suite("slow")
 def test_other_columns_are_copied_and_a_deadly_row_fails_alone(batch, monkeypatch, capsys):
     monkeypatch.setenv("FAKE_TOKEN_SECONDS", "0.05")
     rows = ["a,1,b,", "die,2,b,", *["c,3,d,e"] * 4]

@@ -60,6 +60,7 @@ def judge_with_examples(project, monkeypatch, fake):
     assert holders(SECRET, Store.open().get(found.tag).path)
 
 
+@pytest.mark.suite("slow")
 def test_with_no_include_only_the_services_own_files_and_the_scores_go(stub, fake, monkeypatch):
     needed = {
         "own/__init__.py": "",
@@ -171,6 +172,7 @@ def test_settings_that_are_no_secrets_pass():
         check_install_steps([f"--index-url https://me:{SECRET}@example.invalid/simple"])
 
 
+@pytest.mark.suite("slow")
 def test_plain_bentoml_build_refuses_a_secret(stub, fake):
     append(stub / "bentofile.yaml", f"envs: [{{name: DATABASE, value: 'pg://me:{SECRET}@db'}}]")
     error = run(stub, BENTOML, "build", status=1, **fake).stderr

@@ -54,6 +54,7 @@ def test_a_download_reports_its_progress_into_a_log(tmp_path, monkeypatch, lists
     assert (tmp_path / "weights").stat().st_size == 4 * constants.DOWNLOAD_CHUNK_SIZE
 
 
+@pytest.mark.suite("slow")
 def test_a_missing_source_is_named_with_the_fix(tmp_path, fake, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
     monkeypatch.setenv("OKAZU_LLAMA_SERVER", str(fake["OKAZU_LLAMA_SERVER"]))

@@ -33,7 +33,7 @@ def facts(project, name):
     ]
 
 
-@pytest.mark.suite("stress")
+@pytest.mark.suite("training")
 def test_a_killed_training_goes_on_and_its_adapter_gives_the_trained_answer(small):
     command = ["train", "data.csv", "--epochs", "12", "--learning-rate", "0.01"]
     area = os.path.join(os.environ["BENTOML_HOME"], "okazu/training")  # noqa: PTH118
@@ -96,7 +96,7 @@ def test_qlora_learns_too(small):
     assert training["held_out_loss"] < training["base_held_out_loss"] / 2
 
 
-@pytest.mark.suite("quality")
+@pytest.mark.suite("training")
 def test_200_examples_make_an_adapter_that_beats_the_base_on_others(project):
     (project / "train.jsonl").write_text("".join(CRON_LINES[:200]))
     okazu(project, "train", "train.jsonl", "--name", "mine")

@@ -226,6 +226,7 @@ class Team(RuleBasedStateMachine):
         self.had = self.stored()
 
 
+pytestmark = pytest.mark.suite("slow")
 TestTeam = Team.TestCase
 TestTeam.settings = settings(
     max_examples=10, stateful_step_count=30, suppress_health_check=list(HealthCheck)

@@ -201,6 +201,7 @@ def test_batch_and_llm_answer_with_the_stable_version_and_name_it(okazu, stub, f
 
 
 @pytest.mark.parametrize("fault", ["die", "hang", "freeze"])
+@pytest.mark.suite("slow")
 def test_an_engine_that_dies_or_freezes_ends_a_comparison(okazu, stub, fault):
     append(stub / "models/stub.yaml", "slots: 1")
     prompt, program = (

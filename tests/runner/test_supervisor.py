@@ -67,6 +67,7 @@ async def test_an_idle_engine_that_dies_comes_back_unasked_with_its_adapters(stu
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["healthy but silent", "frozen"])
+@pytest.mark.suite("slow")
 async def test_a_hung_engine_is_replaced(stub, frozen):
     async with fake_runner(stub, OKAZU_HANG_TIMEOUT=1).running() as runner:
         [engine] = engines_of(runner)

@@ -56,6 +56,7 @@ def test_a_client_that_does_not_read_holds_no_slot(stub):
         assert server.answer("stub", "Hi", max_tokens=2) == "base Hi"
 
 
+@pytest.mark.suite("slow")
 def test_one_models_hang_or_crash_stops_no_other_and_its_queue_survives(stub):
     append(stub / "models/stub-q4.yaml", "slots: 1")
     options = {"OKAZU_HANG_TIMEOUT": 2, "FAKE_TOKEN_SECONDS": 0.01}

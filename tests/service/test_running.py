@@ -50,8 +50,9 @@ class TestOneServer:
         assert server.answer("cron", CRON_PROMPT) == CRON
         assert httpx.get(f"{server.url}/readyz").status_code == 200
 
-    def test_sigterm_lets_an_answer_in_flight_finish(self, server):
-        """It ends the server, and so must stay the last."""
+
+def test_sigterm_lets_an_answer_in_flight_finish(project):
+    with serving(project, "smollm2-q8") as server:
         stream = server.ask("cron", "Count.", stream=True, **ENDLESS | {"max_tokens": 150})
         next(stream)
         server.process.terminate()

@@ -124,7 +124,7 @@ def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tin
     )
 
 
-@pytest.mark.suite("quality")
+@pytest.mark.suite("faults")
 @pytest.mark.parametrize("factor", [0.5, 2])
 def test_a_wrong_scale_shows_through_four_bit_noise(project, tmp_path, factor):
     home = {"BENTOML_HOME": tmp_path / "home"}
@@ -139,7 +139,7 @@ def others_than_smollm2(folder, names):
     return [n for n in names if folder.endswith("models") and not n.startswith("smollm2")]
 
 
-@pytest.mark.suite("quality")
+@pytest.mark.suite("faults")
 def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shape(project, entries):
     other = shutil.copytree(entries["smollm2"], project / "SmolLM2-135M")
     data = bytearray((other / "model.safetensors").read_bytes())
@@ -151,7 +151,7 @@ def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shap
     assert "examples" in failed(verified(project, "smollm2:cron", status=1)["smollm2:cron"])
 
 
-@pytest.mark.suite("quality")
+@pytest.mark.suite("faults")
 def test_a_wrecked_quantization_fails(project, entries):
     for name in ("cron", "support"):
         (project / f"adapters/{name}.yaml").unlink()
