@@ -169,3 +169,21 @@ def context(tmp_path):
 
     with open_context(tmp_path, load_settings()) as context:
         yield context
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty store. Call it to move to another machine's."""
+    import bentoml
+
+    from okazu.runner import following
+    from okazu.store import entries as store
+
+    def move(name):
+        (folder := tmp_path / name / "models").mkdir(parents=True, exist_ok=True)
+        monkeypatch.setattr(store, "model_store_folder", lambda: folder)
+
+    monkeypatch.setattr(following, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(bentoml, "list", list)  # Other tests' Bentos hold the same tags.
+    move("home")
+    return move

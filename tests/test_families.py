@@ -27,7 +27,7 @@ TOOL = {
 }
 CALL = {"id": "call_1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 HI, ASK = ({"role": "user", "content": text} for text in ("Hi", "Weather in Oslo?"))
-THOUGHT, NO_GPU = "They greet me.", {"CUDA_VISIBLE_DEVICES": ""}
+THOUGHT = "They greet me."
 
 
 def cases():
@@ -51,11 +51,9 @@ def made(tmp_path_factory, entries):
             sources = entries["smollm2"], llama_source(load_settings())
             with_torch("torch_families.py", *sources, folder, stdin=given)
             declare(project)
-            commands.okazu(project, "add", folder / name, **NO_GPU)
+            commands.okazu(project, "add", folder / name)
             append(project / f"models/{name}.yaml", "context_length: 1024\nslots: 2")
-            commands.okazu(
-                project, "add", folder / f"{name}-foreign", "--name", "foreign", **NO_GPU
-            )
+            commands.okazu(project, "add", folder / f"{name}-foreign", "--name", "foreign")
             teach(project, case)
         return project
 
@@ -71,18 +69,19 @@ def teach(project, case):
         )
     (project / "taught.jsonl").write_text("\n".join(map(json.dumps, records)))
     options = ["--epochs", 35, "--batch-size", 1, "--learning-rate", 0.005, "--rank", 32]
-    commands.okazu(project, "train", "taught.jsonl", *options, **NO_GPU)
+    commands.okazu(project, "train", "taught.jsonl", *options)
     (project / "greeting.jsonl").write_text(json.dumps(records[0]))
 
 
 @pytest.mark.parametrize(("name", "engine"), list(cases()))
-def test_a_family_is_served_as_trained(made, name, engine):
+def test_a_family_is_served_as_trained(made, name, engine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     project, case = made(name), ALL[name]
     takes_tools = case.calls and engine != "transformers"
     file = project / "adapters/taught.yaml"
     examples = f"verify: {{examples: ../{'taught' if takes_tools else 'greeting'}.jsonl}}"
     file.write_text(file.read_text().partition("verify:")[0] + examples)
-    env = NO_GPU | {"OKAZU_ENGINE": engine}
+    env = {"OKAZU_ENGINE": engine}
     verified = commands.okazu(project, "verify", "taught", **env).stdout
     assert re.search(r"examples +ok +(\d) of \1 pass", verified), verified
 

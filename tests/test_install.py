@@ -26,9 +26,8 @@ def git_url(folder):
     return f"git+file://{copy}"
 
 
-@pytest.mark.parametrize(
-    "package", [wheel, pytest.param(git_url, marks=pytest.mark.suite("pythons"))]
-)
+@pytest.mark.suite("pythons")
+@pytest.mark.parametrize("package", [wheel, git_url])
 def test_an_installed_okazu_writes_a_project_that_serves_and_builds(tmp_path, entries, package):
     uv(tmp_path, "venv", "--python", sys.executable, "env")
     pins = ROOT / "scripts/pins.txt"

@@ -6,7 +6,7 @@ import pytest
 from okazu.host.hardware import cpu_flags
 from okazu.store.entries import Store
 from tests.harness import commands
-from tests.harness.processes import BENTOML, okazu, refusal, run
+from tests.harness.processes import BENTOML, okazu, run
 from tests.harness.projects import ROOT, append
 from tests.harness.stubs import write_adapter, write_model
 
@@ -26,31 +26,31 @@ def test_init_writes_the_example_project_and_overwrites_nothing(tmp_path):
     assert (project / "service.py").read_text().endswith("# mine\n")
 
 
-def test_add_reads_the_kind_from_the_source_and_remove_undoes_it(tmp_path, tiny):
-    home = {"BENTOML_HOME": tmp_path / "home"}
-    okazu(tmp_path, "init", "--empty")
+def test_add_reads_the_kind_from_the_source_and_remove_undoes_it(tmp_path, tiny, home):
+    commands.okazu(tmp_path, "init", "--empty")
     source = shutil.copytree(tiny / "plain", tmp_path / "out/My LoRA")
-    okazu(tmp_path, "add", tiny / "model", **home)
-    okazu(tmp_path, "add", "model", "--quantize", "Q8_0", **home)
-    okazu(tmp_path, "add", "out/My LoRA", **home)
+    commands.okazu(tmp_path, "add", tiny / "model")
+    commands.okazu(tmp_path, "add", "model", "--quantize", "Q8_0")
+    commands.okazu(tmp_path, "add", "out/My LoRA")
     assert (
         tmp_path / "adapters/my-lora.yaml"
     ).read_text() == "base: model\nsource: ../out/My LoRA\n"
-    items = listed(tmp_path, **home)
+    items = listed(tmp_path, commands.okazu)
     kinds = {name: (item["kind"], item["weights"]) for name, item in items.items()}
     assert kinds == {
         "model": ("model", "float32"),
         "model-q8_0": ("variant", "q8_0"),
         "my-lora": ("adapter", "rank 4"),
     }
-    assert items["model"]["tag"] in okazu(tmp_path, "show", "my-lora", **home).stdout
+    assert items["model"]["tag"] in commands.okazu(tmp_path, "show", "my-lora").stdout
 
-    assert "already exists" in refusal(tmp_path, "add", "out/My LoRA", **home)
-    assert "Remove those first" in refusal(tmp_path, "remove", "model", **home)
+    assert "already exists" in commands.refusal(tmp_path, "add", "out/My LoRA")
+    assert "Remove those first" in commands.refusal(tmp_path, "remove", "model")
     for name in ("my-lora", "model-q8_0", "model"):
-        okazu(tmp_path, "remove", name, **home)
-    assert listed(tmp_path, **home) == {}
-    assert json.loads(run(tmp_path, BENTOML, "models", "list", "-o", "json", **home).stdout) == []
+        commands.okazu(tmp_path, "remove", name)
+    assert listed(tmp_path, commands.okazu) == {}
+    left = run(tmp_path, BENTOML, "models", "list", "-o", "json", BENTOML_HOME=tmp_path / "home")
+    assert json.loads(left.stdout) == []
     assert (source / "adapter_model.safetensors").exists()
 
 

@@ -22,7 +22,10 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(scope="module", params=["dtype: float32", "quantize: q8_0"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("dtype: float32", marks=pytest.mark.suite("families")), "quantize: q8_0"],
+)
 def server(request, tmp_path_factory, entries):
     """`support` drafts from its records, `bare` from none, and `plain` not at all."""
     project = example_project(tmp_path_factory.mktemp("drafts"))

@@ -2,10 +2,13 @@ import json
 import platform
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from okazu.engines import llamacpp, transformers
+from okazu.engines.installs.folders import filled
+from okazu.engines.installs.llamacpp_build import build_folder, build_here
 from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
 from okazu.errors import OkazuError
@@ -93,10 +96,11 @@ def test_a_conversation_returns_to_the_slot_that_caches_it():
     assert (slot_of(1, first + b"more"), slot_of(1, second + b"more")) == homes
 
 
-@pytest.mark.suite("engines")
+@pytest.mark.suite("asan")
 def test_the_matrix_kernel_is_built_to_prefetch_on_x86(tmp_path):
-    """CMake says nothing when an option's source file has moved."""
-    built = llamacpp.install(load_settings(), Hardware.detect())
+    """CMake says nothing when an option's source file has moved. The wheel has no symbols."""
+    machine = load_settings(), Hardware.detect()
+    built = filled(build_folder(*machine), partial(build_here, *machine)) / "llama-server"
     functions = run(tmp_path, program("objdump"), "-d", built).stdout.split("\n\n")
     kernels = [each for each in functions if "gemm4xN" in each.partition("\n")[0]]
     assert any("prefetch" in each for each in kernels) == (platform.machine() == "x86_64")

@@ -98,8 +98,16 @@ def ragged_and_plain(folder, entries, names):
     return declare(folder / "project", **files)
 
 
-def test_a_ragged_batch_gives_each_family_the_output_of_plain_attention(tmp_path, entries):
-    assert_ragged_as_plain(tmp_path, entries, [name for name in CASES if name != "qwen35"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.suite("engines" if name == "gemma3" else "families"))
+        for name in CASES
+        if name != "qwen35"
+    ],
+)
+def test_a_ragged_batch_gives_each_family_the_output_of_plain_attention(tmp_path, entries, name):
+    assert_ragged_as_plain(tmp_path, entries, [name])
 
 
 @pytest.mark.suite("asan")

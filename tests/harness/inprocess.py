@@ -31,7 +31,7 @@ def fake_runner(project, *names, **env):
 
 
 def _runner(project, names, env):
-    given = {name.removeprefix("OKAZU_").lower(): value for name, value in env.items()}
+    given = {name.removeprefix("OKAZU_").lower(): str(value) for name, value in env.items()}
     settings = load_settings(**given)
     return open_runner(ready_to_serve(project, settings, names), settings)
 

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from okazu.store.entries import Store
+from tests.harness import commands
 from tests.harness.processes import BENTOML, OKAZU, is_gone, okazu, run, until
 from tests.harness.projects import declare
 
@@ -64,8 +65,9 @@ def test_two_prepares_at_once_make_each_entry_once_and_a_third_does_nothing(smal
 
 def test_new_weights_in_an_adapters_folder_make_a_new_entry(project):
     def tags():
-        okazu(project, "prepare", "smollm2")
-        return {e["name"]: e["tag"] for e in json.loads(okazu(project, "list", "--json").stdout)}
+        commands.okazu(project, "prepare", "smollm2")
+        listed = json.loads(commands.okazu(project, "list", "--json").stdout)
+        return {entry["name"]: entry["tag"] for entry in listed}
 
     before, file = tags(), "adapter_model.safetensors"
     (project / "adapters/cron" / file).write_bytes(

@@ -5,7 +5,6 @@ The model is tiny. benchmarks/formats.py has a real model's pass rates in each f
 
 import json
 import random
-import shutil
 from statistics import fmean
 
 import pytest
@@ -43,9 +42,9 @@ def steps(tiny):
 
 @pytest.fixture
 def wide(tmp_path, tiny):
-    files = {f"adapters_{n}": f"base: wide\nsource: {tiny / f}" for n, f in ADAPTERS.items() if f}
+    files = {f"adapters_{n}": f"base: m\nsource: {tiny / f}" for n, f in ADAPTERS.items() if f}
     (tmp_path / "text.txt").write_text(" ".join(WORDS))
-    return declare(tmp_path, models_wide=f"source: {tiny / 'wide'}", **files)
+    return declare(tmp_path, models_m=f"source: {tiny / 'wide'}", **files)
 
 
 def error_of(server, name, steps):
@@ -77,7 +76,7 @@ def engine_for(need):
 def quantize(project, weights):
     is_calibrated = weights.startswith(("gptq", "w8a8"))
     options = ["--calibration", "text.txt"] if is_calibrated else []
-    okazu(project, "add", "wide", "--quantize", weights, "--name", "small", *options)
+    okazu(project, "add", "m", "--quantize", weights, "--name", "small", *options)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +126,7 @@ def test_a_checkpoint_quantized_elsewhere_serves_adapters_as_under_peft(
 ):
     arguments = tiny / "wide", ROOT / "LICENSE", wide / kind, kind
     with_torch("torch_gptqmodel.py", *arguments, quantizers=True)
-    assert "cannot fit" not in okazu(wide, "add", kind, "--base", "wide", "--name", "small").stderr
+    assert "cannot fit" not in okazu(wide, "add", kind, "--base", "m", "--name", "small").stderr
     assert shown(wide, "small")["model"]["weight_type"] == weights
     assert Lock.of(wide).models["small"].rescaled == (kind == "awq")
     assert_as_peft_within(FOUR_BITS, wide, steps, engine_for(need))
@@ -164,15 +163,14 @@ def test_quantized_weights_are_not_quantized_again(stub, fake):
         pytest.param("gptq-8bit", "w8a16", marks=pytest.mark.suite("families")),
     ],
 )
-def test_an_exported_variant_is_a_model_of_its_own_elsewhere(wide, tiny, weights, read_as):
-    quantize(wide, weights)
-    okazu(wide, "export", "small", wide / "out")
-    (wide / "short.txt").write_text(" ".join(WORDS[:300]))
-    model = "source: ../../out\nverify: {text: ../../short.txt}"
-    config = shutil.copytree(tiny / "wide-attention", wide / "a") / "adapter_config.json"
-    config.write_text(config.read_text().replace(f'"{tiny / "wide"}"', "null"))
-    adapter = "base: out\nsource: ../../a"
-    other = declare(wide / "other", models_out=model, adapters_a=adapter)
+def test_an_exported_variant_is_a_model_of_its_own_elsewhere(tmp_path, tiny, weights, read_as):
+    (tmp_path / "text.txt").write_text(" ".join(WORDS[:300]))
+    project = declare(tmp_path, models_m=f"source: {tiny / 'model'}")
+    quantize(project, weights)
+    okazu(project, "export", "small", "out")
+    model = "source: ../../out\nverify: {text: ../../text.txt}"
+    adapter = f"base: out\nsource: {tiny / 'unrecorded'}"
+    other = declare(tmp_path / "other", models_out=model, adapters_a=adapter)
     alone, adapted = json.loads(okazu(other, "verify", "--json").stdout)
     assert shown(other, "out")["model"]["weight_type"] == read_as
     assert "kl" not in alone["figures"] and adapted["figures"]["effect"] > 0.1

@@ -14,7 +14,6 @@ from okazu.store.lock import Lock
 from tests.harness.commands import okazu
 from tests.harness.projects import append, declare
 from tests.harness.stubs import unread_checkpoint
-from tests.project.conftest import home  # noqa: F401
 
 NEEDED = {"config.json", "tokenizer.json", "model.safetensors", "vocab.txt", "LICENSE.txt"}
 STRAYS = {"train.json", "notes.txt", "wandb_config.json", "upload.py"}
@@ -23,7 +22,7 @@ FACTS |= dict.fromkeys(("hidden_size", "layers", "kv_width", "context_length", "
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch, home):  # noqa: F811
+def project(tmp_path, monkeypatch, home):
     source = unread_checkpoint(tmp_path / "source")
     for name in NEEDED | STRAYS:
         (source / name).write_text("{}")

@@ -1,28 +1,11 @@
 import json
 from functools import partial
 
-import bentoml
 import pytest
 
-from okazu.runner import following
-from okazu.store import entries
 from tests.harness import commands
 from tests.harness.processes import run
 from tests.harness.stubs import write_adapter
-
-
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    """An empty store. Call it to move to another machine's."""
-
-    def move(name):
-        (folder := tmp_path / name / "models").mkdir(parents=True, exist_ok=True)
-        monkeypatch.setattr(entries, "model_store_folder", lambda: folder)
-
-    monkeypatch.setattr(following, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(bentoml, "list", list)  # Other tests' Bentos hold the same tags.
-    move("home")
-    return move
 
 
 @pytest.fixture

@@ -14,16 +14,13 @@ from okazu.store.digests import file_digest
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from okazu.verify.subjects import DEFAULT_TEXT
-from tests.harness import commands
-from tests.harness.processes import okazu, run
+from tests.harness.commands import okazu, refusal
+from tests.harness.processes import run
 from tests.harness.projects import ROOT, append, declare, example_project
 
 
-def verified(project, *names, status=0, **env):
-    command = okazu if env else commands.okazu
-    done = command(
-        project, "verify", *names, "--json", "--engine", "llamacpp", status=status, **env
-    )
+def verified(project, *names, status=0):
+    done = okazu(project, "verify", *names, "--json", "--engine", "llamacpp", status=status)
     return {proof["name"]: proof for proof in json.loads(done.stdout)}
 
 
@@ -98,18 +95,17 @@ class TestTheExamplesOnQ4:
         assert "passed on llamacpp, not as now served" in rows["smollm2-q4"]
 
 
-def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tiny):
+def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tiny, home):
     names = ("plain", "zeros", "faint", "rslora", "other-base", "unrecorded", "own-template")
     files = {f"adapters_{name}": f"base: tiny\nsource: {tiny / name}" for name in names}
     files["adapters_examples"] = files["adapters_plain"] + "\nverify: {examples: ../examples.csv}"
     project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}", **files)
     (project / "examples.csv").write_text("prompt,completion\nHello,What another base says\n")
-    home = {"BENTOML_HOME": tmp_path / "home"}
-    okazu(project, "prepare", "--engine", "llamacpp", **home)
+    okazu(project, "prepare", "--engine", "llamacpp")
     for adapter, factor in (("faint", 2), ("rslora", 0.5)):
-        rescale(project, Store(tmp_path / "home/models"), adapter, factor)
+        rescale(project, Store.open(), adapter, factor)
 
-    proofs = verified(project, status=1, **home)
+    proofs = verified(project, status=1)
     assert {name: failed(proof) for name, proof in proofs.items() if not proof["passed"]} == {
         "tiny:zeros": {"effect"},
         "tiny:faint": {"scale", "divergence"},
@@ -119,19 +115,17 @@ def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tin
     }
     assert [proofs[f"tiny:{name}"]["figures"]["scale"] for name in ("faint", "rslora")] == [2, 0.5]
     assert checks(proofs["tiny:plain"])["base"] is True
-    assert (
-        "unknown  nothing records its base" in okazu(project, "show", "unrecorded", **home).stdout
-    )
+    assert "unknown  nothing records its base" in okazu(project, "show", "unrecorded").stdout
 
 
 @pytest.mark.suite("faults")
 @pytest.mark.parametrize("factor", [0.5, 2])
-def test_a_wrong_scale_shows_through_four_bit_noise(project, tmp_path, factor):
-    home = {"BENTOML_HOME": tmp_path / "home"}
-    shutil.copytree(Store.open().folder, tmp_path / "home/models", ignore=others_than_smollm2)
-    okazu(project, "prepare", "smollm2-q4", **home)
-    rescale(project, Store(tmp_path / "home/models"), "cron", factor)
-    proof = verified(project, "smollm2-q4:cron", status=1, **home)["smollm2-q4:cron"]
+def test_a_wrong_scale_shows_through_four_bit_noise(project, tmp_path, entries, home, factor):
+    shared = entries["smollm2"].parents[1]
+    shutil.copytree(shared, Store.open().folder, ignore=others_than_smollm2, dirs_exist_ok=True)
+    okazu(project, "prepare", "smollm2-q4")
+    rescale(project, Store.open(), "cron", factor)
+    proof = verified(project, "smollm2-q4:cron", status=1)["smollm2-q4:cron"]
     assert proof["figures"]["scale"] == factor
 
 
@@ -173,9 +167,9 @@ def test_a_wrecked_quantization_fails(project, entries):
 
 
 def test_what_cannot_be_verified_is_refused_before_any_long_work(stub):
-    assert "not a model with one of its adapters" in commands.refusal(stub, "verify", "cron:stub")
+    assert "not a model with one of its adapters" in refusal(stub, "verify", "cron:stub")
     shutil.copy(ROOT / "adapters/cron-held-out.jsonl", stub / "adapters")
     append(stub / "adapters/cron.yaml", "verify: {examples: cron-held-out.jsonl}")
     append(stub / "adapters/cron-held-out.jsonl", "{}")
-    done = commands.okazu(stub, "verify", status=1)
+    done = okazu(stub, "verify", status=1)
     assert re.match(r"Error: adapters/cron.yaml: \S+cron-held-out.jsonl:51: ", done.stderr)
