@@ -21,14 +21,14 @@ from okazu.store.shared import Storage
 from tests.harness import commands
 from tests.harness.evidence import judge
 from tests.harness.inprocess import hosting
-from tests.project.conftest import column, home, served, version  # noqa: F401
+from tests.project.conftest import column, served, version
 from tests.runner.driving import weights_for
 
 both = pytest.mark.parametrize("top", ["0c26ee7", "b32cf4c"], indirect=True)
 
 
 @pytest.fixture
-def top(request, tmp_path, home, monkeypatch):  # noqa: F811
+def top(request, tmp_path, home, monkeypatch):
     name = getattr(request, "param", "b32cf4c")
     with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -89,7 +89,7 @@ def test_versions_promotions_and_failures_hold(top, okazu):
     assert "cron@1 failed `okazu verify`" in okazu("rollback", "cron", status=1).stderr
 
 
-def test_a_clone_pulls_what_was_pushed(top, okazu, home):  # noqa: F811
+def test_a_clone_pulls_what_was_pushed(top, okazu, home):
     home("empty")
     for file in top.glob("project/**/*.gguf"):
         file.unlink()
@@ -100,7 +100,7 @@ def test_a_clone_pulls_what_was_pushed(top, okazu, home):  # noqa: F811
 
 
 @pytest.mark.parametrize("is_away", [False, True])
-def test_a_server_follows_what_was_published_until_a_new_decision(top, okazu, home, is_away):  # noqa: F811
+def test_a_server_follows_what_was_published_until_a_new_decision(top, okazu, home, is_away):
     storage = {"OKAZU_STORAGE": str(top / "storage"), "FAKE_PATCHED": 1}
     if is_away:  # The replica's notes are for the storage where it lay then.
         [notes] = top.glob("replica-home/okazu/followed/serving/*")
@@ -151,7 +151,7 @@ def test_a_newer_file_is_called_newer_wherever_it_is(top, okazu):
         shared.decision(path)
 
 
-def test_an_old_pass_that_is_pulled_does_not_undo_a_later_failure(top, okazu, home, fake):  # noqa: F811
+def test_an_old_pass_that_is_pulled_does_not_undo_a_later_failure(top, okazu, home, fake):
     okazu("prepare", "stub")
     judge(top / "project", "cron@2", False, llama_server=fake["OKAZU_LLAMA_SERVER"])
     okazu("push", OKAZU_STORAGE=top / "storage")
