@@ -19,7 +19,7 @@ _HOME = os.environ["BENTOML_HOME"] = tempfile.mkdtemp(prefix="okazu-tests-")
 os.environ["BENTOML_DO_NOT_TRACK"] = "True"
 _OFFLINE_NOTE = "This test ran offline with nothing installed. If it needs more, give it a suite."
 # The others have the time to install an engine first.
-_LIMIT_SECONDS = {"quick": 120, "slow": 600}
+_LIMIT_SECONDS = {"quick": 120, "slow": 600, "gpu": 3600}
 
 pytest.register_assert_rewrite("tests.harness")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -104,7 +104,7 @@ def entries(tmp_path_factory):
     sources = ["models/*", "adapters/*/*", "src/okazu/engines/installs/**/*"]
     sources += [f"src/okazu/{each}/**/*.py" for each in ("prepare", "store")]
     home = kept("entries", sources, lambda home: prepare(BENTOML_HOME=home))
-    run(home, "cp", "-a", "--remove-destination", ".", _HOME)
+    run(home, "cp", "-a", "--remove-destination", "models", _HOME)
     prepare()
     models = Lock.of(project).models
     refs = [models["smollm2"].served, *(model.weights for model in models.values())]
@@ -131,7 +131,8 @@ def tiny(entries):
         with_torch("torch_adapters.py", folder)
 
     scripts = [f"tests/harness/torch_{each}.py" for each in ("tiny", "adapters")]
-    return kept("tiny", [*scripts, "src/okazu/engines/installs/pins/tools.txt"], make)
+    others = ["tests/conftest.py", "models/smollm2.yaml", "src/okazu/engines/installs/pins/tools.*"]
+    return kept("tiny", scripts + others, make)
 
 
 @pytest.fixture(scope="session")

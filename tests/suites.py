@@ -18,7 +18,7 @@ CHECKS = {
     "vllm": "Each family, and the rest of the API's tests, run on vLLM.",
     "ray": "The API's tests, faults and updates run on a Ray cluster.",
     "training": "A real model learns from 200 records, and goes through a month's changes.",
-    "faults": "verify finds a real model's weights and adapters that were spoiled on purpose.",
+    "verify": "It passes each quantized format, and fails weights that were spoiled on purpose.",
     "stress": "Inputs are large or random, disks fill, and processes are killed.",
     "upgrades": "What earlier releases offered and stored works today.",
 }

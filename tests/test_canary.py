@@ -7,7 +7,7 @@ import pytest
 from tests.harness.commands import okazu
 from tests.harness.inprocess import really_hosting
 from tests.harness.processes import until
-from tests.harness.projects import declare
+from tests.harness.projects import append, declare
 from tests.harness.reference import assert_as_peft, peft_answers
 
 
@@ -37,6 +37,13 @@ def test_each_user_gets_one_versions_weights_through_a_canary_and_back(tmp_path,
     with really_hosting(project, **env) as server:
         do("add", tiny / "rslora", "--name", "a", "--update")
         assert versions() == {"a@1"}
+        example = {"prompt": new["prompt"], "completion": new["text"].strip()[:12]}
+        (project / "examples.jsonl").write_text(json.dumps(example))
+        append(
+            project / "adapters/a.yaml", "verify: {examples: ../examples.jsonl, match: contains}"
+        )
+        [score] = json.loads(do("compare", "a@1", "a@2", "--json"))["scores"]
+        assert score["pass_rates"] == [0, 1]
         for command, served in (
             (["promote", "a@2", "--share", "50%"], {"a@1", "a@2"}),
             (["promote", "a@2"], {"a@2"}),

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+import zipfile
 
 import pytest
 
@@ -40,3 +41,16 @@ def test_an_installed_okazu_writes_a_project_that_serves_and_builds(tmp_path, en
     uv(tmp_path, "pip", "uninstall", "-p", "env", "okazu")
     with serving(tmp_path, tag, program=program.with_name("bentoml")) as server:
         assert server.answer("cron", CRON_PROMPT) == CRON
+
+
+@pytest.mark.suite("slow")
+def test_the_wheel_holds_the_source_and_the_example_project(tmp_path):
+    def tracked(*paths):
+        names = run(ROOT, "git", "ls-files", *paths).stdout.splitlines()
+        return [name for name in names if (ROOT / name).exists()]
+
+    expected = {name.removeprefix("src/") for name in tracked("src")}
+    starter = tracked("adapters", "models", "service.py", "bentofile.yaml")
+    expected |= {f"okazu/_starter/{name}" for name in starter}
+    with zipfile.ZipFile(wheel(tmp_path)) as built:
+        assert not expected - set(built.namelist())

@@ -1,28 +1,35 @@
 """Fixtures' files that stay in OKAZU_HOME between runs, until the code that made them changes."""
 
 import shutil
-import time
 
 from okazu.engines.installs.folders import filled
 from okazu.settings import load_settings
 from okazu.store.digests import digest_of, file_digest
+from okazu.store.locking import exclusive
 from tests.harness.projects import ROOT
 
-_UNUSED_SECONDS = 24 * 3600
+_OTHERS = 2
+"""Those of other clones or commits that stay too."""
 
 
 def kept(name, sources, make):
     """The folder that `make` has filled. `sources` are patterns of the files that it depends on."""
-    files = sorted(file for pattern in sources for file in ROOT.glob(pattern) if file.is_file())
-    key = digest_of([file_digest(file) for file in files if file.suffix != ".pyc"])[:10]
-    home = load_settings().home
+    digests = []
+    for pattern in sources:
+        files = [file for file in ROOT.glob(pattern) if file.is_file() and file.suffix != ".pyc"]
+        assert files, f"no file matches {pattern}"
+        digests += map(file_digest, sorted(files))
 
     def fill(folder):
-        for other in home.glob(f"tests-{name}-*"):
-            if other == folder or other.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-                shutil.rmtree(other)
+        shutil.rmtree(folder)
         folder.mkdir()
         make(folder)
 
-    (folder := filled(home / f"tests-{name}-{key}", fill)).touch()
-    return folder
+    home = load_settings().home
+    with exclusive(home / f".tests-{name}.lock", f"making the fixture {name}"):
+        (own := filled(home / f"tests-{name}-{digest_of(digests)[:10]}", fill)).touch()
+        others = set(home.glob(f"tests-{name}-*")) - {own}
+        for folder in sorted(others, key=lambda folder: -folder.stat().st_mtime)[_OTHERS:]:
+            (folder / ".complete").unlink(missing_ok=True)
+            shutil.rmtree(folder)
+    return own

@@ -12,6 +12,7 @@ import pytest
 
 from okazu.engines import transformers
 from okazu.engines.installs.environments import tools_python
+from okazu.errors import OkazuError
 from okazu.host.hardware import Hardware
 from okazu.prepare.job_runner import JobRunner
 from okazu.settings import load_settings
@@ -21,6 +22,16 @@ _IDLE = {}
 
 class WarmJobs(JobRunner):
     """For commands in the tests' own process. A job's process waits for the next command."""
+
+    def run(self, *arguments, **options):
+        try:
+            return super().run(*arguments, **options)
+        except OkazuError:
+            raise
+        except BaseException:  # After a test's time limit, the reply must not reach the next test.
+            _stop(self._running)
+            self._running = None
+            raise
 
     def close(self):
         running, self._running = self._running, None
@@ -33,7 +44,10 @@ class WarmJobs(JobRunner):
         if not self._running or self._running[0] != (tools, threads):
             self.close()
             idle = _IDLE.pop(self._key((tools, threads)), None)
-            self._running = idle if idle and idle[1].running else _stop(idle)
+            if idle and idle[1].running:
+                self._running = idle
+            else:
+                _stop(idle)
         return super()._started(tools, threads)
 
     def _key(self, kind):

@@ -5,7 +5,8 @@ import pytest
 from okazu.catalog.project import Catalog
 from okazu.catalog.sources import HubSource
 from tests.harness import commands
-from tests.harness.processes import okazu, serving
+from tests.harness.inprocess import really_hosting
+from tests.harness.processes import serving
 from tests.harness.projects import declare
 from tests.harness.reference import assert_as_peft, peft_answers
 from tests.harness.warm import with_torch
@@ -14,6 +15,8 @@ ON_A_CPU = dict.fromkeys(("phi", "mistral", "falcon", "starcoder"), "llamacpp")
 # llama.cpp knows no OPT, and not the tokenizer that this Qwen borrows.
 ON_A_CPU |= dict.fromkeys(("opt", "qwen"), "transformers")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+T5 = "google/flan-t5-small"
+USUAL, FAMILIES = pytest.mark.suite("engines"), pytest.mark.suite("families")
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +26,7 @@ def models(tmp_path_factory, entries):
     return folder
 
 
-@pytest.mark.suite("families")
+@FAMILIES
 class TestOneServer:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -39,22 +42,26 @@ class TestOneServer:
         assert_as_peft(server, name, expected, within=0.05)
 
 
-@pytest.mark.suite("families")
 @pytest.mark.parametrize(
     ("source", "prompt", "answer"),
     [
-        ("gpt2", "One, two, three, four,", " five, six"),
-        ("google/flan-t5-small", "Translate English to German: The house is old.", "Das Haus ist"),
+        pytest.param("gpt2", "One, two, three, four,", " five, six", marks=FAMILIES),
+        pytest.param(
+            T5, "Translate English to German: The house is old.", "Das Haus ist", marks=USUAL
+        ),
     ],
 )
-def test_a_real_model_with_no_chat_template_completes_and_verifies(
-    tmp_path, source, prompt, answer
-):
-    project = declare(tmp_path, models_m=f"source: {source}")
-    with serving(project) as server:
+def test_a_real_model_with_no_chat_template_completes(tmp_path, source, prompt, answer):
+    with really_hosting(declare(tmp_path, models_m=f"source: {source}")) as server:
         reply = server.client.completions.create(model="m", prompt=prompt, temperature=0)
         assert reply.choices[0].text.startswith(answer)
-    okazu(project, "verify")
+
+
+@FAMILIES
+@pytest.mark.parametrize("source", ["gpt2", T5])
+def test_a_real_model_with_no_chat_template_verifies(tmp_path, source):
+    project = declare(tmp_path, models_m=f"source: {source}")
+    assert "1 of 1 passed" in commands.okazu(project, "verify").stdout
 
 
 def test_a_ready_declaration_is_inert_until_it_is_moved_up(tmp_path):

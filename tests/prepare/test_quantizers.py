@@ -14,7 +14,7 @@ from okazu.host.hardware import Hardware
 from okazu.store.lock import Lock
 from tests.harness.commands import okazu, refusal
 from tests.harness.inprocess import really_hosting
-from tests.harness.projects import ROOT, declare
+from tests.harness.projects import ROOT, append, declare
 from tests.harness.reference import peft_answers
 from tests.harness.stubs import unread_checkpoint
 from tests.harness.warm import with_torch
@@ -79,6 +79,25 @@ def quantize(project, weights):
     okazu(project, "add", "m", "--quantize", weights, "--name", "small", *options)
 
 
+def quantize_elsewhere(project, tiny, kind):
+    arguments = tiny / "wide", ROOT / "LICENSE", project / kind, kind
+    with_torch("torch_gptqmodel.py", *arguments, quantizers=True)
+    assert "cannot fit" not in okazu(project, "add", kind, "--base", "m", "--name", "small").stderr
+
+
+def assert_verified(project, **env):
+    (project / "adapters/all.yaml").unlink()
+    (project / "short.txt").write_text(" ".join(WORDS[:300]))
+    # A random model's likeliest tokens are near a tie, so KL is what tells here.
+    append(project / "models/m.yaml", "\nverify: {text: ../short.txt, min_agreement: 25%}")
+    alone, adapted = json.loads(okazu(project, "verify", "small", "--json", **env).stdout)
+    print(alone["figures"], adapted["figures"])
+    assert alone["passed"] and 0 < alone["figures"]["kl"] < 0.03
+    assert 0 < adapted["figures"]["kl"] < adapted["figures"]["effect"] / 4
+    passed = {check["name"] for check in adapted["checks"] if check["passed"]}
+    assert {"effect", "scale", "divergence"} <= passed
+
+
 @pytest.mark.parametrize(
     ("weights", "need", "limit"),
     [
@@ -109,7 +128,9 @@ def test_four_bits_run_on_vllm_where_the_table_says_that_they_can(wide, steps, w
     quantize(wide, weights)
     hardware = Hardware.detect()
     if hardware.gpus or ENGINES["vllm"].support("4-bit GPTQ", hardware) != "no":
-        assert_as_peft_within(FOUR_BITS, wide, steps, "vllm", OKAZU_ENGINE="vllm")
+        named = {} if hardware.gpus else {"OKAZU_ENGINE": "vllm"}
+        assert_as_peft_within(FOUR_BITS, wide, steps, "vllm", **named)
+        assert_verified(wide, **named)
     else:
         assert "Use the engine transformers" in refusal(wide, "prepare", "--engine", "vllm")
 
@@ -124,12 +145,28 @@ def test_four_bits_run_on_vllm_where_the_table_says_that_they_can(wide, steps, w
 def test_a_checkpoint_quantized_elsewhere_serves_adapters_as_under_peft(
     wide, steps, tiny, kind, weights, need
 ):
-    arguments = tiny / "wide", ROOT / "LICENSE", wide / kind, kind
-    with_torch("torch_gptqmodel.py", *arguments, quantizers=True)
-    assert "cannot fit" not in okazu(wide, "add", kind, "--base", "m", "--name", "small").stderr
+    quantize_elsewhere(wide, tiny, kind)
     assert shown(wide, "small")["model"]["weight_type"] == weights
     assert Lock.of(wide).models["small"].rescaled == (kind == "awq")
     assert_as_peft_within(FOUR_BITS, wide, steps, engine_for(need))
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "bnb-nf4",
+        *(
+            pytest.param(each, marks=pytest.mark.suite("verify"))
+            for each in ("gptq-4bit", "gptq-8bit", "w8a8", "bnb-int8", "awq")
+        ),
+    ],
+)
+def test_verify_measures_what_a_format_loses_with_and_without_an_adapter(wide, tiny, weights):
+    if weights == "awq":
+        quantize_elsewhere(wide, tiny, weights)
+    else:
+        quantize(wide, weights)
+    assert_verified(wide)
 
 
 def test_gptq_warns_of_thin_calibration_and_records_its_lineage(tmp_path, tiny):
@@ -156,13 +193,8 @@ def test_quantized_weights_are_not_quantized_again(stub, fake):
     assert "already quantized (q8_0)" in refusal(stub, "prepare", "m", **fake)
 
 
-@pytest.mark.parametrize(
-    ("weights", "read_as"),
-    [
-        ("bnb-nf4", "bnb-nf4"),
-        pytest.param("gptq-8bit", "w8a16", marks=pytest.mark.suite("families")),
-    ],
-)
+@pytest.mark.suite("families")
+@pytest.mark.parametrize(("weights", "read_as"), [("bnb-nf4", "bnb-nf4"), ("gptq-8bit", "w8a16")])
 def test_an_exported_variant_is_a_model_of_its_own_elsewhere(tmp_path, tiny, weights, read_as):
     (tmp_path / "text.txt").write_text(" ".join(WORDS[:300]))
     project = declare(tmp_path, models_m=f"source: {tiny / 'model'}")

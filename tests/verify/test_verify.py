@@ -118,7 +118,7 @@ def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tin
     assert "unknown  nothing records its base" in okazu(project, "show", "unrecorded").stdout
 
 
-@pytest.mark.suite("faults")
+@pytest.mark.suite("verify")
 @pytest.mark.parametrize("factor", [0.5, 2])
 def test_a_wrong_scale_shows_through_four_bit_noise(project, tmp_path, entries, home, factor):
     shared = entries["smollm2"].parents[1]
@@ -133,7 +133,7 @@ def others_than_smollm2(folder, names):
     return [n for n in names if folder.endswith("models") and not n.startswith("smollm2")]
 
 
-@pytest.mark.suite("faults")
+@pytest.mark.suite("verify")
 def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shape(project, entries):
     other = shutil.copytree(entries["smollm2"], project / "SmolLM2-135M")
     data = bytearray((other / "model.safetensors").read_bytes())
@@ -145,7 +145,7 @@ def test_an_adapter_of_the_instruct_model_fails_on_another_base_of_the_same_shap
     assert "examples" in failed(verified(project, "smollm2:cron", status=1)["smollm2:cron"])
 
 
-@pytest.mark.suite("faults")
+@pytest.mark.suite("verify")
 def test_a_wrecked_quantization_fails(project, entries):
     for name in ("cron", "support"):
         (project / f"adapters/{name}.yaml").unlink()
