@@ -59,7 +59,7 @@ def storage_requirements(asked: str) -> list[str]:
         if canonicalize_name(name) == "fsspec":  # Its extras are named after protocols.
             protocols = set(re.findall(r"\w+", extras))
             names |= {extra.package for extra in EXTRAS if protocols & set(extra.protocols)}
-    return [f"{e.package}>={e.minimum_version}" for e in EXTRAS if e.package in names]
+    return [extra.requirement for extra in EXTRAS if extra.package in names]
 
 
 def image_ranges(python: str) -> list[str]:

@@ -45,6 +45,10 @@ class Extra(NamedTuple):
     minimum_version: str
     protocols: tuple[str, ...]
 
+    @property
+    def requirement(self) -> str:
+        return f"{self.package}>={self.minimum_version}"
+
 
 EXTRAS = (
     Extra("s3", "s3fs", "2026.8", ("s3", "s3a")),

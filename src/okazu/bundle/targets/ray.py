@@ -18,6 +18,7 @@ from okazu.bundle.targets.contract import (
 from okazu.bundle.targets.kubernetes import rollout_notes, scheduling
 from okazu.progress import warn
 from okazu.settings import load_settings
+from okazu.store.shared import EXTRAS
 
 VERSION = "2.61.0"
 OPTIONS = (
@@ -29,7 +30,6 @@ QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 _BUSY = 0.7
 """The share of its slots in use above which a replica gets company."""
 _RAYS_OWN_GIB = 2
-_STORAGE_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _SECOND_CLUSTER = (
     "When the image or a replica's size changes, KubeRay starts a second cluster, which waits for "
     "GPUs of its own. New weights need no new image, so keep the same --image; or first run "
@@ -64,7 +64,8 @@ def plan(spec: DeploySpec) -> Plan:
     }
     secret, image = spec.secret or spec.name, _with_ray(spec.image)
     protocol, is_url, _ = spec.export.url.partition("://")
-    packages = filter(None, [f"ray[serve]=={VERSION}", _STORAGE_PACKAGES.get(protocol)])
+    packages = [f"ray[serve]=={VERSION}"]
+    packages += [extra.requirement for extra in EXTRAS if protocol in extra.protocols]
     files = {
         "serve.yaml": yaml_text(config),
         "rayservice.yaml": yaml_text(_service(spec, image, secret)),
