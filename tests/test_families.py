@@ -99,7 +99,7 @@ def test_a_family_is_served_as_trained(made, name, engine, monkeypatch):
         for model, expected in (("foreign", adapted), (name, alone)):
             assert_same_tokens(server, model, expected)
         for chat, tokens in chats:
-            assert_read_as(server, name, chat, tokens, engine)
+            assert_read_as(server, name, chat, tokens, engine, case.opening)
         assert_it_reasons(server, case, engine)
         if takes_tools:
             assert_it_calls(server)

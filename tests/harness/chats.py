@@ -46,13 +46,19 @@ def expected_tokens(cases):
     return json.loads(printed.splitlines()[-1])
 
 
-def assert_read_as(server, model, chat, tokens, engine):
-    """The engine counts these tokens, and where it gives logprobs, those that it gives for them."""
+def assert_read_as(server, model, chat, tokens, engine, opening=""):
+    """The engine counts these tokens, and where it gives logprobs, those that it gives for them.
+
+    `opening` is the token with which a family's answer must begin where its calls are parsed.
+    """
     if "tools" in chat and engine == "transformers":
         return
     assert server.post("/tokenize", model=model, **chat).json()["tokens"] == tokens
     fields = {"model": model, "max_tokens": 1, "temperature": 0}
     scored = {} if "tools" in chat else {"logprobs": True}
+    if opening and not scored:
+        [token] = server.post("/tokenize", model=model, prompt=opening).json()["tokens"]
+        fields["logit_bias"] = {token: 100}
     reply = server.client.chat.completions.create(**chat, **fields, **scored)
     assert reply.usage.prompt_tokens == len(tokens)
     if scored:

@@ -19,6 +19,8 @@ class Case:
     config: dict = field(default_factory=dict)
     added: str = ""
     """Single tokens that are not special."""
+    opening: str = ""
+    """The token that each of its answers begins with, if there is one."""
     reasons: bool = False
     calls: bool = True
     engines: tuple = EVERY_ENGINE
@@ -120,6 +122,7 @@ CASES = {
         "<|return|>",
         "<|start|> <|end|> <|message|> <|channel|> <|call|> <|constrain|>",
         _EXPERTS | {"head_dim": 64, "max_position_embeddings": 131072, "rope_parameters": _YARN},
+        opening="<|channel|>",
         reasons=True,
         engines=NOT_VLLM,
     ),
