@@ -15,7 +15,8 @@ CHECKS = {
     "asan": "Our changes to llama.cpp run under AddressSanitizer, and compile for other CPUs.",
     "gpu": "The main job and the GPU's quantizers run on a real GPU.",
     "families": "Each family runs on llama.cpp and on transformers, and the API on transformers.",
-    "vllm": "Each family, and the rest of the API's tests, run on vLLM.",
+    "vllm": "Each kind of adapter, and the API's slower tests, run on vLLM.",
+    "vllm-families": "Each family runs on vLLM.",
     "ray": "The API's tests, faults and updates run on a Ray cluster.",
     "training": "A real model learns from 200 records, and goes through a month's changes.",
     "verify": "It passes each quantized format, and fails weights that were spoiled on purpose.",
@@ -25,4 +26,4 @@ CHECKS = {
 """What only a release needs. `scripts/check NAME` runs one."""
 
 if __name__ == "__main__":
-    print(*(f"{name:9} {text}" for name, text in CHECKS.items()), sep="\n")
+    print(*(f"{name:13} {text}" for name, text in CHECKS.items()), sep="\n")

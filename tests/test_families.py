@@ -35,7 +35,8 @@ def cases():
     for name, case in ALL.items():
         for engine in case.engines:
             is_usual = (name, engine) in {("qwen3", "llamacpp"), ("qwen3moe", "llamacpp")}
-            suite = "engines" if is_usual else "vllm" if engine == "vllm" else "families"
+            check = "vllm-families" if engine == "vllm" else "families"
+            suite = "engines" if is_usual else check
             yield pytest.param(name, engine, marks=pytest.mark.suite(suite), id=f"{name}-{engine}")
 
 
