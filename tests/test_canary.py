@@ -52,6 +52,7 @@ def test_each_user_gets_one_versions_weights_through_a_canary_and_back(tmp_path,
             do(*command)
             until(lambda: versions() == served)  # noqa: B023
         server.post("/v1/feedback", id=server.ask("a", "Hi").id, correction="Hello.")
-        assert "1 corrected" in do("dataset", "a", "week.jsonl", "--reviewed")
         assert_as_peft(server, "a", old)
+    # A server that has stopped has written all that it captured.
+    assert "1 corrected" in do("dataset", "a", "week.jsonl", "--reviewed")
     assert json.loads((project / "week.jsonl").read_text())["messages"][-1]["content"] == "Hello."

@@ -88,8 +88,9 @@ def quantize_elsewhere(project, tiny, kind):
 def assert_verified(project, **env):
     (project / "adapters/all.yaml").unlink()
     (project / "short.txt").write_text(" ".join(WORDS[:300]))
+    append(project / "models/m.yaml", "\nverify: {text: ../short.txt}")
     # A random model's likeliest tokens are near a tie, so KL is what tells here.
-    append(project / "models/m.yaml", "\nverify: {text: ../short.txt, min_agreement: 25%}")
+    append(project / "models/small.yaml", "verify: {min_agreement: 25%}")
     alone, adapted = json.loads(okazu(project, "verify", "small", "--json", **env).stdout)
     print(alone["figures"], adapted["figures"])
     assert alone["passed"] and 0 < alone["figures"]["kl"] < 0.03
