@@ -200,8 +200,8 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
 def token_logprob(entry: JsonObject, alternatives: int) -> TokenLogprob:
     """One item of the `content` list in a chat completion's logprobs."""
     others = tuple(token_logprob(each, 0) for each in entry.get("top_logprobs", [])[:alternatives])
-    # -9999 is OpenAI's value for a token too unlikely to measure.
-    logprob = max(entry["logprob"], -9999.0)
+    # -9999 is OpenAI's value for a token too unlikely to measure. llama-server writes NaN as null.
+    logprob = -9999.0 if entry["logprob"] is None else max(entry["logprob"], -9999.0)
     return TokenLogprob(entry["token"], logprob, tuple(entry["bytes"] or ()), others)
 
 
