@@ -1,101 +1,21 @@
 """From a declaration to a started process, with NVML replaced and a stand-in for each engine."""
 
-import asyncio
-import json
 import shutil
-import sys
-import sysconfig
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from okazu.cli import main
-from okazu.engines.installs.environments import TRAINING, VLLM_CUDA
+from okazu.engines.installs.environments import TRAINING
 from okazu.errors import OkazuError
 from okazu.generation import GenerationRequest, RequestError
 from okazu.host.hardware import Hardware
 from okazu.prepare.job_runner import JobRunner
-from okazu.project.start import ready_to_serve
 from okazu.runner.opening import open_runner
 from okazu.settings import load_settings
-from tests.engines.sizes import GIB, model
-from tests.harness import nvml
+from tests.engines.sizes import GIB
 from tests.harness.nvml import A100, B200, L4, MIB, T4, V100
-from tests.harness.projects import declare
-from tests.harness.stubs import fake_program, write_model
-
-
-class Machine:
-    def __init__(self, folder, monkeypatch):
-        self.project, self.patch = declare(folder / "project"), monkeypatch
-        self.tools = folder / "bin"
-        self.tools.mkdir()
-        (self.tools / "gcc").touch(0o755)
-        (folder / "Python.h").touch()
-        monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(folder))
-        monkeypatch.delenv("CC", raising=False)
-        monkeypatch.setenv("PATH", str(self.tools))
-        monkeypatch.setenv("OKAZU_HOME", str(folder / "home"))
-        monkeypatch.setenv("OKAZU_LLAMA_SERVER", str(fake_program(folder)))
-        monkeypatch.setattr("okazu.prepare.convert.llama_converters", lambda _: folder)
-        monkeypatch.setattr(JobRunner, "run", _job)
-        self.vllm = VLLM_CUDA.folder(load_settings()) / "bin"
-        self.vllm.mkdir(parents=True)
-        script = Path(nvml.__file__).with_name("fake_vllm.py").read_text()
-        (self.vllm / "python").write_text(f"#!{sys.executable} -IS\n{script}")
-        (self.vllm / "python").chmod(0o755)
-        (self.vllm.parent / ".complete").touch()
-
-    def has(self, *cards, **options):
-        nvml.plug_in(self.patch, *cards, **options)
-
-    def declare(self, name="m", text="", size=1000, **config):
-        folder = self.project / "models" / name
-        folder.mkdir()
-        config = {"dtype": "bfloat16", "origin": str(folder), **config}
-        (folder / "config.json").write_text(json.dumps(config))
-        with (folder / "model.safetensors").open("wb") as weights:
-            weights.truncate(size)
-        folder.with_suffix(".yaml").write_text(f"source: ./{name}\ndefault: true\n{text}")
-
-    def serve(self):
-        async def start():
-            async with runner.running():
-                pass
-
-        settings = load_settings()
-        runner = open_runner(ready_to_serve(self.project, settings), settings)
-        asyncio.run(start())
-        return runner
-
-    def started(self, name="m"):
-        record = json.loads((self.vllm / f"{name}.json").read_text())
-        flags = dict(zip(record["args"], [*record["args"][1:], None], strict=True))
-        share = float(flags["--gpu-memory-utilization"])
-        devices = record["env"]["CUDA_VISIBLE_DEVICES"]
-        return SimpleNamespace(flags=flags, env=record["env"], share=share, devices=devices)
-
-    def doctor(self):
-        self.patch.chdir(self.project)
-        return CliRunner().invoke(main, ["doctor"])
-
-
-def _job(_, description, job, **given):
-    """In place of the jobs that need torch."""
-    if job == "checkpoints.describe":
-        return model().facts.model_dump()
-    if job == "converters.convert_model":
-        write_model(given["arguments"][-1])
-    if job == "vocabulary.write":
-        (given["target"] / "tokenizer_config.json").write_text("{}")
-    return None
-
-
-@pytest.fixture
-def machine(tmp_path, monkeypatch):
-    return Machine(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("card", [T4, A100, B200], ids=["T4", "A100", "B200"])
@@ -169,11 +89,22 @@ def test_a_mig_slice_is_sized_by_its_own_memory(machine):
 
 def test_the_context_is_the_one_that_vllm_shortened_it_to(machine):
     machine.has(T4)
+    machine.has_cache(5000)
     machine.declare()
     runner = machine.serve()
-    assert runner.supervisors["m"].context == 3000
-    with pytest.raises(RequestError, match="the context holds 3000"):
-        runner.submit(runner.routes.find("m"), [GenerationRequest((1,) * 3000)])
+    assert runner.supervisors["m"].context == 5000
+    with pytest.raises(RequestError, match="the context holds 5000"):
+        runner.submit(runner.routes.find("m"), [GenerationRequest((1,) * 5000)])
+
+
+def test_a_context_too_short_to_be_of_use_is_served_only_if_declared(machine):
+    machine.has(T4)
+    machine.has_cache(300)
+    machine.declare()
+    with pytest.raises(OkazuError, match=r"only 300 tokens.*set context_length"):
+        machine.serve()
+    (machine.project / "models/m.yaml").write_text("source: ./m\ncontext_length: 300")
+    assert machine.serve().supervisors["m"].context == 300
 
 
 def without_compiler(machine):

@@ -11,9 +11,9 @@ from okazu.engines.installs.folders import filled
 from okazu.engines.installs.llamacpp_build import build_folder, build_here
 from okazu.engines.sizing import cache_plan
 from okazu.engines.slots import Slots
+from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError
 from okazu.host.hardware import Hardware
-from okazu.runner.plan import wanted_memory
 from okazu.settings import load_settings
 from tests.engines.sizes import CPU, GIB, GPUS, SOCKET, model
 from tests.harness.processes import run, serving
@@ -72,7 +72,7 @@ def test_weights_that_stay_on_the_host_or_are_widened_must_fit_there():
 
 def test_a_small_model_beside_a_large_one_has_room_for_vllm_itself():
     small = replace(model(slots=1, context_length=512), size=GIB // 4)
-    large, little = (wanted_memory("vllm", each, 0) for each in (model(), small))
+    large, little = (ENGINES["vllm"].wanted_memory(each) for each in (model(), small))
     assert little / (large + little) * 24 > 2.25
 
 

@@ -78,8 +78,8 @@ def test_a_7b_model_in_4_bits_gets_a_long_context_on_a_large_cpu_machine():
 
 def test_a_hybrid_model_gets_no_more_slots_than_its_states_fit():
     one = replace(GPUS, gpus=(replace(GPUS.gpus[0], memory=24 * GIB, free=21 * GIB),))
-    assert vllm.launch(model(), one, SOCKET).capacity.slots == 256
-    slots = vllm.launch(replace(model(), cache_layout=HYBRID), one, SOCKET).capacity.slots
+    assert vllm.launch(model(), one, SOCKET).capacity.sequences == 256
+    slots = vllm.launch(replace(model(), cache_layout=HYBRID), one, SOCKET).capacity.sequences
     assert slots >= 16 and slots * HYBRID.state_bytes < 21 * GIB - model().size
 
 

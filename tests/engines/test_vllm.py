@@ -60,6 +60,7 @@ def test_vllms_own_parser_accepts_the_gpu_commands():
     assert (plain["max_model_len"], plain["enable_lora"]) == (-1, None)
     assert (adapters["tensor_parallel_size"], adapters["max_model_len"]) == (2, 16384)
     assert (adapters["max_lora_rank"], len(adapters["lora_modules"])) == (64, 2)
+    assert adapters["lora_target_modules"] == ["down_proj", "gate_up_proj", "o_proj", "qkv_proj"]
 
 
 @pytest.mark.suite("vllm")
@@ -75,7 +76,7 @@ def test_vllm_lacks_lora_for_the_architectures_that_okazu_keeps_from_it():
 
 
 def test_the_scheduler_is_told_how_many_adapters_a_gpu_batch_holds():
-    assert vllm.launch(model(ranks=[8] * 20), GPUS, SOCKET).capacity.adapters == 8
+    assert vllm.launch(model(ranks=[8] * 20), GPUS, SOCKET).capacity.adapters == 20
     launch = vllm.launch(model(ranks=[8] * 20, engine_args="--max-loras=12"), GPUS, SOCKET)
     assert launch.capacity.adapters == 12
 
@@ -101,6 +102,8 @@ def test_a_cpu_uses_every_core_and_float32_unless_it_has_bf16():
         ({"engine_args": "--max_model_len=5"}, GPUS, "Set context_length instead"),
         ({"engine_args": "--host 0.0.0.0"}, GPUS, "socket is private"),
         ({"engine_args": "--max-loras 1"}, CPU, "must stay loaded"),
+        ({"engine_args": "--lora-target-modules o_proj"}, GPUS, "okazu names the modules"),
+        ({"ranks": [64], "engine_args": "--max-lora-rank 16"}, GPUS, "Raise it or remove it"),
         ({"ranks": [1024]}, GPUS, "vLLM stops at 512"),
     ],
 )

@@ -11,7 +11,9 @@ _RESERVED = 500 * MIB  # The driver keeps some of each GPU, which never counts a
 
 def card(name, mib, capability, used=0, slices=None):
     """`slices` maps the number of each MIG slice to its MiB."""
-    return {"name": name, "mib": mib, "capability": capability, "used": used, "slices": slices}
+    return {"name": name, "mib": mib, "capability": capability, "used": used, "slices": slices} | {
+        "busy": 0
+    }
 
 
 T4 = card("Tesla T4", 15360, (7, 5))
@@ -34,6 +36,10 @@ def functions(pynvml, cards, driver="580.95.05"):
         if not 0 <= index < len(cards):
             fail("INVALID_ARGUMENT")
         return SimpleNamespace(**cards[index], index=index, uuid=f"GPU-{index}aaa")
+
+    def by_uuid(uuid):
+        """A slice has a handle too, but no rates."""
+        return by_index(int(uuid[4])) if uuid.startswith("GPU-") else fail("NOT_SUPPORTED")
 
     def mig_device(parent, index):
         if index not in parent.slices:
@@ -60,6 +66,8 @@ def functions(pynvml, cards, driver="580.95.05"):
         "nvmlSystemGetCudaDriverVersion_v2": lambda: _CUDA[driver[:3]],
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": by_index,
+        "nvmlDeviceGetHandleByUUID": by_uuid,
+        "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu=handle.busy),
         "nvmlDeviceGetName": lambda handle: handle.name,
         "nvmlDeviceGetUUID": lambda handle: handle.uuid,
         "nvmlDeviceGetCudaComputeCapability": lambda h: h.capability or fail("INVALID_ARGUMENT"),

@@ -155,7 +155,7 @@ async def _answer_all(
     output: IO[bytes],
     totals: Totals,
 ) -> None:
-    slots = sum(each.capacity.slots for each in runner.supervisors.values())
+    slots = sum(each.capacity.sequences for each in runner.supervisors.values())
     window: deque[asyncio.Task[tuple[Row, Line]]] = deque()
     async with runner.running():
         with step(f"Answering {totals.rows - totals.done} rows") as report:

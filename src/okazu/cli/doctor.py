@@ -40,6 +40,8 @@ def doctor(as_json: bool) -> None:
     rows.append(("Fits", f"parameters up to about {sizes}"))
     for model in found.models:
         cache = f"{model.slots} slots of up to {model.context_length} tokens"
+        if model.rank:
+            cache += f", {model.batch_adapters} adapter(s) in a batch, up to rank {model.rank}"
         rows.append((model.name, f"{size_text(model.size)} on {model.engine}, {cache}"))
     rows += [("Note", note) for note in found.notes]
     rows += [("Problem", problem) for problem in found.problems]

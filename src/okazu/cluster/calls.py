@@ -79,6 +79,8 @@ class Taken:
     """A replica's first word, with the full name of the model that the call asked for."""
 
     model: str | None
+    declined: bool = False
+    """Whether it leaves the call to another, because it is full or restarts."""
 
 
 @dataclass(frozen=True)

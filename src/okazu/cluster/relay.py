@@ -19,7 +19,7 @@ from okazu.cluster.turns import Turns
 from okazu.generation import RequestError, queue_full, queue_timeout
 from okazu.settings import Settings
 
-_ATTEMPTS, _BYTES_PER_TOKEN = 8, 4
+_ATTEMPTS, _DECLINABLE, _BYTES_PER_TOKEN = 8, 3, 4
 
 
 def replica_lost() -> RequestError:
@@ -85,9 +85,14 @@ class Relay:
             self.waiting[name] -= 1
 
     async def _offered(self, call: Call, model: str | None, name: str) -> Any:
-        """A call that went to a dead replica has not begun, so it goes to another."""
-        for _ in range(_ATTEMPTS):
-            parts = self._answer.options(multiplexed_model_id=name).remote(call, model)
+        """A call that went to a dead replica has not begun, so it goes to another.
+
+        Only a replica knows what its GPU holds. After it declines, the shortest queue counts for
+        more than the adapter.
+        """
+        for attempt in range(_ATTEMPTS):
+            replicas = self._answer.options(multiplexed_model_id=name)
+            parts = replicas.remote(call, model, attempt < _DECLINABLE)
             taken: Taken | None = None
             try:
                 taken = await anext(parts)
@@ -100,6 +105,9 @@ class Relay:
                     with suppress(RayError, RayServeException):  # It raises its refusal again.
                         parts.cancel()
             assert taken
+            if taken.declined:
+                name = ""
+                continue
             if model and taken.model:
                 self._names[model] = taken.model
             return parts

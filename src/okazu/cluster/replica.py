@@ -63,8 +63,15 @@ class Replica:
     async def metrics(self) -> tuple[str, str]:
         return serve.get_replica_context().replica_id.unique_id, self._runner.metrics()
 
-    async def answer(self, call: Call, model: str | None) -> AsyncIterator[Taken | Part]:
+    async def answer(
+        self, call: Call, model: str | None, may_decline: bool
+    ) -> AsyncIterator[Taken | Part]:
         route: Route | None = self._runner.routes.get(model) if model else None
+        if route and may_decline:
+            supervisor = self._runner.supervisors[route.model]
+            if supervisor.admission.is_full or not supervisor.is_ready:
+                yield Taken(None, declined=True)
+                return
         if route and route.adapter:
             await self._hold(route.full_name)
         yield Taken(route.full_name if route and route.adapter else None)

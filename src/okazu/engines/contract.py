@@ -60,6 +60,8 @@ class ServedAdapter:
     is_plain: bool = field(default=True, compare=False)
     end_token: int | None = field(default=None, compare=False)
     """One that ends its turns, and that its model does not stop at."""
+    modules: frozenset[str] = field(default=frozenset(), compare=False)
+    """The last names of those that it is on, such as q_proj. Only a plain form tells them."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,12 @@ class ServedModel:
     """How many adapters may be loaded at once, if others than these may yet come."""
     cache_layout: CacheLayout | None = None
     read_vocabulary: Callable[[], Vocabulary] = field(default=cache(Vocabulary), compare=False)
+    later: tuple[ServedAdapter, ...] = field(default=(), compare=False)
+    """Adapters that are not loaded at the start, and that should take no restart."""
+    config: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """Of the text model, as transformers has it."""
+    unused_size: int = 0
+    """The part of `size` that serving text does not need."""
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -127,9 +135,20 @@ class ServedModel:
 
 
 @dataclass(frozen=True)
+class SharedCache:
+    """It is not divided among the slots, so it holds more sequences if they are short."""
+
+    size: int
+    sequences: int
+    """The most that may run at once, however short."""
+    sequence_bytes: Callable[[int], int] = field(compare=False)
+    """What a sequence of so many tokens takes of it."""
+
+
+@dataclass(frozen=True)
 class Capacity:
     slots: int
-    """Sequences that run at once."""
+    """Sequences that run at once. With a shared cache, those of the usual length."""
     adapters: int
     """Different adapters that one batch can hold."""
     base_is_free: bool = False
@@ -138,6 +157,21 @@ class Capacity:
     """How many more adapters it can load before it must be restarted."""
     queues: bool = False
     """Whether a request beyond its slots waits inside it."""
+    cache: SharedCache | None = None
+    holds: Callable[[ServedAdapter], bool] = field(default=lambda adapter: True, compare=False)
+    """Whether it was started with room for such an adapter."""
+
+    @property
+    def sequences(self) -> int:
+        """The most that ever run at once."""
+        return self.cache.sequences if self.cache else self.slots
+
+    def slots_for(self, tokens: int) -> float:
+        """How many a sequence takes. The longest leaves one, which may be kept for another key."""
+        if not self.cache:
+            return 1
+        share = max(self.cache.sequence_bytes(tokens) / self.cache.size, 1 / self.sequences)
+        return min(share * self.slots, max(1, self.slots - 1))
 
 
 @dataclass(frozen=True)
@@ -152,8 +186,10 @@ class Launch:
     files: Mapping[Path, str] = field(default_factory=dict)
     env_defaults: Mapping[str, str] = field(default_factory=dict)
     """Variables that the user's own may override."""
-    may_shorten: bool = False
-    """Whether the engine picks a context that fits, which `Session.context` then reports."""
+    least_context: int = 0
+    """If set, the engine picks the longest context that fits, which `Session.context` reports."""
+    rank: int = 0
+    """The highest that it takes without a restart, if it has such a limit."""
     most_growth: float = math.inf
     """The bytes that it may take beyond what it started with, before it counts as hung."""
 
@@ -263,12 +299,15 @@ class Session(ABC):
         """The context that the engine picked, if it picks one."""
         return None
 
-    async def load(self, adapter: ServedAdapter) -> bool:
-        """False where only a restart can load it."""
-        return False
+    def can_load(self, adapter: ServedAdapter) -> bool:
+        """False where only a restart can."""
+        has_room = self.capacity.loads > 0 and self.capacity.holds(adapter)
+        return has_room and self.model.has_template_of(adapter)
+
+    async def load(self, adapter: ServedAdapter) -> None:
+        raise NotImplementedError
 
     async def unload(self, adapter: ServedAdapter) -> None:
-        """Called only once `load` has worked."""
         raise NotImplementedError
 
 

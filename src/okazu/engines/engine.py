@@ -1,6 +1,6 @@
 """All that the rest of okazu may ask of an engine. No other code goes by an engine's name."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,11 +8,12 @@ from typing import Literal
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import Capacity, Launch, ServedModel, Session
 from okazu.engines.installs.images import ImageInstall
-from okazu.engines.sizing import least_memory
+from okazu.engines.sizing import least_memory, wanted_memory
 from okazu.engines.wire import USUAL_SAMPLING, Wire
 from okazu.host.gpus import Gpu
 from okazu.host.hardware import Hardware
 from okazu.settings import Settings
+from okazu.store.manifest import ModelFacts
 
 Need = Literal[
     "unquantized weights",
@@ -77,8 +78,12 @@ class Engine:
     """How many GPUs a model takes. None where it spreads over any number."""
     obstacle: Callable[[Settings, Hardware, EngineOptions, int], str | None] = lambda *_: None
     """Why it cannot run weights of this size on this machine, with the fix. It installs nothing."""
-    overhead: int = 0
-    """The bytes that each of its workers takes, however small the model."""
+    model_obstacle: Callable[
+        [ModelFacts, EngineOptions, Sequence[Gpu], Collection[str]], str | None
+    ] = lambda *_: None
+    """Why it cannot run this model on these GPUs, with adapters on these modules, and the fix."""
+    wanted_memory: Callable[[ServedModel], int] = wanted_memory
+    """By which the models of one server divide its GPUs and its memory."""
 
     ships_for_gpu: bool = False
     """Whether a Bento that is built for it needs a GPU."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import ServedModel
 from okazu.errors import OkazuError
 from okazu.host.hardware import Hardware
@@ -46,10 +45,14 @@ def least_cache(model: ServedModel) -> int:
     return (model.options.slots or _LEAST_SLOTS) * sequence_bytes(model, context, value_bytes)
 
 
-def size_on_gpu(size: int, weight_type: str, options: EngineOptions) -> int:
+def size_on_gpu(size: int, weight_type: str, dtype: str) -> int:
     """A GPU holds float32 weights in 16 bits, unless dtype says otherwise."""
     stored = {"float32": 4, "float16": 2, "bfloat16": 2}.get(weight_type)
-    return size * (4 if options.dtype == "float32" else 2) // stored if stored else size
+    return size * (4 if dtype == "float32" else 2) // stored if stored else size
+
+
+def wanted_memory(model: ServedModel) -> int:
+    return model.total_size + least_cache(model)
 
 
 def least_memory(model: ServedModel) -> int:

@@ -89,6 +89,10 @@ class Wire:
             content = await reply.read()
             return from_json(content) if reply.content_type == "application/json" else None
 
+    async def text(self, path: str) -> str:
+        async with self._request(path, None) as reply:
+            return await reply.text()
+
     async def pooled(self, body: JsonObject) -> Finish:
         """Embeddings, or with a `query`, scores."""
         if "query" in body:

@@ -68,6 +68,19 @@ def read_nvml() -> Nvidia:
     return Nvidia(visible_gpus(cards, os.environ.get("CUDA_VISIBLE_DEVICES")), driver)
 
 
+def may_be_busy(gpus: Sequence[Gpu]) -> bool:
+    """False only if the driver says that none of them ran a kernel just now. For MIG it cannot."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            handles = (pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus)
+            return any(pynvml.nvmlDeviceGetUtilizationRates(each).gpu for each in handles)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return True
+
+
 def visible_gpus(cards: Sequence[Sequence[Gpu]], visible: str | None) -> tuple[Gpu, ...]:
     """Apply CUDA_VISIBLE_DEVICES, which NVML ignores. CUDA stops at the first invalid item.
 

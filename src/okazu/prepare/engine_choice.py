@@ -18,7 +18,7 @@ from okazu.engines.vllm import WITHOUT_LORA
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
 from okazu.prepare.convert import Unconvertible, model_form
-from okazu.prepare.preflight import obstacles_for
+from okazu.prepare.preflight import model_obstacles, obstacles_for
 from okazu.prepare.rescaling import rescaling_of
 from okazu.prepare.resolve import adapter_of, version_of, weights_of
 from okazu.prepare.versions import history_of
@@ -50,11 +50,11 @@ def engine_for(
     catalog: Catalog,
     model: Model,
     weights: Entry,
-    adapters: Mapping[str, AdapterFacts],
+    entries: Mapping[str, Entry],
     context: Context,
 ) -> tuple[EngineName, list[str]]:
     named, hardware = context.settings.engine or model.declared.engine, context.target
-    facts = weights.model
+    facts, adapters = weights.model, {name: entry.adapter for name, entry in entries.items()}
     needs = [_weights_need(model, facts)]
     if facts.encoder_decoder:
         needs.append("an encoder-decoder model")
@@ -65,7 +65,8 @@ def engine_for(
     if adapters and facts.experts:
         needs.append("adapters on a mixture of experts")
     with about(model.file):
-        obstacles = obstacles_for(model, weights, context)
+        found = obstacles_for(model, weights, context)
+        obstacles = {**model_obstacles(model, weights, [*entries.values()], context), **found}
         engine = _chosen(model, needs, obstacles, context)
         try:
             if ENGINES[engine].loads == "gguf" and facts.format != "gguf":

@@ -100,8 +100,7 @@ def locked_model(
         for id in history.traffic.shares if history.promotions else ():
             version_of(catalog, adapter, history.versions[id], context)
     entries = {adapter.name: adapter_of(catalog, adapter, context) for adapter in adapters}
-    facts = {name: entry.adapter for name, entry in entries.items()}
-    engine, names = engine_for(catalog, model, weights, facts, context)
+    engine, names = engine_for(catalog, model, weights, entries, context)
     for option in unused_options(engine, model.options):
         context.warn(f"{model.file}: {option} has no effect on the engine {engine}.")
     declared: list[Model | Adapter] = [model, *(catalog.adapters[name] for name in names)]

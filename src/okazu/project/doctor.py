@@ -1,6 +1,7 @@
 """What `okazu doctor` reports: this machine, the engines on it, and what will fit."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from okazu.engines.table import ENGINES, cannot_run, choose_engine, fallback_rea
 from okazu.errors import OkazuError
 from okazu.host.gpus import Driver, Gpu
 from okazu.host.hardware import Hardware
-from okazu.runner.plan import plan_models
+from okazu.runner.plan import ModelPlan, plan_models
 from okazu.settings import EngineName, Settings, unknown_variables
 from okazu.store.entries import Store
 from okazu.store.lock import Lock, LockedModel
@@ -38,6 +39,9 @@ class ModelReport:
     size: int
     slots: int
     context_length: int
+    batch_adapters: int | None = None
+    """With `rank`, of an engine that sets memory aside for them."""
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -77,14 +81,14 @@ def diagnose(project: Path, settings: Settings) -> Diagnosis:
         locked = Lock.of(project).models
     except OkazuError as error:
         problems.append(str(error))
-    models = []
-    for name in locked:
+    models: list[ModelReport] = []
+    for names in _served_together(locked, settings):
         try:
-            [plan] = plan_models({name: locked[name]}, store, settings, hardware.idle()).values()
-            sizes = plan.model.size, plan.launch.capacity.slots, plan.launch.context
-            models.append(ModelReport(name, plan.engine, *sizes))
+            chosen = {name: locked[name] for name in names}
+            models += map(_report, plan_models(chosen, store, settings, hardware.idle()).values())
         except OkazuError as error:
-            problems.append(f"{name}: {str(error).removeprefix(f'{name}: ')}")
+            is_named = len(names) > 1 or str(error).startswith(f"{names[0]}: ")
+            problems.append(str(error) if is_named else f"{names[0]}: {error}")
     gpus = ENGINES[default].usable_gpus(settings, hardware)
     room = (sum(gpu.memory for gpu in gpus) or hardware.memory) * _WEIGHTS_SHARE
     return Diagnosis(
@@ -100,6 +104,20 @@ def diagnose(project: Path, settings: Settings) -> Diagnosis:
         driver=hardware.driver,
         notes=notes,
     )
+
+
+def _served_together(locked: Mapping[str, LockedModel], settings: Settings) -> list[list[str]]:
+    """Those of a plain start share the machine. Each of the others is planned alone."""
+    defaults = [name for name, model in locked.items() if model.default]
+    together = [name for name in locked if name in (settings.models or defaults)]
+    return [*filter(None, [together]), *([name] for name in locked if name not in together)]
+
+
+def _report(plan: ModelPlan) -> ModelReport:
+    launch = plan.launch
+    places = (launch.capacity.adapters, launch.rank) if launch.rank and plan.hardware.gpus else ()
+    sizes = plan.model.size, launch.capacity.slots, launch.context
+    return ModelReport(plan.model.name, plan.engine, *sizes, *places)
 
 
 def _default_engine(settings: Settings, hardware: Hardware) -> tuple[EngineName, str | None]:

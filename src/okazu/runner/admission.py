@@ -3,14 +3,25 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy
+from itertools import chain
+from typing import NamedTuple
 
 from okazu.engines.contract import Capacity, ServedAdapter
+from okazu.engines.sizing import USUAL_SEQUENCE
 from okazu.generation import RequestError, queue_full
 from okazu.runner.scheduler import Ticket, fair_order, in_the_way, release
 
 _FIRST_GUESS, _LEARNING = 200.0, 0.2
+_FIRST_ANSWER = USUAL_SEQUENCE / 2
+
+
+class Length(NamedTuple):
+    """What is known of a sequence before it runs."""
+
+    prompt: int = 0
+    most_tokens: int | None = None
 
 
 class Admission:
@@ -24,6 +35,9 @@ class Admission:
         self._stops: dict[Ticket, Callable[[], None]] = {}
         self._served: dict[str, float] = {}
         self._usual: dict[str, float] = defaultdict(lambda: _FIRST_GUESS)
+        self._answers: dict[tuple[str, str], float] = defaultdict(lambda: _FIRST_ANSWER)
+        """The usual length of an answer, by key and adapter."""
+        self._prompts: dict[Ticket, int] = {}
         self._level = 0.0
         """The tokens of the key that last got a turn. An idle key saves up no more than that."""
         self._resident: Container[ServedAdapter] = ()
@@ -35,6 +49,13 @@ class Admission:
     @property
     def is_idle(self) -> bool:
         return not self._running
+
+    @property
+    def is_full(self) -> bool:
+        tickets = chain(self._running, *self._queues.values())
+        return (
+            sum(self._capacity.slots_for(each.tokens) for each in tickets) >= self._capacity.slots
+        )
 
     def is_loaded(self, adapter: ServedAdapter | None) -> bool:
         return not adapter or adapter in self._resident
@@ -52,6 +73,7 @@ class Admission:
         owed: bool = False,
         key: str = "",
         stop: Callable[[], None] | None = None,
+        lengths: Sequence[Length] = (),
     ) -> dict[Ticket, asyncio.Future[None]]:
         """Queue all of a request's sequences or none. Each future tells when its turn has come.
 
@@ -59,7 +81,7 @@ class Admission:
         """
         if self._refusal:
             raise copy(self._refusal)
-        limit = self._max_queue + self._capacity.slots
+        limit = self._max_queue + self._capacity.sequences
         if count > limit:
             raise RequestError(
                 f"The request has {count} sequences, but this server holds {limit}. "
@@ -69,7 +91,11 @@ class Admission:
         if lacking > 0 and not owed:
             self._take_places(key, count, lacking)
         loop, now = asyncio.get_running_loop(), time.monotonic()
-        turns = {Ticket(adapter, now, key, bool(stop)): loop.create_future() for _ in range(count)}
+        turns: dict[Ticket, asyncio.Future[None]] = {}
+        usual = int(self._answers[key, adapter.name if adapter else ""])
+        for prompt, most in lengths or [Length()] * count:
+            ticket = Ticket(adapter, now, key, bool(stop), prompt + min(usual, most or usual))
+            turns[ticket], self._prompts[ticket] = loop.create_future(), prompt
         if stop:
             self._stops |= dict.fromkeys(turns, stop)
         if key not in self._queues:
@@ -92,10 +118,13 @@ class Admission:
         """`tokens` is what it read and wrote."""
         self._started.pop(ticket, None)
         self._stops.pop(ticket, None)
+        prompt = self._prompts.pop(ticket, 0)
         if not self._dequeue(ticket) and ticket in self._running:
             self._served[ticket.key] += tokens - self._running.pop(ticket)
             if tokens:
                 self._usual[ticket.key] += (tokens - self._usual[ticket.key]) * _LEARNING
+                kind = ticket.key, ticket.adapter.name if ticket.adapter else ""
+                self._answers[kind] += (max(0, tokens - prompt) - self._answers[kind]) * _LEARNING
         self._release()
 
     def make_room(self, ticket: Ticket, held_seconds: float) -> None:

@@ -3,7 +3,8 @@
 It starts nothing, and refuses what could not start.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -11,7 +12,6 @@ from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import Launch, ServedAdapter, ServedModel
-from okazu.engines.sizing import least_cache
 from okazu.engines.table import ENGINES, cannot_run
 from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError, about
@@ -24,6 +24,7 @@ from okazu.store.entries import Entry, Store
 from okazu.store.lock import LockedModel
 from okazu.store.manifest import Ref
 from okazu.store.release import Release
+from okazu.store.tensors import adapted_modules, size_beside_text
 
 
 @dataclass(frozen=True)
@@ -39,34 +40,40 @@ class ModelPlan:
 def plan_models(
     locked: Mapping[str, LockedModel], store: Store, settings: Settings, hardware: Hardware
 ) -> dict[str, ModelPlan]:
-    models = {
-        name: _with_room(served_model(name, m, store), m, settings) for name, m in locked.items()
-    }
-    demands = {}
-    for name, model in models.items():
-        engine = ENGINES[locked[name].engine]
-        if cause := engine.obstacle(settings, hardware, model.options, 0):
-            raise OkazuError(f"{name}: {cannot_run(locked[name].engine, cause)}")
+    for name, model in locked.items():
+        if cause := ENGINES[model.engine].obstacle(settings, hardware, model.options, 0):
+            raise OkazuError(f"{name}: {cannot_run(model.engine, cause)}")
+    return placed(served_models(locked, store, settings), settings, hardware)
+
+
+def served_models(
+    locked: Mapping[str, LockedModel], store: Store, settings: Settings
+) -> list[tuple[EngineName, ServedModel]]:
+    return [
+        (each.engine, _with_room(served_model(name, each, store), each, settings))
+        for name, each in locked.items()
+    ]
+
+
+def placed(
+    models: Sequence[tuple[EngineName, ServedModel]], settings: Settings, hardware: Hardware
+) -> dict[str, ModelPlan]:
+    """On hardware that need not be this machine's."""
+    demands, loaded = {}, {}
+    for name, model in models:
+        engine, largest = ENGINES[name], sorted(model.adapters, key=lambda each: -each.size)
+        loaded[model.name] = loaded_with(model, largest, settings)
         count = engine.gpu_count(model.options)
         gpus = engine.usable_gpus(settings, hardware) if count != 0 else ()
-        size = wanted_memory(locked[name].engine, model, settings.max_resident)
-        demands[name] = Demand(size, gpus, count)
-    plans, total = {}, sum(demand.size for demand in demands.values())
-    for name, gpus in place(demands).items():
-        model, own = models[name], replace(hardware, gpus=gpus, share=demands[name].size / total)
-        largest = sorted(model.adapters, key=lambda each: -each.size)
-        with about(name):
-            launch = ENGINES[locked[name].engine].launch(
-                loaded_with(model, largest, settings), own, Path("engine.sock")
-            )
-        plans[name] = ModelPlan(model, locked[name].engine, own, launch)
+        with about(model.name):
+            demands[model.name] = Demand(engine.wanted_memory(loaded[model.name]), gpus, count)
+    plans, total, parts = {}, sum(demand.size for demand in demands.values()), place(demands)
+    for name, model in models:
+        own = replace(hardware, gpus=parts[model.name], share=demands[model.name].size / total)
+        with about(model.name):
+            launch = ENGINES[name].launch(loaded[model.name], own, Path("engine.sock"))
+        plans[model.name] = ModelPlan(model, name, own, launch)
     return plans
-
-
-def wanted_memory(engine: EngineName, model: ServedModel, resident: int) -> int:
-    adapters = sum(each.size for each in model.adapters[:resident])
-    workers = ENGINES[engine].gpu_count(model.options) or 1
-    return model.size + least_cache(model) + adapters + ENGINES[engine].overhead * workers
 
 
 def loaded_with(
@@ -118,9 +125,12 @@ def release_routes(
 
 def served_adapter(name: str, entry: Entry, chat_template: str | None) -> ServedAdapter:
     facts = entry.adapter
-    stored = entry.version, entry.weights, facts.rank
+    is_for_vllm = facts.format == "peft" and "plain" in entry.manifest.recipe
     return ServedAdapter(
-        name, *stored, chat_template, entry.size, not facts.beyond_plain, facts.end_token
+        *(name, entry.version, entry.weights, facts.rank, chat_template, entry.size),
+        is_plain=not facts.beyond_plain,
+        end_token=facts.end_token,
+        modules=adapted_modules(entry.path) if is_for_vllm else frozenset(),
     )
 
 
@@ -129,14 +139,29 @@ def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
         served_adapter(key, store.get(release.stable.served.tag), release.stable.chat_template)
         for key, release in locked.adapters.items()
     )
+    versions = (
+        served_adapter(key, entry, version.chat_template)
+        for key, release in locked.adapters.items()
+        for version in release.versions
+        if version is not release.stable and (entry := store.find(version.served))
+    )
     entry = store.get(locked.served.tag)
     weights = entry.weights, entry.size, entry.model
     read = partial(Vocabulary.of_weights, entry.weights)
     if locked.tokenizer:
         read = partial(Vocabulary.of_entry, store.get(locked.tokenizer.tag).path)
+    has_config = "config.json" in entry.manifest.files
+    config = json.loads((entry.path / "config.json").read_bytes()) if has_config else {}
     return ServedModel(
-        name, *weights, locked.options, adapters, 0, locked.cache_layout, cache(read)
+        *(name, *weights, locked.options, adapters, 0, locked.cache_layout, cache(read)),
+        later=one_of_each_shape([*adapters, *versions]),
+        config=config.get("text_config") or config,
+        unused_size=size_beside_text(entry.path) if "vision_config" in config else 0,
     )
+
+
+def one_of_each_shape(adapters: Iterable[ServedAdapter]) -> tuple[ServedAdapter, ...]:
+    return tuple({(adapter.rank, adapter.modules): adapter for adapter in adapters}.values())
 
 
 def _with_room(model: ServedModel, locked: LockedModel, settings: Settings) -> ServedModel:

@@ -17,6 +17,7 @@ from okazu.engines.wire import Wire
 from okazu.errors import OkazuError, about
 from okazu.generation import RequestError
 from okazu.host.child import Child
+from okazu.host.gpus import may_be_busy
 from okazu.host.hardware import Hardware
 from okazu.runner.probe import Logprobs, probed
 
@@ -50,8 +51,8 @@ class Process:
         """The least lately used first."""
         self.in_flight = self.generating = 0
         """The sequences that it holds, and those of them that are past their adapter's probe."""
-        self.context, self._may_shorten = launch.context, launch.may_shorten
-        self._most_growth = launch.most_growth
+        self.context, self._least_context = launch.context, launch.least_context
+        self._most_growth, self._gpus = launch.most_growth, hardware.gpus
         self.base_logprobs: Logprobs = []
         self.suspect = asyncio.Event()
 
@@ -67,11 +68,16 @@ class Process:
                 self.base_logprobs = await probed(self.session, None)
                 for adapter in warmed:
                     await probed(self.session, adapter)
-                if self._may_shorten:
+                if self._least_context:
                     self.context = await self.session.context() or self.context
         except (RequestError, TimeoutError) as error:
             self._child.lines.append(f"error: {error or 'it took longer than allowed'}")
             raise await self.explained(what, _FIX) from None
+        if self.context < self._least_context:
+            raise OkazuError(
+                f"{what}: the GPU has room for a context of only {self.context} tokens. Serve a "
+                "quantized variant, or set context_length to that or less."
+            )
 
     async def trouble(self, hang: float) -> Literal["died", "hung", "none"]:
         """Wait for its end. After `suspect` is set, say at once whether it is well."""
@@ -92,7 +98,11 @@ class Process:
             now = time.monotonic()
             moved = max(moved, wire.heard) if self.in_flight else now
             before, cpu = cpu, self._child.cpu_seconds() if now - moved > period else None
-            if before is None or cpu is None or cpu - before > _BUSY * (now - checked):
+            is_idle = (
+                before is not None and cpu is not None and cpu - before <= _BUSY * (now - checked)
+            )
+            # While a GPU reads a long prompt, its process may only wait for it.
+            if not is_idle or (self._gpus and await asyncio.to_thread(may_be_busy, self._gpus)):
                 worked = now
             checked = now
             if now - min(answered, worked) >= hang or now - moved >= _BUSY_PATIENCE * hang:

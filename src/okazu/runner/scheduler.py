@@ -14,6 +14,9 @@ in the same way, so the engine runs dry and can be restarted with that adapter.
 
 Among several keys, the last free slot is only for a key that has nothing running. So no key can
 shut the others out with answers that never end.
+
+Where all sequences share one cache, a short one takes a part of a slot, and a long one several.
+Short ones may pass a long one that does not fit yet, within the same bound.
 """
 
 import heapq
@@ -22,6 +25,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from okazu.engines.contract import Capacity, ServedAdapter
+
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,6 +37,8 @@ class Ticket:
     key: str = ""
     has_rivals: bool = False
     """Whether the server has other keys than its own."""
+    tokens: int = 0
+    """How many it is expected to read and write."""
 
 
 def fair_order(
@@ -57,18 +64,23 @@ def release(
     resident: Container[ServedAdapter] | None = None,
 ) -> list[Ticket]:
     """`waiting` is in order of arrival, or with several keys, in their fair order."""
-    free = capacity.slots - len(running)
+    free = capacity.slots - sum(capacity.slots_for(each.tokens) for each in running) + _ROUNDING
+    least = capacity.slots_for(0)
     exempt: set[ServedAdapter | None] = {None} if capacity.base_is_free else set()
     active = {ticket.adapter for ticket in running} - exempt
     busy = {ticket.key for ticket in running}
     released: list[Ticket] = []
     joinable: set[ServedAdapter | None] | None = None  # once an overdue request has been passed
     for ticket in waiting:
-        if len(released) >= free or joinable == set():
+        if free < least or joinable == set():
             break
-        if ticket.has_rivals and ticket.key in busy and len(released) == free - 1:
+        needed = capacity.slots_for(ticket.tokens)
+        is_kept_out = ticket.has_rivals and ticket.key in busy and free - needed < 1
+        if is_kept_out and free - least < 1:
             continue
-        if joinable is not None:
+        if needed > free or is_kept_out:
+            fits = False
+        elif joinable is not None:
             fits = ticket.adapter in joinable
         elif ticket.adapter and resident is not None and ticket.adapter not in resident:
             fits = False
@@ -76,6 +88,7 @@ def release(
             fits = ticket.adapter in active | exempt or len(active) < capacity.adapters
         if fits:
             released.append(ticket)
+            free -= needed
             busy.add(ticket.key)
             active |= {ticket.adapter} - exempt
         elif joinable is None and now - ticket.arrived >= patience:

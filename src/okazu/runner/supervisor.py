@@ -3,20 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 
-from okazu.engines.contract import Passage, Scores, ServedAdapter, Session
+from okazu.engines.contract import Passage, Scores, ServedAdapter, ServedModel, Session
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, NeverSent
-from okazu.errors import OkazuError
+from okazu.errors import OkazuError, about
 from okazu.generation import Event, GenerationRequest, RequestError
 from okazu.runner.admission import Admission
 from okazu.runner.metrics import ModelTally
-from okazu.runner.plan import ModelPlan, loaded_with
+from okazu.runner.plan import ModelPlan, loaded_with, one_of_each_shape
 from okazu.runner.probe import Probes
 from okazu.runner.process import Process
 from okazu.settings import Settings
@@ -44,7 +44,9 @@ class Supervisor:
         self.changes = 0
         """Live changes under way, for which the queue may be held past its deadline."""
         self._process: Process | None = None
-        self._backoff = 0.0
+        self._backoff = self.start_seconds = 0.0
+        self._later = plan.model.later
+        self._notices = 0
         self.broken: dict[ServedAdapter, float] = {}
         """Those that did not load, with the time until which they get no other try."""
 
@@ -57,6 +59,27 @@ class Supervisor:
     @property
     def resident(self) -> list[ServedAdapter]:
         return list(self._process.resident) if self._process else []
+
+    @property
+    def is_ready(self) -> bool:
+        return self.tally.up and not self._notices
+
+    def needs_restart(self, adapter: ServedAdapter) -> bool:
+        """It refuses an adapter with which the engine could not start, before anything stops."""
+        process = self._process
+        if not process or adapter in process.resident or process.session.can_load(adapter):
+            return False
+        self._checked([adapter])
+        return True
+
+    @contextmanager
+    def giving_notice(self) -> Iterator[None]:
+        """It serves on inside, but says that it is not ready, so that a balancer turns away."""
+        self._notices += 1
+        try:
+            yield
+        finally:
+            self._notices -= 1
 
     def check(self, adapter: ServedAdapter | None) -> None:
         self.probes.check(adapter)
@@ -137,7 +160,8 @@ class Supervisor:
             if time.monotonic() - began > _STABLE_SECONDS:
                 self._backoff = 0
             if cause == "adapters":
-                await self._restart_for_adapters()
+                with self.giving_notice():
+                    await self._restart_for_adapters()
             else:
                 self.tally.up = False
                 what = f"{self.model.name}: the engine {cause}"
@@ -207,8 +231,8 @@ class Supervisor:
         resident = self._process.resident if self._process else {}
         return [each for each in self.admission.needed() if each not in resident]
 
-    async def _launch(self, wanted: list[ServedAdapter], *, first: bool = False) -> None:
-        """Load the wanted adapters, then those used last, then any others, up to the limit."""
+    def _checked(self, wanted: list[ServedAdapter]) -> ServedModel:
+        """With the wanted adapters, then those used last, then any others, up to the limit."""
         kept = (each for each in self.resident[::-1] if self.adapters.get(each.name) == each)
         cold = set(self._cold())
         needed = (each for each in self.admission.needed() if each not in cold)
@@ -216,10 +240,16 @@ class Supervisor:
         chosen = (each for each in chosen if each in wanted or each not in self.broken)
         if self._process:  # One that has left the store since must not keep the rest down.
             chosen = (each for each in chosen if each.path.exists())
-        model = loaded_with(self.model, chosen, self.settings)
-        if not self._plan.launch.may_shorten:  # Requests were checked against this context.
+        model = replace(loaded_with(self.model, chosen, self.settings), later=self._later)
+        if not self._plan.launch.least_context:  # Requests were checked against this context.
             options = model.options.model_copy(update={"context_length": self.context})
             model = replace(model, options=options)
+        with about(model.name):
+            ENGINES[self.engine_name].launch(model, self._plan.hardware, Path("engine.sock"))
+        return model
+
+    async def _launch(self, wanted: list[ServedAdapter], *, first: bool = False) -> None:
+        model, began = self._checked(wanted), time.monotonic()
         await self._stop()
         process = Process(ENGINES[self.engine_name], self._program, model, self._plan.hardware)
         try:
@@ -229,16 +259,18 @@ class Supervisor:
             await process.stop()
             raise
         self._process, self.context = process, process.context
+        self.start_seconds = time.monotonic() - began
         if first:
             await self._probe_first()
         self.tally.up = True
         self._open(process)
 
     def _open(self, process: Process) -> None:
-        self.tally.resident = len(process.resident)
+        self.tally.resident, self.capacity = len(process.resident), process.session.capacity
+        self._later = one_of_each_shape([*self._later, *process.resident])
         for each in process.resident.keys() & self.broken.keys():
             del self.broken[each]
-        self.admission.open(process.session.capacity, process.resident)
+        self.admission.open(self.capacity, process.resident)
         self.admission.attention.set()
 
     async def _trouble(self, process: Process) -> str:
@@ -270,8 +302,9 @@ class Supervisor:
         limit = self.settings.max_resident
         if len(process.resident) >= limit and process.resident.keys() <= self._ahead_of(adapter):
             return False
-        if not await process.session.load(adapter):
+        if not process.session.can_load(adapter):
             return False
+        await process.session.load(adapter)
         process.resident[adapter] = None
         kept, needed = self._ahead_of(adapter) | {adapter}, set(self.admission.needed())
         idle = [each for each in process.resident if each not in kept]

@@ -11,10 +11,12 @@ from okazu.errors import OkazuError
 from okazu.generation import RequestError
 from okazu.runner.plan import release_routes
 from okazu.runner.probe import PROBE
+from okazu.runner.restarts import in_turn
 from okazu.runner.routing import Route, Routes
 from okazu.runner.sequences import Sequences
 from okazu.runner.supervisor import Supervisor
 from okazu.settings import Settings
+from okazu.store.claims import Claims
 from okazu.store.contents import check_digests
 from okazu.store.entries import Entry, Store
 from okazu.store.lock import Lock
@@ -37,6 +39,8 @@ class AdapterTable:
     ) -> None:
         self.lock, self.routes, self.store, self.lease = lock, routes, store, Lease(store)
         self._supervisors, self._settings = supervisors, settings
+        self.claims: Claims | None = None
+        """Where the replicas take turns to restart, once this one has traffic."""
         self.weights = {name: store.get(model.served.tag) for name, model in lock.models.items()}
         releases = {(k, n): r for k, m in lock.models.items() for n, r in m.adapters.items()}
         self._decided = {key: release.decided for key, release in releases.items()}
@@ -128,12 +132,18 @@ class AdapterTable:
 
     async def _try(self, route: Route) -> None:
         supervisor = self._supervisors[route.model]
-        supervisor.changes += 1
+        assert route.adapter
         try:
-            plain = replace(route, behaviour=Behaviour())
-            await Sequences(supervisor, plain, [PROBE], owed=True).whole()
-        finally:
-            supervisor.changes -= 1
+            restarts = supervisor.needs_restart(route.adapter)
+        except OkazuError as error:
+            raise RequestError(str(error), status=409) from None
+        async with in_turn(self.claims if restarts else None, supervisor):
+            supervisor.changes += 1
+            try:
+                plain = replace(route, behaviour=Behaviour())
+                await Sequences(supervisor, plain, [PROBE], owed=True).whole()
+            finally:
+                supervisor.changes -= 1
 
     def _misfit(self, model: str, entry: Entry) -> str | None:
         manifest, locked, weights = entry.manifest, self.lock.models[model], self.weights[model]

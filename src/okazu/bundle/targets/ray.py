@@ -16,6 +16,7 @@ from okazu.bundle.targets.contract import (
     yaml_text,
 )
 from okazu.bundle.targets.kubernetes import rollout_notes, scheduling
+from okazu.engines.vllm.memory import MOST_SLOTS
 from okazu.progress import warn
 from okazu.settings import load_settings
 from okazu.store.shared import EXTRAS
@@ -109,8 +110,9 @@ def deployments(spec: DeploySpec, *, surge: bool) -> dict[str, dict[str, Any]]:
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
     gateway = {"max_ongoing_requests": 10**6, "max_surge_percent": 100, "num_replicas": 1}
     replica = {
-        # A replica takes no more than it can run. Past that, an adapter spills to another.
-        "max_ongoing_requests": needs.concurrency,
+        # A replica takes no more than it can run. Past that, an adapter spills to another. What a
+        # GPU can run depends on the card and on the requests, so there the replica itself declines.
+        "max_ongoing_requests": max(needs.concurrency, MOST_SLOTS if needs.gpus else 0),
         "max_queued_requests": load_settings().max_queue,
         "max_surge_percent": 20 if surge else 0,
         "health_check_period_s": 3,

@@ -53,15 +53,12 @@ class LlamaSession(Session):
         self._unmixed = {adapter for adapter, report in reports if not report.get("per_sequence")}
         self._count_places()
 
-    async def load(self, adapter: ServedAdapter) -> bool:
-        if not self.capacity.loads or not self.model.has_template_of(adapter):
-            return False
+    async def load(self, adapter: ServedAdapter) -> None:
         report = await self.wire.call("/lora-adapters/load", {"path": adapter.path})
         self._ids[adapter] = report["id"]
         if not report["per_sequence"]:
             self._unmixed.add(adapter)
         self._count_places()
-        return True
 
     async def unload(self, adapter: ServedAdapter) -> None:
         await self.wire.call("/lora-adapters/unload", {"id": self._ids.pop(adapter)})

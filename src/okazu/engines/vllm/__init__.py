@@ -8,8 +8,9 @@ from okazu.engines.installs.environments import vllm_environment, vllm_python
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.images import environment_image
 from okazu.engines.sizing import GIB
-from okazu.engines.vllm import gpu
+from okazu.engines.vllm import gpu, limits, memory
 from okazu.engines.vllm.command import launch
+from okazu.engines.vllm.options import gpu_count
 from okazu.engines.vllm.session import VllmSession
 from okazu.host.child import torch_instructions
 from okazu.host.hardware import Hardware
@@ -43,7 +44,7 @@ def vector_instructions(program: Path, hardware: Hardware) -> list[str]:
 
 def host_memory(model: ServedModel) -> int:
     """The weights pass through, on their way to the GPUs."""
-    return min(model.total_size, 16 * GIB) + 8 * GIB * gpu.gpu_count(model.options)
+    return min(model.total_size, 16 * GIB) + 8 * GIB * gpu_count(model.options)
 
 
 ENGINE = Engine(
@@ -68,9 +69,10 @@ ENGINE = Engine(
     unused_options=("gpu_layers", "mlock"),
     vector_instructions=vector_instructions,
     usable_gpus=gpu.usable_gpus,
-    gpu_count=gpu.gpu_count,
+    gpu_count=gpu_count,
     obstacle=gpu.obstacle,
-    overhead=gpu.OVERHEAD,
+    model_obstacle=limits.model_obstacle,
+    wanted_memory=memory.wanted_memory,
     ships_for_gpu=True,
     image=environment_image("vllm-cuda", "cuda-overrides.txt"),
     host_memory=host_memory,

@@ -3,7 +3,10 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from okazu.engines.contract import (
     SCORED_TOKENS,
@@ -15,7 +18,8 @@ from okazu.engines.contract import (
 )
 from okazu.engines.pooling import token_rows
 from okazu.engines.schemas.rewriting import held_soon
-from okazu.engines.vllm.command import BASE, max_rank, served_name, tool_parser
+from okazu.engines.vllm.command import BASE, served_name, tool_parser
+from okazu.engines.vllm.memory import with_real_cache
 from okazu.engines.wire import as_completion, request_body, token_logprob
 from okazu.generation import (
     Beams,
@@ -30,9 +34,10 @@ from okazu.generation import (
     TokenLogprob,
 )
 
+_CACHE_METRIC = "vllm:cache_config_info"
+
 
 class VllmSession(Session):
-    _loads = 0
     _has_grammars = False
 
     async def generate(
@@ -133,7 +138,7 @@ class VllmSession(Session):
             body |= {"query": pooling.query, "documents": pooling.texts, "use_activation": False}
         return await self.wire.pooled(body)
 
-    async def context(self) -> int | None:
+    async def context(self) -> int:
         reply = await self.wire.call("/tokenize", {"model": BASE, "prompt": "a"})
         return int(reply["max_model_len"])
 
@@ -146,20 +151,25 @@ class VllmSession(Session):
             (await self.wire.call("/detokenize", {"model": BASE, "tokens": tokens}))["prompt"]
         )
 
-    async def load(self, adapter: ServedAdapter) -> bool:
-        if (
-            self._loads >= self.capacity.loads
-            or adapter.rank > max_rank(self.model)
-            or not self.model.has_template_of(adapter)
-        ):
-            return False
-        self._loads += 1
+    async def learn_capacity(self) -> None:
+        if self.capacity.cache and (held := cached_sequences(await self.wire.text("/metrics"))):
+            self.capacity = with_real_cache(self.capacity, await self.context(), held)
+
+    async def load(self, adapter: ServedAdapter) -> None:
+        self.capacity = replace(self.capacity, loads=self.capacity.loads - 1)
         body = {"lora_name": served_name(adapter), "lora_path": str(adapter.path)}
         await self.wire.call("/v1/load_lora_adapter", body)
-        return True
 
     async def unload(self, adapter: ServedAdapter) -> None:
         await self.wire.call("/v1/unload_lora_adapter", {"lora_name": served_name(adapter)})
+
+
+def cached_sequences(metrics: str) -> float:
+    """How many of the whole context vLLM's caches hold, or 0 where it does not say."""
+    families = text_string_to_metric_families(metrics)
+    caches = (each for family in families for each in family.samples if each.name == _CACHE_METRIC)
+    counts = (cache.labels.get("kv_cache_max_concurrency", "None") for cache in caches)
+    return sum(float(count) for count in counts if count != "None")
 
 
 def _as_chat_entries(report: JsonObject) -> list[JsonObject]:

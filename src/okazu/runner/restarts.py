@@ -1,0 +1,75 @@
+"""Replicas that share a storage restart their engines one at a time.
+
+Each writes a claim under the next number, and goes when its own is the first. It rewrites the claim
+as long as it lives, so the others can tell that of a dead replica without trusting any clock.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+from okazu.errors import OkazuError
+from okazu.runner.supervisor import Supervisor
+from okazu.store.claims import Claims
+from okazu.threads import in_background, in_own_thread
+
+_log = logging.getLogger("bentoml.okazu")
+_Result = TypeVar("_Result")
+POLL_SECONDS, _SILENT_POLLS, _STORAGE_SECONDS = 2.0, 20, 10
+NOTICE_SECONDS = 15.0
+"""In this time, Kubernetes' probe finds a replica not ready. A quicker restart just takes place."""
+
+
+@asynccontextmanager
+async def in_turn(claims: Claims | None, supervisor: Supervisor) -> AsyncIterator[None]:
+    """The engine may restart inside it. Without a storage that takes a claim, that is at once."""
+    claim = None
+    if claims and supervisor.start_seconds >= NOTICE_SECONDS:
+        try:
+            claim = await _soon(claims.join)
+        except (OkazuError, TimeoutError) as error:
+            _log.warning("This replica restarts without waiting for the others. %s", error)
+    if not claims or not claim:
+        yield
+        return
+    try:
+        async with in_background(_renew(claims, claim)):
+            with suppress(OkazuError, TimeoutError):
+                await _wait(claims, claim, supervisor.model.name)
+            with supervisor.giving_notice():
+                await asyncio.sleep(NOTICE_SECONDS)
+                yield
+    finally:
+        with suppress(OkazuError, TimeoutError):
+            await _soon(partial(claims.drop, claim))
+
+
+async def _renew(claims: Claims, claim: str) -> None:
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        with suppress(OkazuError, TimeoutError):
+            await _soon(partial(claims.renew, claim))
+
+
+async def _wait(claims: Claims, claim: str, model: str) -> None:
+    """It pauses first, because another replica may be writing the same number just now."""
+    seen, silent = None, 0
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        first = await _soon(claims.first)
+        if not first or first[0] >= claim:
+            break
+        if not seen:
+            _log.info("%s needs a restart, and waits for another replica to finish its own.", model)
+        seen, silent = first, silent + 1 if first == seen else 0
+        if silent >= _SILENT_POLLS:
+            await _soon(partial(claims.drop, first[0]))
+    if seen:  # The balancer must first find that one ready again.
+        await asyncio.sleep(NOTICE_SECONDS)
+
+
+async def _soon(work: Callable[[], _Result]) -> _Result:
+    return await in_own_thread(work, _STORAGE_SECONDS)
