@@ -1,11 +1,11 @@
 """Fixtures' files that stay in OKAZU_HOME between runs, until the code that made them changes."""
 
 import shutil
+from contextlib import suppress
 
 from okazu.engines.installs.folders import filled
 from okazu.settings import load_settings
 from okazu.store.digests import digest_of, file_digest
-from okazu.store.locking import exclusive
 from tests.harness.projects import ROOT
 
 _OTHERS = 2
@@ -26,10 +26,10 @@ def kept(name, sources, make):
         make(folder)
 
     home = load_settings().home
-    with exclusive(home / f".tests-{name}.lock", f"making the fixture {name}"):
-        (own := filled(home / f"tests-{name}-{digest_of(digests)[:10]}", fill)).touch()
+    (own := filled(home / f"tests-{name}-{digest_of(digests)[:10]}", fill)).touch()
+    with suppress(FileNotFoundError):  # Another run is deleting them.
         others = set(home.glob(f"tests-{name}-*")) - {own}
         for folder in sorted(others, key=lambda folder: -folder.stat().st_mtime)[_OTHERS:]:
-            (folder / ".complete").unlink(missing_ok=True)
-            shutil.rmtree(folder)
+            # Under its own name, a part of it would pass for the whole.
+            shutil.rmtree(folder.rename(f"{folder}-old"))
     return own

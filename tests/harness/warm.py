@@ -29,38 +29,29 @@ class WarmJobs(JobRunner):
         except OkazuError:
             raise
         except BaseException:  # After a test's time limit, the reply must not reach the next test.
-            _stop(self._running)
-            self._running = None
+            super().close()
             raise
 
     def close(self):
-        running, self._running = self._running, None
-        if running:
-            key = self._key(running[0])
-            _stop(_IDLE.pop(key, None))
-            _IDLE[key] = running
+        # One on a GPU would hold its memory. Another takes the place of any that waits.
+        if self._running and not self._running.setup.gpus:
+            key = self._key(self._running.setup)
+            _IDLE[key], self._running = self._running, _IDLE.get(key)
+        super().close()
 
-    def _started(self, tools, threads):
-        if not self._running or self._running[0] != (tools, threads):
+    def _started(self, setup):
+        if not self._running or self._running.setup != setup:
             self.close()
-            idle = _IDLE.pop(self._key((tools, threads)), None)
-            if idle and idle[1].running:
-                self._running = idle
-            else:
-                _stop(idle)
-        return super()._started(tools, threads)
+            self._running = _IDLE.pop(self._key(setup), None)
+            if self._running and not self._running.child.running:
+                super().close()
+        return super()._started(setup)
 
-    def _key(self, kind):
+    def _key(self, setup):
         """Another process is needed where what it reads at its start differs."""
         own = {name: text for name, text in os.environ.items() if name.startswith("HF_")}
-        python = getattr(self._settings, f"{kind[0]}_python")
-        return kind, self._settings.home, python, self.gpus(kind[0]), frozenset(own.items())
-
-
-def _stop(running):
-    if running:
-        running[1].stop()
-        running[2].close()
+        python = getattr(self._settings, f"{setup.tools}_python")
+        return setup, self._settings.home, python, frozenset(own.items())
 
 
 @cache

@@ -128,6 +128,7 @@ def test_each_quantizers_output_serves_adapters_as_under_peft(wide, steps, weigh
 def test_four_bits_run_on_vllm_where_the_table_says_that_they_can(wide, steps, weights):
     quantize(wide, weights)
     hardware = Hardware.detect()
+    assert engine_for("4-bit GPTQ") == ("vllm" if hardware.gpus else "transformers")
     if hardware.gpus or ENGINES["vllm"].support("4-bit GPTQ", hardware) != "no":
         named = {} if hardware.gpus else {"OKAZU_ENGINE": "vllm"}
         assert_as_peft_within(FOUR_BITS, wide, steps, "vllm", **named)

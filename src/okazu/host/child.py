@@ -49,6 +49,9 @@ _FIXES: Fixes = (
         "The model needs its own code. Read that code, then set `trust_remote_code: true` in the "
         "model's declaration.",
     ),
+)
+NO_MEMORY = "out of memory|failed to allocate|can't allocate memory|MemoryError|ALLOC_FAILED"
+_ENGINE_FIXES: Fixes = (
     (
         "exceeds available Mamba cache",
         "The GPU has too little memory for that many slots. Lower slots in the model's "
@@ -60,7 +63,7 @@ _FIXES: Fixes = (
         "has both, or remove the option in engine_args that asks for it.",
     ),
     (
-        "out of memory|failed to allocate|KV cache (is needed|memory)|Free memory on device",
+        f"{NO_MEMORY}|KV cache (is needed|memory)|Free memory on device",
         "There is too little memory. Lower context_length or slots in the model's declaration, or "
         "serve a quantized variant.",
     ),
@@ -69,6 +72,10 @@ _FIXES: Fixes = (
         "Correct engine_args in the model's declaration.",
     ),
 )
+
+
+class Killed(OkazuError):
+    """As the system ends a process when memory runs out."""
 
 
 class Child:
@@ -141,15 +148,18 @@ class Child:
         self._process.wait()
         self._reader.join(timeout=2)
 
-    def failure(self, what: str, fix: str, known: Fixes = ()) -> OkazuError:
-        """Stop the process, and say what went wrong in its own words."""
+    def failure(self, what: str, fix: str, known: Fixes = _ENGINE_FIXES) -> OkazuError:
+        """Stop the process, and say what went wrong in its own words.
+
+        A process that is no engine gives the failures that are `known` of it.
+        """
         # A killed command's connections close a moment before the tether has its status.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         status = self._process.returncode
         self.stop()
         if status == 128 + signal.SIGKILL:
-            return OkazuError(f"{what}: it was killed, as happens when memory runs out. {fix}")
+            return Killed(f"{what}: it was killed, as happens when memory runs out. {fix}")
         if status in _CRASHES:
             what += f" (it crashed with {signal.Signals(status - 128).name})"
         return explain(what, list(self.lines), fix, known)

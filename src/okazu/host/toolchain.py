@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sysconfig
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from okazu.host.hardware import Hardware
 
 # PyPI's PyTorch and vLLM are built with CUDA 13, which dropped every GPU before Turing.
 _CUDA, _DRIVER, _CAPABILITY = 13, 580, (7, 5)
+_AMPERE = (8, 0)
 
 
 def torch_gpus(hardware: Hardware) -> tuple[Gpu, ...]:
@@ -37,6 +39,11 @@ def torch_obstacle(hardware: Hardware) -> str | None:
         f"the NVIDIA driver is version {hardware.driver.version}, and CUDA {_CUDA} needs "
         f"{_DRIVER} or newer. Update the driver."
     )
+
+
+def have_bfloat16(gpus: Sequence[Gpu]) -> bool:
+    """On an older GPU, PyTorch says that it has bfloat16, but emulates only some operations."""
+    return all(gpu.capability >= _AMPERE for gpu in gpus)
 
 
 def triton_obstacle() -> str | None:

@@ -105,9 +105,14 @@ class Context:
         return folder
 
 
+def exact_size(model: Entry) -> int:
+    """The bytes that work on the model takes in float32."""
+    return _WIDENED * model.size
+
+
 def exact_dtype(model: Entry, memory: int) -> str:
     """float32 where the model fits in this memory so, and else its own type."""
-    return "float32" if _WIDENED * model.size < memory else "auto"
+    return "float32" if exact_size(model) < memory else "auto"
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from okazu.generation import Chat, Message
 from okazu.prepare.context import Context
 from okazu.prepare.importing import normalise
 from okazu.prepare.inputs import adapter_inputs, training_setup
+from okazu.prepare.training_job import run_training
 from okazu.prepare.vocabulary import tokenizer_of
 from okazu.progress import note, warn
 from okazu.records.columns import Columns
@@ -54,16 +55,14 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 tokenizer_of(root, base.options.trust_remote_code, context).path
             )
             records = [(each.place, *as_lesson(each, behaviour, template, own)) for each in given]
-            on_cpu = not context.jobs.gpus("training")
-            result = context.jobs.run(
+            result = run_training(
                 f"Training {adapter.name} on {len(records)} records",
-                "training.train",
-                tools="training",
+                root,
+                how,
+                context,
                 threads=base.options.threads,
-                fix="If memory ran out, lower batch_size or set qlora. Then run it again.",
                 base=root.path,
                 trusted=base.options.trust_remote_code,
-                dtype="float32" if on_cpu else root.model.weight_type,
                 template=template,
                 thought=thought and (thought.opens, thought.closes),
                 records=records,

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.sections import ModelChecks
 from okazu.errors import OkazuError
-from okazu.prepare.context import Context
+from okazu.prepare.context import Context, exact_size
+from okazu.prepare.job_placement import place_job
 from okazu.progress import step
 from okazu.runner.pooling import as_requests, pooled
 from okazu.runner.routing import Route
@@ -37,6 +38,8 @@ def judge_pooler(
     if model.facts.task == "rerank":
         spread = texts[: -1 : (len(texts) - 1) // _QUERIES][:_QUERIES]
         queries = [" ".join(each.split()[:_QUERY_WORDS]) for each in spread]
+    # sentence-transformers uses one GPU, and cannot leave a part of the model on the CPU.
+    gpus = place_job(context, "training", exact_size(root), exact_size(root))
     served = asyncio.run(_served(runner, texts, queries))
     if root.model.format == "gguf":
         finding = "not measured: declare the model's own Hub id or folder, and set base to it"
@@ -48,6 +51,7 @@ def judge_pooler(
         fix="Check that sentence-transformers can load the model.",
         tools="training",
         threads=model.options.threads,
+        gpus=gpus if len(gpus) == 1 else (),
         folder=root.path,
         trusted=model.options.trust_remote_code,
         length=supervisor.context,

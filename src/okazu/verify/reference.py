@@ -6,7 +6,9 @@ from typing import Any
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import Passage, Scores
-from okazu.prepare.context import Context, exact_dtype
+from okazu.host.gpus import Gpu
+from okazu.prepare.context import Context, exact_dtype, exact_size
+from okazu.prepare.job_placement import place_job
 from okazu.prepare.job_runner import Tools
 from okazu.store.entries import Entry
 
@@ -23,6 +25,8 @@ class Measured:
 class Reference:
     def __init__(self, root: Entry, options: EngineOptions, context: Context) -> None:
         self._root, self._options, self._context = root, options, context
+        # Once, so that one process keeps the model for all the adapters.
+        self._gpus = place_job(context, "transformers", exact_size(root))
 
     def windows(self, text: str, length: int) -> list[list[int]]:
         return list(self._run("", "windows", text=text, length=length))
@@ -44,11 +48,12 @@ class Reference:
             {"tokens": passage.tokens, "start": passage.start, "ids": list(map(list, scores))}
             for passage, scores in served
         ]
-        hardware, gpus = self._context.hardware, self._context.jobs.gpus("transformers")
+        memory = sum(gpu.free for gpu in self._gpus) or self._context.hardware.memory
         found = self._run(
             f"Measuring {name} under {'PEFT' if adapter else 'transformers'}",
             "measure",
-            dtype=exact_dtype(self._root, sum(gpu.free for gpu in gpus) or hardware.memory),
+            self._gpus,
+            dtype=exact_dtype(self._root, memory),
             adapter=adapter and adapter.path,
             scales=scales,
             asks=asks,
@@ -64,11 +69,11 @@ class Reference:
         ]
         return Measured(scores, found["answers"])
 
-    def _run(self, description: str, function: str, **arguments: Any) -> Any:
+    def _run(
+        self, description: str, function: str, gpus: Sequence[Gpu] = (), **arguments: Any
+    ) -> Any:
         facts = self._root.model
-        needs_more = self._context.jobs.gpus("transformers") or (
-            facts.quantized and facts.format != "gguf"
-        )
+        needs_more = gpus or (facts.quantized and facts.format != "gguf")
         tools: Tools = "transformers" if needs_more else "tools"
         return self._context.jobs.run(
             description,
@@ -76,6 +81,7 @@ class Reference:
             fix=_FIX,
             tools=tools,
             threads=self._options.threads,
+            gpus=gpus,
             weights=self._root.weights,
             trusted=self._options.trust_remote_code,
             **arguments,

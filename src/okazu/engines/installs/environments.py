@@ -108,7 +108,7 @@ class Environment:
         create = [find_uv_bin(), "venv", "--no-config", "--allow-existing", "-p", sys.executable]
         child = Child([*create, folder])
         if child.wait():
-            raise child.failure(f"Creating {folder} failed", "Check OKAZU_HOME.")
+            raise child.failure(f"Creating {folder} failed", "Check OKAZU_HOME.", known=())
         install = [
             *(find_uv_bin(), "pip", "install", "--python", folder / "bin" / "python"),
             # Without bytecode, a cold start of vLLM takes minutes.

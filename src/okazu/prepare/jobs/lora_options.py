@@ -52,7 +52,7 @@ def read_options(config: dict[str, Any]) -> Reach:
         )
     if config.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise Refusal(f"it was trained for {config['task_type']}, and does not generate text.")
-    reach, start = Reach(), str(config.get("init_lora_weights", True)).lower()
+    reach, start = Reach(), _start(config)
     if start.startswith(_REPEATED_STARTS):
         reach.merge_only = f"its init_lora_weights, {start}, changes the base's weights"
     elif start in _VARIANT_STARTS:
@@ -73,6 +73,15 @@ def read_options(config: dict[str, Any]) -> Reach:
                 "trained, and declare the result in models/."
             )
     return reach
+
+
+def changes_base(config: dict[str, Any]) -> bool:
+    """Whether PEFT alters the base as it loads the adapter, beyond the tensors in its file."""
+    return _start(config).startswith(_REPEATED_STARTS) or any(map(config.get, MERGE_ONLY))
+
+
+def _start(config: dict[str, Any]) -> str:
+    return str(config.get("init_lora_weights", True)).lower()
 
 
 def known_options(config: dict[str, Any]) -> dict[str, Any]:

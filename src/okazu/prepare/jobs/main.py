@@ -1,4 +1,4 @@
-"""Answer jobs on a socket, one JSON line each: `main.py FD`.
+"""Answer jobs on a socket, one JSON line each: `main.py FD [PACKAGE TO HIDE...]`.
 
 Any failure but a refusal ends the process, and its output then tells the cause.
 """
@@ -16,6 +16,7 @@ PACKAGE = "okazu_jobs"
 
 
 def main() -> None:
+    sys.modules.update(dict.fromkeys(sys.argv[2:]))  # type: ignore[arg-type]
     # Load this folder alone. With okazu's parent folder on the path, okazu's own dependencies
     # would stand in for this environment's.
     spec = importlib.util.spec_from_file_location(PACKAGE, Path(__file__).with_name("__init__.py"))

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from peft import PeftModel
 from peft.helpers import rescale_adapter_scale
 
-from .loading import load_model, show_progress
+from .kept_base import adapted
+from .loading import show_progress
 from .prompts import Chat, Tools, prompt_text, text_tokens
 from .vocabulary import reading_escapes
 
@@ -54,10 +54,7 @@ def measure(
 
     An ask has `tokens`, `start`, and for each step the `ids` to report beside the likeliest.
     """
-    model = load_model(weights, trusted, dtype)
-    if adapter:
-        model = PeftModel.from_pretrained(model, adapter)
-    model.eval()
+    model = adapted(weights, trusted, dtype, adapter)
 
     @lru_cache(maxsize=1)
     def logprobs(tokens: tuple[int, ...], start: int, scale: float) -> Any:

@@ -10,17 +10,19 @@ from datasets import Dataset
 from jinja2 import TemplateError
 from peft import LoraConfig
 from transformers import TrainerCallback, set_seed
-from trl import SFTConfig, SFTTrainer
+from transformers.trainer import SCALER_NAME
+from trl import SFTConfig
 
 from . import Refusal
 from .bnb import bnb_config
 from .holding_out import split
 from .loading import load_model, show_progress
+from .micro_batches import IGNORED, MicroBatchTrainer, NotFinite
 from .prompts import Chat, Tools, answer_text, prompt_text, text_tokens
 from .text_model import NOT_TEXT, TextModel
 from .vocabulary import reading_escapes
 
-_CHECKPOINT_SECONDS, _IGNORED, _WHOLE = 30, -100, "whole"
+_CHECKPOINT_SECONDS, _WHOLE = 30, "whole"
 
 
 class _Watcher(TrainerCallback):  # type: ignore[misc]
@@ -50,10 +52,11 @@ def train(
     options: dict[str, Any],
     folder: str,
     trained_on: str,
-) -> dict[str, Any]:
+    one_at_a_time: bool,
+) -> dict[str, Any] | None:
     """Each record comes with its place in the user's file, and the indexes of its good answers.
 
-    The result goes to `folder`/adapter.
+    The result goes to `folder`/adapter. There is none if the numbers overflow.
     """
     tokenizer = reading_escapes(base, trusted)
     rows = [_rows(*each, tokenizer, template, thought, options["max_length"]) for each in records]
@@ -62,7 +65,7 @@ def train(
     quantized = {"quantization_config": bnb_config("bnb-nf4", dtype)} if options["qlora"] else {}
     targets, on_gpu = options["target_modules"], torch.cuda.is_available()
     watcher, model = _Watcher(), load_model(base, trusted, dtype, **quantized)
-    trainer = SFTTrainer(
+    trainer = MicroBatchTrainer(
         model=model,
         processing_class=tokenizer,
         train_dataset=Dataset.from_list([row for each in learnt for row in each]),
@@ -84,7 +87,9 @@ def train(
             seed=options["seed"],
             max_length=None,
             use_cpu=not on_gpu,
-            bf16=on_gpu and torch.cuda.is_bf16_supported(),
+            # This scales the loss, and the adapter's own weights stay in float32.
+            fp16=dtype == "float16",
+            bf16=dtype != "float16" and torch.cuda.is_bf16_supported(including_emulation=False),
             gradient_checkpointing=on_gpu,
             save_strategy="no",
             save_total_limit=2,
@@ -92,17 +97,35 @@ def train(
             disable_tqdm=True,
         ),
     )
-    whole = sorted(Path(folder).glob(f"checkpoint-*/{_WHOLE}"), key=os.path.getmtime)
-    trainer.train(resume_from_checkpoint=str(whole[-1].parent) if whole else None)
+    if one_at_a_time:
+        trainer.most_tokens = 0
+    try:
+        trainer.train(resume_from_checkpoint=_last_checkpoint(folder, trainer))
+        losses = _held_out_losses(trainer, [row for each in held_out for row in each])
+    except NotFinite:
+        return None
     trainer.model.active_peft_config.base_model_name_or_path = trained_on
     trainer.model.save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
     facts = {"records": len(rows), "held_out": len(held_out), "steps": trainer.state.global_step}
-    if held_out:
-        kept = Dataset.from_list([row for each in held_out for row in each])
-        facts["held_out_loss"] = trainer.evaluate(kept)["eval_loss"]
-        with trainer.model.disable_adapter():
-            facts["base_held_out_loss"] = trainer.evaluate(kept)["eval_loss"]
-    return {"facts": facts, "first_step": watcher.first_step}
+    return {"facts": facts | losses, "first_step": watcher.first_step}
+
+
+def _last_checkpoint(folder: str, trainer: Any) -> str | None:
+    whole = sorted(Path(folder).glob(f"checkpoint-*/{_WHOLE}"), key=os.path.getmtime)
+    if not whole:
+        return None
+    if not trainer.accelerator.scaler:  # The trainer would fail on that of a start in float16.
+        whole[-1].with_name(SCALER_NAME).unlink(missing_ok=True)
+    return str(whole[-1].parent)
+
+
+def _held_out_losses(trainer: Any, rows: list[dict[str, list[int]]]) -> dict[str, float]:
+    if not rows:
+        return {}
+    kept = Dataset.from_list(rows)
+    loss = trainer.evaluate(kept)["eval_loss"]
+    with trainer.model.disable_adapter():
+        return {"held_out_loss": loss, "base_held_out_loss": trainer.evaluate(kept)["eval_loss"]}
 
 
 def _rows(
@@ -140,5 +163,5 @@ def _rows(
                 f"{place}: it has {len(asked + answered)} tokens, but max_length or the model's "
                 f"context allows {most}. Shorten it, or raise max_length."
             )
-        rows.append({"input_ids": asked + answered, "labels": [_IGNORED] * len(asked) + answered})
+        rows.append({"input_ids": asked + answered, "labels": [IGNORED] * len(asked) + answered})
     return rows

@@ -6,6 +6,7 @@ from okazu.catalog.project import Model
 from okazu.engines.installs.environments import TRAINING
 from okazu.prepare.context import Context
 from okazu.prepare.inputs import variant_inputs
+from okazu.prepare.job_placement import place_job
 from okazu.prepare.sources.checkpoint_files import add_side_files
 from okazu.progress import note, warn
 from okazu.records.reading import as_json, read_texts
@@ -30,6 +31,8 @@ def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -
             "gptq.quantize",
             tools="training",
             threads=model.options.threads,
+            # It takes one layer at a time, but the whole model to write its own text.
+            gpus=place_job(context, "training", 0 if texts else weights.size),
             fix="Check the free memory, or use bitsandbytes or a GGUF type.",
             source=weights.path,
             target=draft,
