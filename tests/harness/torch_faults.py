@@ -31,6 +31,7 @@ def loaded(cls, *arguments, **options):
         json.loads(folder.joinpath("faults.json").read_text()),
     )
     happened("load", str(model.dtype))
+    happened("hidden", [name for name, module in sys.modules.items() if module is None])
     steps.clear()
     if not faults:
         return model

@@ -86,7 +86,7 @@ def test_only_when_one_record_does_not_fit_does_it_stop_and_advise(train, faults
 def test_on_a_t4_it_follows_float32s_gradients_and_skips_no_step(train, faults, ample, monkeypatch):
     nvml.plug_in(monkeypatch, nvml.T4)
     train("t4", records=5)
-    assert faults.seen("load") == ["torch.float16"]
+    assert faults.seen("load") == ["torch.float16"] and "triton" in faults.seen("hidden")[0]
     assert faults.seen("step") == [["torch.float32"]] * STEPS
     assert len(faults.seen("records")) > STEPS + 2, "no step overflowed, so this shows nothing"
     errors = distance(faults.seen("gradients"), ample[0])

@@ -8,7 +8,7 @@ from okazu.prepare.context import Context
 from okazu.prepare.job_runner import Tools
 
 _LEAST_FREE = 0.5
-"""A GPU with a smaller share of its memory free is busy. A desktop takes far less than the rest."""
+"""A GPU with a smaller share of its memory free is busy. One that draws a desktop has more."""
 
 
 def room(gpus: Sequence[Gpu]) -> int:
