@@ -36,7 +36,8 @@ def test_the_dependencies_are_what_okazu_imports():
         if not any(file.is_relative_to(PACKAGE / path) for path in IN_OTHER_ENVIRONMENTS):
             from_extras = {"ray"} if file.is_relative_to(PACKAGE / "cluster") else set()
             modules |= set(imports_of(file)) - from_extras
-    providers = packages_distributions()
+    # Many packages share that namespace.
+    providers = {**packages_distributions(), "opentelemetry": ["opentelemetry-api"]}
     imported = {
         canonicalize_name(name)
         for module in modules - sys.stdlib_module_names - {"okazu"}
