@@ -1,5 +1,6 @@
 """Shared storage on S3's own protocol: s3fs against moto's server."""
 
+import json
 import time
 
 import httpx
@@ -46,3 +47,16 @@ def test_an_idle_server_makes_at_most_15_requests_a_minute_and_follows(okazu, st
         until(lambda: version(server) == "cron@1")
         counts += [requests_in_60_polls() for _ in range(2)]
     assert 0 < min(counts) <= max(counts) <= 15
+
+
+def test_usage_is_the_sum_of_the_replicas(okazu, stub, s3):
+    def requests(server):
+        rows = json.loads(okazu("usage", "--json", "--url", server.url).stdout)
+        return sum(row["requests"] for row in rows)
+
+    httpx.put(f"{s3.url}/team").raise_for_status()
+    storage = {"OKAZU_STORAGE": "s3://team/okazu"}
+    with hosting(stub, **storage) as one, hosting(stub, **storage) as two:
+        for count, server in enumerate((one, two, one, two, two), 1):
+            version(server)
+            until(lambda count=count: requests(one) == requests(two) == count)

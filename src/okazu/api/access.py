@@ -6,11 +6,13 @@ import secrets
 import time
 from typing import Any
 
+from opentelemetry.trace import INVALID_SPAN, use_span
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from okazu.api.app import HEALTH_PATHS
-from okazu.runner.sequences import Sequences, error_code
+from okazu.runner.meter import error_code
+from okazu.runner.sequences import Sequences
 
 _log = logging.getLogger("bentoml.okazu.access")
 _ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
@@ -47,16 +49,9 @@ class AccessLog:
                 fields = {"request_id": request_id, "method": scope["method"], "path": path}
                 fields |= {"status": status, "seconds": seconds, "key": notes.get("key")}
                 fields |= notes.get("generation") or generation_fields(notes)
-                line = "%s %a %d in %.2f s (%s)"
-                _log.info(
-                    line,
-                    scope["method"],
-                    path,
-                    status,
-                    seconds,
-                    request_id,
-                    extra={"fields": fields},
-                )
+                words = scope["method"], path, status, seconds, request_id
+                with use_span(notes.get("span", INVALID_SPAN)):  # Each format adds its trace id.
+                    _log.info("%s %a %d in %.2f s (%s)", *words, extra={"fields": fields})
 
 
 def generation_fields(notes: dict[str, Any]) -> dict[str, object]:

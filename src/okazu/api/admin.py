@@ -58,18 +58,19 @@ async def _list(request: Request) -> Response:
     runner, adapters = runner_of(request), []
     for route in runner.routes.listed:
         if route.adapter:
-            versions = runner.routes.versions(route.model, route.adapter.name)
             stable, *canaries = (
                 {"tag": each.tag, "version": each.version, "loaded": runner.table.is_loaded(each)}
-                | {"share": each.share or 1 - sum(other.share or 0 for other in versions)}
+                | {"share": share}
                 | {"verdict": each.evidence.verdict if each.evidence else "not proven"}
-                for each in versions
-                if each is route or each.share
+                for each, share in runner.routes.traffic(route)
             )
             head = {"name": route.adapter.name, "model": route.model}
             adapters.append({**head, **stable, "canary": next(iter(canaries), None)})
     models = [{"name": name, "engine": each.engine} for name, each in runner.locked.items()]
-    return JSONResponse({"models": models, "adapters": adapters})
+    follower = runner.follower
+    unapplied = {name: failure.cause for name, failure in follower.behind.items()}
+    storage = follower.storage and {"up": not follower.is_away, "unapplied": unapplied}
+    return JSONResponse({"models": models, "adapters": adapters, "storage": storage})
 
 
 async def _upload(request: Request) -> Response:
@@ -123,8 +124,8 @@ async def _put(request: Request) -> Response:
         models = await runner.follower.put(name, release, models, is_published=bool(body.published))
     except RequestError:
         raise
-    except (OkazuError, TimeoutError) as error:
-        raise RequestError(str(error) or "Shared storage gave no answer.") from None
+    except OkazuError as error:
+        raise RequestError(str(error)) from None
     return JSONResponse({"name": name, "tag": body.tag, "models": models})
 
 

@@ -19,6 +19,7 @@ from okazu.api import (
     prompt,
     responses,
     tokens,
+    usage,
 )
 from okazu.api.endpoints import Endpoint, openapi
 from okazu.api.errors import error_response
@@ -46,6 +47,7 @@ DIALECTS = (
 ENDPOINTS = [
     *(each for dialect in DIALECTS for each in dialect.ENDPOINTS),
     prompt.ENDPOINT,
+    *usage.ENDPOINTS,
     *playground.ENDPOINTS,
     Endpoint("GET", "/openapi.json", _description),
 ]

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from okazu.api.ignored import naming_ignored
+from okazu.api.spans import describing_span
 from okazu.runner.runner import Runner
 
 
@@ -23,7 +24,7 @@ class Endpoint:
     body: type[BaseModel] | None = None
 
     def route(self, prefix: str = "") -> Route:
-        around = [Middleware(naming_ignored)] if self.body else []
+        around = [Middleware(naming_ignored), Middleware(describing_span)] if self.body else []
         return Route(prefix + self.path, self.handler, methods=[self.method], middleware=around)
 
 

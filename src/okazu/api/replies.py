@@ -12,6 +12,7 @@ from okazu.api.bodies import SLOW_CLIENT_SECONDS
 from okazu.api.errors import error_body, error_response
 from okazu.generation import JsonObject, RequestError
 from okazu.runner.sequences import Sequences
+from okazu.runner.tracing import SPAN
 
 JSON, TEXT, EVENTS, LINES = (
     "application/json",
@@ -64,6 +65,8 @@ class Reply(Response):
         scope.get("okazu", {})["sequences"] = self._sequences
         sequences = self._sequences
         names = {"x-okazu-version": sequences.route.version, "x-okazu-answer": sequences.id}
+        if self._kind in (EVENTS, LINES):
+            SPAN.get().set_attribute("gen_ai.request.stream", True)
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
         try:
             first = await anext(self._parts)

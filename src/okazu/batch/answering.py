@@ -17,8 +17,8 @@ from okazu.generation import RequestError
 from okazu.records.reading import as_json
 from okazu.records.row import Row, is_nan
 from okazu.records.shapes import earlier_turns
+from okazu.runner.meter import error_code
 from okazu.runner.runner import Runner
-from okazu.runner.sequences import error_code
 
 _MODELS = ("model", "adapter", "adapter_name")
 _OPTIONS = {*PromptRequest.model_fields, *PromptRequest.synonyms} - {*PROMPTS, *_MODELS}

@@ -2,16 +2,15 @@
 
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import Any
 
 import click
 
-from okazu.cli.client import Client
+from okazu.cli.client import Client, Refusal
 from okazu.cli.options import json_option, print_json, print_table, this_catalog, url_option
 from okazu.errors import OkazuError, did_you_mean
 from okazu.progress import note, warn
 from okazu.settings import load_settings
-
-_COUNTS = ("requests", "errors", "prompt_tokens", "completion_tokens")
 
 
 def _file() -> Path:
@@ -77,21 +76,53 @@ def revoke(name: str) -> None:
 @url_option
 @json_option
 def usage(url: str, as_json: bool) -> None:
-    """Show a running server's requests and tokens since its start, by key and adapter.
+    """Show a running server's requests and tokens, by key and adapter.
 
-    It sends OKAZU_API_KEY, if that is set. A limited key sees only its own.
+    With shared storage, they are those of all replicas in the last 30 days. It sends
+    OKAZU_API_KEY, if that is set. A limited key sees only its own.
     """
+    from okazu.store.reports import COUNTS
+
+    client = Client(url)
+    try:
+        rows = _usage_in_storage(client)
+    except Refusal as refusal:
+        is_of_storage = refusal.code in ("storage_is_off", "storage_error")
+        rows = _usage_in_metrics(client, str(refusal) if is_of_storage else "")
+    if as_json:
+        print_json(rows)
+    else:
+        head = ("key", "model", "adapter", *COUNTS)
+        titles = [name.upper().replace("_", " ") for name in head]
+        print_table([titles, *([row[name] for name in head] for row in rows)])
+
+
+def _usage_in_storage(client: Client) -> Any:
+    found = client.call("GET", "v1/usage")
+    note(
+        f"These are the counts of all replicas that share the storage, since {found['since']} "
+        "(UTC). The last few seconds may be missing."
+    )
+    if count := found["unreadable_reports"]:
+        warn(f"{count} report(s) in shared storage are damaged or too new, and are left out.")
+    return found["data"]
+
+
+def _usage_in_metrics(client: Client, reason: str) -> Any:
     from prometheus_client.parser import text_string_to_metric_families
 
-    totals: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
-    for family in text_string_to_metric_families(Client(url).text("metrics")):
-        if (count := family.name.removeprefix("okazu_key_")) in _COUNTS:
-            for each in family.samples:
-                at = each.labels
-                totals[at["key"], at["model"], at["adapter"]][count] += int(each.value)
-    head = ("key", "model", "adapter", *_COUNTS)
-    rows = [(*at, *(found[count] for count in _COUNTS)) for at, found in sorted(totals.items())]
-    if as_json:
-        print_json([dict(zip(head, row, strict=True)) for row in rows])
+    from okazu.store.reports import usage_rows
+
+    used: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    is_cluster = False
+    for family in text_string_to_metric_families(client.text("metrics")):
+        for sample in family.samples if family.name.startswith("okazu_") else ():
+            at, count = sample.labels, family.name.removeprefix("okazu_key_")
+            is_cluster = is_cluster or "replica" in at
+            if count != family.name:
+                used[at["key"], at["model"], at["adapter"]][count] += int(sample.value)
+    if is_cluster:
+        note("These are the counts of the replicas that run now, each since its start.")
     else:
-        print_table([[each.upper().replace("_", " ") for each in head], *rows])
+        note(f"These are the counts of one replica alone, since its start. {reason}".strip())
+    return usage_rows(used)

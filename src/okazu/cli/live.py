@@ -20,6 +20,7 @@ from okazu.cli.options import (
     this_catalog,
     url_option,
 )
+from okazu.progress import note, warn
 from okazu.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -58,6 +59,11 @@ def tell_servers(name: str, url: str | None, settings: Settings) -> None:
         if settings.storage:
             published = publish(catalog, name, context).time
             click.echo(f"The servers that follow OKAZU_STORAGE take up {name} within seconds.")
+            if context.storage and not context.storage.engines():
+                note(
+                    "No server has yet noted there that it follows this project. Unless yours may "
+                    "only read there, check their OKAZU_STORAGE."
+                )
         if url:
             client = Client(url, admin=True)
             engines = [
@@ -113,7 +119,13 @@ def remove(name: str, url: str | None) -> None:
 @json_option
 def list_(url: str, as_json: bool) -> None:
     """Show the served adapters with their canaries, and which of them are loaded."""
-    adapters = Client(url, admin=True).call("GET", "admin/adapters")["adapters"]
+    listing = Client(url, admin=True).call("GET", "admin/adapters")
+    adapters = listing["adapters"]
+    if storage := listing.get("storage"):
+        if not storage["up"]:
+            warn("this server cannot read shared storage, so it follows nothing. See its log.")
+        for name, cause in storage["unapplied"].items():
+            warn(f"this server does not serve {name} as shared storage says: {cause}")
     if as_json:
         print_json(adapters)
     else:

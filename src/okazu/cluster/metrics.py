@@ -20,8 +20,9 @@ def cluster_metrics(
         own[model].adapters[adapter].queue_depth = count
     for (name, code), count in errors.items():
         model, _, adapter = name.partition(":")
-        own[model].adapters[adapter].errors[code] = count
-        own[model].adapters[adapter].requests += count * (code != "engine_stopped")
+        tally = own[model].adapters[adapter].versions[""]  # Only a replica chooses the version.
+        tally.errors[code] = count
+        tally.requests += count * (code != "engine_stopped")
     merged: dict[str, Metric] = {}
     for replica, text in {**texts, GATEWAY: metrics_text(own)}.items():
         for family in text_string_to_metric_families(text):

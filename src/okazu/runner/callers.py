@@ -16,5 +16,9 @@ class Caller:
         own = {adapter, f"{model}:{adapter}"} if adapter else {model}
         return self.names is None or not self.names.isdisjoint(own)
 
+    def may_see(self, key: str, model: str, adapter: str) -> bool:
+        """Whether it may see that key's counts."""
+        return self.names is None or (key == self.key and self.may_use(model, adapter))
+
 
 CALLER = ContextVar("okazu_caller", default=Caller())  # noqa: B039

@@ -6,9 +6,10 @@ While the storage is away, the last word stands.
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 from okazu.catalog.declarations import checked_name
 from okazu.errors import OkazuError
@@ -19,7 +20,7 @@ from okazu.store.entries import Entry
 from okazu.store.history import after
 from okazu.store.manifest import Ref
 from okazu.store.release import Release
-from okazu.store.shared import Decision, Storage
+from okazu.store.shared import Decision, Storage, shown
 from okazu.threads import in_own_thread
 
 _log = logging.getLogger("bentoml.okazu")
@@ -28,15 +29,37 @@ _REMOTE_POLLS = 6
 """An object store charges for each request, so it is asked only once in so many polls."""
 _LISTING_POLLS, _MOST_RETRY_POLLS = 120, 600
 _LISTING_SECONDS, _FETCH_SECONDS = 10, 600
+_Result = TypeVar("_Result")
+
+
+def poll_seconds(storage: Storage) -> float:
+    return POLL_SECONDS * (_REMOTE_POLLS if "://" in storage.url else 1)
+
+
+async def ask_storage(work: Callable[[], _Result], seconds: float | None = None) -> _Result:
+    """A storage that hangs is an error like any other."""
+    try:
+        return await in_own_thread(work, seconds := seconds or _LISTING_SECONDS)
+    except TimeoutError:
+        message = f"Shared storage gave no answer in {seconds:g} s. Check OKAZU_STORAGE."
+        raise OkazuError(message) from None
+
+
+class Failure(NamedTuple):
+    """Why a name could not follow these decisions, how often, and when to try again."""
+
+    paths: list[str]
+    cause: str
+    retries: int
+    due: float
 
 
 class Follower:
     def __init__(self, table: AdapterTable, storage: Storage | None, *, lasting: bool) -> None:
         self.table, self.storage = table, storage
         self.fetched = Fetched(table.store, storage, lasting=lasting)
-        self.is_away = False
-        self.behind: dict[str, tuple[list[str], int, float]] = {}
-        """For a name that could not follow: its decisions, how often, and when to try again."""
+        self.is_away, self.last_read, self._warning_due = False, 0.0, 0.0
+        self.behind: dict[str, Failure] = {}
         self._followed: dict[str, list[str]] = {}
         self._listed: dict[str, list[str]] = {}
         self._mark: str | None = None
@@ -45,31 +68,36 @@ class Follower:
     async def catch_up(self) -> None:
         """At a start. What the storage cannot give now comes from what an earlier run followed."""
         if self.storage:
+            where, project = shown(self.storage.url), self.storage.project
+            _log.info("Following the decisions of project %s in %s.", project, where)
             await self.look()
             mirror = self.storage.mirror(self.fetched.folder)
             for name, paths in mirror.listed().items():
                 if name not in self._followed:
-                    with suppress(OkazuError, OSError):
+                    try:
                         await self._follow(name, list(map(mirror.decision, paths)))
+                    except (OkazuError, OSError) as error:
+                        _log.error("%s is not as this server last served it: %s", name, error)
 
     async def run(self) -> None:
         while self.storage:
-            await asyncio.sleep(POLL_SECONDS * (_REMOTE_POLLS if "://" in self.storage.url else 1))
+            await asyncio.sleep(poll_seconds(self.storage))
             await self.look()
 
     async def look(self) -> None:
         assert self.storage
         async with self._looking:
             try:
-                await in_own_thread(partial(self._list, self.storage), _LISTING_SECONDS)
-            except (OkazuError, TimeoutError) as error:
-                if not self.is_away:
+                await ask_storage(partial(self._list, self.storage))
+            except OkazuError as error:
+                if not self.is_away or time.monotonic() >= self._warning_due:
+                    self._warning_due = time.monotonic() + _MOST_RETRY_POLLS * POLL_SECONDS
                     _log.warning("Shared storage is away, so nothing changes here. %s", error)
                 self.is_away, self._listing_due = True, 0
                 return
             if self.is_away:
                 _log.info("Shared storage is back.")
-            self.is_away = False
+            self.is_away, self.last_read = False, time.time()
             self.behind = {name: self.behind[name] for name in self.behind.keys() & self._listed}
             for name, paths in self._listed.items():
                 await self._look_at(self.storage, name, paths)
@@ -98,7 +126,7 @@ class Follower:
         return removed
 
     async def entry(self, ref: Ref) -> Entry | None:
-        return await in_own_thread(partial(self.fetched.get, ref), _FETCH_SECONDS)
+        return await ask_storage(partial(self.fetched.get, ref), _FETCH_SECONDS)
 
     async def _entries(self, release: Release) -> dict[Ref, Entry]:
         entries = {}
@@ -123,8 +151,8 @@ class Follower:
 
         try:
             if self.storage:
-                await in_own_thread(partial(write, self.storage), _FETCH_SECONDS)
-        except (OkazuError, TimeoutError) as error:
+                await ask_storage(partial(write, self.storage), _FETCH_SECONDS)
+        except OkazuError as error:
             message = f"Only this server has the change, because shared storage is away. {error}"
             raise RequestError(message, status=502, code="storage_error") from None
 
@@ -144,18 +172,16 @@ class Follower:
         self._mark, self._listing_due = mark, now + _LISTING_POLLS * POLL_SECONDS
 
     async def _look_at(self, storage: Storage, name: str, paths: list[str]) -> None:
-        failed, count, due = self.behind.get(name, ([], 0, 0))
+        failed, _, count, due = self.behind.get(name, Failure([], "", 0, 0))
         if self._followed.get(name) == paths or (failed == paths and time.monotonic() < due):
             return
         try:
-            decisions = await in_own_thread(
-                lambda: [*map(storage.decision, paths)], _LISTING_SECONDS
-            )
+            decisions = await ask_storage(lambda: [*map(storage.decision, paths)])
             await self._follow(name, decisions)
         except (OkazuError, OSError) as error:
             count = count + 1 if failed == paths else 0
             pause = min(2**count, _MOST_RETRY_POLLS) * POLL_SECONDS
-            self.behind[name] = paths, min(count, 30), time.monotonic() + pause
+            self.behind[name] = Failure(paths, str(error), min(count, 30), time.monotonic() + pause)
             said = "%s stays as it is, unlike in shared storage, and is tried again in %g s: %s"
             _log.error(said, name, pause, error)
             return
@@ -184,6 +210,21 @@ class Follower:
             await self.table.put(name, release, await self._entries(release), [model])
             version = self.table.routes.versions(model, name)[0].version
             _log.info("%s:%s serves %s, as shared storage says.", model, name, version)
+        self._check_base(name, decisions)
+
+    def _check_base(self, name: str, decisions: Sequence[Decision]) -> None:
+        """A decision for another base is meant for other servers, unless it names a model here."""
+        roots = {weights.manifest.root for weights in self.table.weights.values()}
+        last = max(decisions, key=lambda each: each.time)
+        named = {model for models in last.releases.values() for model in models}
+        for model in self.table.lock.models if last.root not in roots else ():
+            is_served = bool(self.table.routes.versions(model, name))
+            is_meant = model in named or (is_served and last.concerns(model))
+            if is_meant and last.time > self.table.decided(model, name):
+                raise OkazuError(
+                    f"it was decided for other weights of {model} than this server has. Deploy "
+                    f"those, or promote {name} again from a project that has this server's."
+                )
 
 
 def _unproven(release: Release) -> Release:

@@ -1,9 +1,13 @@
-"""Counts by model and adapter, in Prometheus's text format. No label comes from a request."""
+"""Counts by model, adapter and version, in Prometheus's text format.
+
+No label comes from a request.
+"""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import cast
@@ -18,27 +22,32 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from okazu.runner.callers import CALLER, Caller
+from okazu.runner.routing import Route, Routes
+from okazu.store.reports import COUNTS
 
-_BOUNDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_WAITS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_DURATIONS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_TOKEN_TIMES = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 _LABELS = ("model", "adapter")
+_VERSION_LABELS = (*_LABELS, "version")
 
 
-@dataclass
 class Histogram:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(_BOUNDS) + 1))
-    total: float = 0
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds, self._counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_BOUNDS, seconds)] += 1
+        self._counts[bisect_left(self._bounds, seconds)] += 1
         self.total += seconds
+
+    def buckets(self) -> list[tuple[str, int]]:
+        return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
 
 
 @dataclass
 class Tally:
-    """Of one adapter, or of the base."""
+    """Of one version of an adapter, or of the base."""
 
-    queue_depth: int = 0
-    running: int = 0
     requests: int = 0
     cold_requests: int = 0
     prompt_tokens: int = 0
@@ -46,27 +55,42 @@ class Tally:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     errors: Counter[str] = field(default_factory=Counter)
-    queue_wait_seconds: Histogram = field(default_factory=Histogram)
-    time_to_first_token_seconds: Histogram = field(default_factory=Histogram)
+    queue_wait_seconds: Histogram = field(default_factory=partial(Histogram, _WAITS))
+    time_to_first_token_seconds: Histogram = field(default_factory=partial(Histogram, _WAITS))
+    request_duration_seconds: Histogram = field(default_factory=partial(Histogram, _DURATIONS))
+    time_per_output_token_seconds: Histogram = field(
+        default_factory=partial(Histogram, _TOKEN_TIMES)
+    )
 
 
 @dataclass
-class Usage:
-    """Of one adapter, or of the base, by one key."""
+class AdapterTally:
+    """The base counts as an adapter with an empty name, and one version with an empty name."""
 
-    requests: int = 0
-    errors: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    queue_depth: int = 0
+    running: int = 0
+    versions: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+
+
+def _base_alone() -> dict[str, AdapterTally]:
+    return defaultdict(AdapterTally, {"": AdapterTally(versions={"": Tally()})})
 
 
 @dataclass
 class ModelTally:
-    adapters: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally, {"": Tally()}))
-    usage: dict[tuple[str, str], Usage] = field(default_factory=lambda: defaultdict(Usage))
+    adapters: dict[str, AdapterTally] = field(default_factory=_base_alone)
+    usage: dict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """By key and adapter. It outlasts the versions."""
     restarts: Counter[str] = field(default_factory=Counter)
     up: bool = False
     resident: int = 0
+
+    def keep_only(self, routes: Iterable[Route]) -> None:
+        """The series of other versions end. To add them to another's would show as a burst."""
+        served = {"", *(route.version for route in routes)}
+        for adapter in self.adapters.values():
+            for version in adapter.versions.keys() - served:
+                del adapter.versions[version]
 
 
 def metrics_text(models: Mapping[str, ModelTally]) -> str:
@@ -74,10 +98,35 @@ def metrics_text(models: Mapping[str, ModelTally]) -> str:
     return exposition(_Tallies(models).collect())
 
 
-def storage_text(is_away: bool, behind: int) -> str:
-    up = GaugeMetricFamily("okazu_storage_up", "1 while shared storage answers.", not is_away)
-    text = "Adapters that could not follow shared storage."
-    return exposition([up, GaugeMetricFamily("okazu_storage_behind", text, behind)])
+def traffic_text(routes: Routes) -> str:
+    shares: dict[tuple[str, str, str], float] = defaultdict(float)
+    for listed in routes.listed:
+        for route, share in routes.traffic(listed) if listed.adapter else ():
+            shares[route.model, route.adapter_name, route.version] += share
+    text = "The part of an adapter's requests that goes to this version."
+    family = GaugeMetricFamily("okazu_traffic_share", text, labels=_VERSION_LABELS)
+    for labels, share in shares.items():
+        family.add_metric(labels, share)
+    return exposition([family])
+
+
+def storage_text(*, is_up: bool, last_read: float, behind: Collection[str]) -> str:
+    text = "1 for an adapter whose decision in shared storage could not be applied."
+    unapplied = GaugeMetricFamily("okazu_storage_unapplied", text, labels=["adapter"])
+    for name in behind:
+        unapplied.add_metric([name], 1)
+    gauges = (
+        ("up", "1 while shared storage answers.", is_up),
+        ("last_read_timestamp_seconds", "When it last answered, or 0.", last_read),
+        ("behind", "Adapters that could not follow shared storage.", len(behind)),
+    )
+    families = (GaugeMetricFamily(f"okazu_storage_{n}", text, value) for n, text, value in gauges)
+    return exposition([*families, unapplied])
+
+
+def reporting_text(*, is_failing: bool) -> str:
+    text = "0 while this server's counts cannot be written to shared storage."
+    return exposition([GaugeMetricFamily("okazu_storage_reporting", text, not is_failing)])
 
 
 def exposition(families: Iterable[Metric]) -> str:
@@ -92,57 +141,78 @@ def exposition(families: Iterable[Metric]) -> str:
 def _is_for(caller: Caller, labels: Mapping[str, str]) -> bool:
     if "adapter" not in labels:  # The engine's own series would count the others' adapters.
         return False
-    is_own = labels.get("key", caller.key) == caller.key
-    return is_own and caller.may_use(labels["model"], labels["adapter"])
+    return caller.may_see(labels.get("key", caller.key), labels.get("model", ""), labels["adapter"])
 
 
 class _Tallies:
     def __init__(self, models: Mapping[str, ModelTally]) -> None:
         self._models = models
+        self._adapters = [
+            ([name, adapter], tally)
+            for name, model in models.items()
+            for adapter, tally in model.adapters.items()
+        ]
+        self._versions = [
+            ([*labels, version], tally)
+            for labels, adapter in self._adapters
+            for version, tally in adapter.versions.items()
+        ]
 
     def collect(self) -> Iterator[Metric]:
-        rows = [
-            ([name, key], t) for name, m in self._models.items() for key, t in m.adapters.items()
-        ]
-        for kind, name, text in (
-            (GaugeMetricFamily, "queue_depth", "Sequences that wait for their turn."),
-            (GaugeMetricFamily, "running", "Sequences in the engine."),
-            (CounterMetricFamily, "requests", "Requests, with those that failed."),
-            (CounterMetricFamily, "cold_requests", "Requests whose adapter was not loaded."),
-            (CounterMetricFamily, "prompt_tokens", "Tokens read, for finished sequences."),
-            (CounterMetricFamily, "completion_tokens", "Tokens written, for finished sequences."),
-            (CounterMetricFamily, "drafted_tokens", "Tokens guessed ahead for the model to check."),
-            (CounterMetricFamily, "accepted_tokens", "Drafted tokens that were right."),
+        for part in (self._queues, self._counts, self._times, self._usage, self._engines):
+            yield from part()
+
+    def _queues(self) -> Iterator[Metric]:
+        for name, text in (
+            ("queue_depth", "Sequences that wait for their turn."),
+            ("running", "Sequences in the engine."),
         ):
-            family = kind(f"okazu_{name}", text, labels=_LABELS)
-            for labels, tally in rows:
+            family = GaugeMetricFamily(f"okazu_{name}", text, labels=_LABELS)
+            for labels, adapter in self._adapters:
+                family.add_metric(labels, getattr(adapter, name))
+            yield family
+
+    def _counts(self) -> Iterator[Metric]:
+        for name, text in (
+            ("requests", "Requests, with those that failed."),
+            ("cold_requests", "Requests whose adapter was not loaded."),
+            ("prompt_tokens", "Tokens read, for finished sequences."),
+            ("completion_tokens", "Tokens written, for finished sequences."),
+            ("drafted_tokens", "Tokens guessed ahead for the model to check."),
+            ("accepted_tokens", "Drafted tokens that were right."),
+        ):
+            family = CounterMetricFamily(f"okazu_{name}", text, labels=_VERSION_LABELS)
+            for labels, tally in self._versions:
                 family.add_metric(labels, getattr(tally, name))
             yield family
-        for name, text in (
-            ("queue_wait_seconds", "From a sequence's arrival to its turn."),
-            ("time_to_first_token_seconds", "From a sequence's arrival to its first output."),
-        ):
-            times = HistogramMetricFamily(f"okazu_{name}", text, labels=_LABELS)
-            for labels, tally in rows:
-                histogram: Histogram = getattr(tally, name)
-                buckets = zip(
-                    [*map(str, _BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True
-                )
-                times.add_metric(labels, list(buckets), histogram.total)
-            yield times
-        errors = CounterMetricFamily("okazu_errors", "Failed requests.", labels=[*_LABELS, "code"])
-        for labels, tally in rows:
+        names = [*_VERSION_LABELS, "code"]
+        errors = CounterMetricFamily("okazu_errors", "Failed requests.", labels=names)
+        for labels, tally in self._versions:
             for code, count in tally.errors.items():
                 errors.add_metric([*labels, code], count)
         yield errors
-        for each in fields(Usage):
+
+    def _times(self) -> Iterator[Metric]:
+        for name, text in (
+            ("queue_wait_seconds", "From a sequence's arrival to its turn."),
+            ("time_to_first_token_seconds", "From a sequence's arrival to its first output."),
+            ("request_duration_seconds", "From a request's arrival to the end of a whole answer."),
+            ("time_per_output_token_seconds", "A sequence's mean, after its first token."),
+        ):
+            family = HistogramMetricFamily(f"okazu_{name}", text, labels=_VERSION_LABELS)
+            for labels, tally in self._versions:
+                histogram: Histogram = getattr(tally, name)
+                family.add_metric(labels, histogram.buckets(), histogram.total)
+            yield family
+
+    def _usage(self) -> Iterator[Metric]:
+        for count in COUNTS:
             text = "Since the server's start, by the caller's key."
-            usage = CounterMetricFamily(f"okazu_key_{each.name}", text, labels=["key", *_LABELS])
+            family = CounterMetricFamily(f"okazu_key_{count}", text, labels=["key", *_LABELS])
             for name, model in self._models.items():
                 for (key, adapter), used in model.usage.items():
-                    usage.add_metric([key, name, adapter], getattr(used, each.name))
-            yield usage
-        yield from self._engines()
+                    family.add_metric([key, name, adapter], used[count])
+            yield family
 
     def _engines(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("okazu_engine_up", "1 while it is well.", labels=["model"])

@@ -33,6 +33,10 @@ class Route:
     """Of the requests for the adapter's bare name, if it is a canary."""
 
     @property
+    def adapter_name(self) -> str:
+        return self.adapter.name if self.adapter else ""
+
+    @property
     def full_name(self) -> str:
         return f"{self.model}:{self.adapter.name}" if self.adapter else self.model
 
@@ -73,6 +77,12 @@ class Routes:
     def versions(self, model: str, adapter: str | None) -> Sequence[Route]:
         may_use = CALLER.get().may_use(model, adapter)
         return self._models.get(model, {}).get(adapter, ()) if may_use else ()
+
+    def traffic(self, route: Route) -> list[tuple[Route, float]]:
+        """The stable version of a listed route and then its canary, each with its share."""
+        versions = self.versions(route.model, route.adapter_name or None)
+        canaries = [(each, each.share) for each in versions if each.share]
+        return [(route, 1 - sum(share for _, share in canaries)), *canaries]
 
     def name_of(self, route: Route) -> str:
         """The shortest. An adapter's bare name means the first model that serves it."""

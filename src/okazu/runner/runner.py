@@ -16,13 +16,16 @@ from okazu.runner.callers import CALLER
 from okazu.runner.capture import Capture, capturing
 from okazu.runner.checks import as_text, check_request, check_task
 from okazu.runner.following import Follower
-from okazu.runner.metrics import metrics_text, storage_text
+from okazu.runner.meter import Meter
+from okazu.runner.metrics import metrics_text, reporting_text, storage_text, traffic_text
 from okazu.runner.plan import plan_models, plan_routes
+from okazu.runner.reporting import Reporter
 from okazu.runner.routing import Route
-from okazu.runner.sequences import Sequences, error_code
+from okazu.runner.sequences import Sequences
 from okazu.runner.shaping import shaped
 from okazu.runner.supervisor import Supervisor
 from okazu.runner.table import AdapterTable
+from okazu.runner.tracing import SPAN
 from okazu.settings import Settings
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
@@ -54,6 +57,7 @@ class Runner:
         self.capture: Capture | None = None
         self.table = AdapterTable(lock, self.routes, self.supervisors, store, settings)
         self.follower = Follower(self.table, storage, lasting=bool(settings.storage))
+        self.reporter = Reporter(storage) if storage and settings.storage else None
         self._is_current = False
 
     @property
@@ -68,13 +72,17 @@ class Runner:
         return self.supervisors[route.model].context
 
     def metrics(self) -> str:
-        text, follower = (
-            metrics_text({k: s.tally for k, s in self.supervisors.items()}),
-            self.follower,
-        )
-        return text + (
-            storage_text(follower.is_away, len(follower.behind)) if follower.storage else ""
-        )
+        tallies = {name: supervisor.tally for name, supervisor in self.supervisors.items()}
+        for name, tally in tallies.items():
+            tally.keep_only(route for route in self.routes.every_version() if route.model == name)
+        text, follower = metrics_text(tallies) + traffic_text(self.routes), self.follower
+        if follower.storage:
+            text += storage_text(
+                is_up=not follower.is_away, last_read=follower.last_read, behind=follower.behind
+            )
+        if self.reporter:
+            text += reporting_text(is_failing=self.reporter.is_failing)
+        return text
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -83,6 +91,8 @@ class Runner:
             stack.enter_context(self.table.lease.held(self.table.tags()))
             stack.callback(self.follower.fetched.close)
             self.capture = stack.enter_context(capturing(self.settings))
+            if self.reporter:  # It ends after the engines, so its last report has every request.
+                await stack.enter_async_context(self.reporter.running())
             # In turn, because vLLM sizes its cache by the free memory.
             for supervisor in self.supervisors.values():
                 await stack.enter_async_context(supervisor.running())
@@ -93,14 +103,9 @@ class Runner:
 
     def submit(self, route: Route, requests: Sequence[GenerationRequest]) -> Sequences:
         supervisor = self.supervisors[route.model]
-        name = route.adapter.name if route.adapter else ""
-        tally, usage = (
-            supervisor.tally.adapters[name],
-            supervisor.tally.usage[CALLER.get().key, name],
-        )
-        tally.requests += 1
-        usage.requests += 1
-        tally.cold_requests += not supervisor.admission.is_loaded(route.adapter)
+        ledger = self.reporter.ledger if self.reporter else None
+        meter = Meter(route, supervisor.tally, CALLER.get().key, ledger, SPAN.get())
+        meter.asked(requests, is_cold=not supervisor.admission.is_loaded(route.adapter))
         plain = cache(partial(as_text, supervisor.model, route.behaviour))
         try:
             supervisor.check(route.adapter)
@@ -109,10 +114,9 @@ class Runner:
                 check_task(request, supervisor.model)
                 check_fields(supervisor.engine_name, request)
                 check_request(request, supervisor.model, route.adapter, supervisor.context)
-            sequences = Sequences(supervisor, route, sent)
+            sequences = Sequences(supervisor, route, sent, meter=meter)
         except RequestError as error:
-            tally.errors[error_code(error)] += 1
-            usage.errors += 1
+            meter.failed(error)
             raise
         if self.capture and route.task == "generate":
             self.capture.watch(sequences, requests)

@@ -1,7 +1,6 @@
 """The sequences of one request, running side by side, as one stream of events."""
 
 import asyncio
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,7 +22,8 @@ from okazu.generation import (
 from okazu.runner.callers import CALLER
 from okazu.runner.checks import rough_tokens
 from okazu.runner.memory import HOLD
-from okazu.runner.metrics import Usage
+from okazu.runner.meter import Meter
+from okazu.runner.metrics import ModelTally
 from okazu.runner.routing import Route
 from okazu.runner.scheduler import Ticket
 from okazu.runner.shaping import filtered, inlined
@@ -52,16 +52,16 @@ class Sequences:
         requests: Sequence[GenerationRequest],
         *,
         owed: bool = False,
+        meter: Meter | None = None,
     ) -> None:
-        """An `owed` request is the operator's own, and so outlasts a full queue."""
+        """An `owed` request is the operator's own, and so outlasts a full queue.
+
+        Without a `meter`, it shows in the queue, but in no version's counts or times.
+        """
         self._supervisor, self.route = supervisor, route
-        self._tally = supervisor.tally.adapters[route.adapter.name if route.adapter else ""]
+        self._tally = supervisor.tally.adapters[route.adapter_name]
+        self._meter = meter or Meter(route, ModelTally())
         self.id, self.key = uuid.uuid4().hex, "" if owed else CALLER.get().key
-        self._usage = (
-            supervisor.tally.usage[self.key, route.adapter.name if route.adapter else ""]
-            if not owed
-            else Usage()
-        )
         self._tokens = [0] * len(requests)
         """What each has read and written, as far as is known."""
         self.on_answer: Callable[[int, Delta, Finish], None] | None = None
@@ -158,8 +158,7 @@ class Sequences:
     def _fail(self, error: Exception) -> None:
         if not self.error:
             self.error = error
-            self._tally.errors[error_code(error)] += 1
-            self._usage.errors += 1
+            self._meter.failed(error)
         self._deadline.cancel()
         for task in self._tasks:
             task.cancel()
@@ -190,14 +189,14 @@ class Sequences:
         finally:
             tally.queue_depth -= 1
         self._deadline.cancel()
-        tally.queue_wait_seconds.observe(time.monotonic() - ticket.arrived)
+        self._meter.had_turn(ticket.arrived)
         request = replace(request, tenant=self.key) if self.key else request
         self._tokens[index] = rough_tokens(request)
         kept: list[Delta] = []
+        sent = as_one_more_tool(request) if has_both(request) else request
+        events = self._meter.paced(supervisor.stream(ticket.adapter, sent))
         if has_both(request):
-            events = answer_as_text(supervisor.stream(ticket.adapter, as_one_more_tool(request)))
-        else:
-            events = supervisor.stream(ticket.adapter, request)
+            events = answer_as_text(events)
         events, begun = checked(events, request) if needs_check(request) else events, False
         if behaviour.reasoning == "inline" and request.schema is None:
             events = inlined(events)
@@ -212,7 +211,7 @@ class Sequences:
                     self._hold.take(_event_bytes(event))
                     if not begun:
                         begun = True
-                        tally.time_to_first_token_seconds.observe(time.monotonic() - ticket.arrived)
+                        self._meter.began(ticket.arrived)
                     if isinstance(event, Finish):
                         self._finish(index, event, kept)
                     else:
@@ -228,11 +227,9 @@ class Sequences:
 
     def _finish(self, index: int, end: Finish, deltas: list[Delta]) -> None:
         self.finished[index], self._tokens[index] = end, end.prompt_tokens + end.completion_tokens
-        for counts in (self._tally, self._usage):
-            counts.prompt_tokens += end.prompt_tokens
-            counts.completion_tokens += end.completion_tokens
-        self._tally.drafted_tokens += end.drafted_tokens
-        self._tally.accepted_tokens += end.accepted_tokens
+        self._meter.finished(end)
+        if len(self.finished) == len(self._tasks):
+            self._meter.answered(self.id, [self.finished[i] for i in range(len(self._tasks))])
         if self.on_answer:
             self.on_answer(index, joined(deltas), end)
 
@@ -251,9 +248,3 @@ def _logprob_bytes(request: GenerationRequest, context: int) -> int:
     if request.logprobs is None:
         return 0
     return min(request.sampling.max_tokens or 0, context) * (1 + request.logprobs) * _LOGPROB_BYTES
-
-
-def error_code(error: Exception) -> str:
-    if not isinstance(error, RequestError):
-        return "internal"
-    return error.code or {499: "client_left"}.get(error.status, "invalid_request")

@@ -5,6 +5,8 @@ import logging
 import sys
 from datetime import UTC, datetime
 
+from opentelemetry.trace import format_span_id, format_trace_id, get_current_span
+
 from okazu.settings import Settings
 
 
@@ -15,9 +17,17 @@ class _Json(logging.Formatter):
             "level": record.levelname.lower(),
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
+            **_trace_ids(),
             "exception": record.exc_info and self.formatException(record.exc_info),
         }
         return json.dumps({key: value for key, value in line.items() if value is not None})
+
+
+def _trace_ids() -> dict[str, str]:
+    """BentoML's text format adds these by itself."""
+    if not (span := get_current_span().get_span_context()).is_valid:
+        return {}
+    return {"trace_id": format_trace_id(span.trace_id), "span_id": format_span_id(span.span_id)}
 
 
 def format_logs(settings: Settings) -> None:

@@ -13,6 +13,7 @@ from okazu import bentoml_internals as bentoml
 from okazu.api.access import AccessLog
 from okazu.api.auth import RequireKey
 from okazu.api.cors import with_cors
+from okazu.api.spans import noting_span
 from okazu.api.unread import closing_unread
 from okazu.settings import Settings
 
@@ -46,7 +47,7 @@ def arranged(
                 rest.append(Middleware(_Where, each, lambda scope: scope["path"] in fixed_paths))
             case bentoml.OpenTelemetryMiddleware:  # It would open a span for every token.
                 each.kwargs["exclude_spans"] = ["send", "receive"]
-                rest.append(each)
+                rest += [each, Middleware(noting_span)]
             case bentoml.AccessLogMiddleware:
                 pass
             case _:

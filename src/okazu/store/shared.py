@@ -5,6 +5,7 @@
     projects/ID/decisions/NAME@TIME  what that project's servers are to serve under a name
     projects/ID/changed              rewritten after each decision, so that one request tells of it
     projects/ID/engines/ENGINE       an empty file for each engine that a server has said it runs
+    projects/ID/reports/DAY.SERVER   what one run of a server has counted on that day
 
 So two writers never disagree on a file, and a reader checks all that it takes.
 """
@@ -12,8 +13,9 @@ So two writers never disagree on a file, and a reader checks all that it takes.
 import hashlib
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +30,7 @@ from okazu.store.documents import Document, NewerFormat
 from okazu.store.entries import MANIFEST, Entry, Store
 from okazu.store.manifest import Manifest, Ref
 from okazu.store.release import Release
+from okazu.store.reports import Report
 
 FOLLOWED = "followed"
 """The folder beside the store in which servers keep what they have fetched."""
@@ -96,9 +99,13 @@ def opened(url: str, fix: str) -> Iterator[tuple[Any, str]]:
     except OkazuError:
         raise
     except Exception as error:  # Each kind of storage has errors of its own.
-        shown = re.sub(r"//[^/]*@", "//", url)  # It may hold a password.
         fix = _install_fix(url, error) or fix
-        raise OkazuError(f"{shown}: {str(error).rstrip('.')}. {fix}") from None
+        raise OkazuError(f"{shown(url)}: {str(error).rstrip('.')}. {fix}") from None
+
+
+def shown(url: str) -> str:
+    """Without the password that it may hold."""
+    return re.sub(r"//[^/]*@", "//", url)
 
 
 class Storage:
@@ -237,6 +244,30 @@ class Storage:
     def engines(self) -> list[str]:
         return [name for name in self._names(f"{self._own}/engines") if "." not in name]
 
+    def put_report(self, day: date, server: str, report: Report) -> None:
+        if _protocol(self.url) not in _OBJECT_STORES:  # The write would make a missing folder.
+            self.check_presence()
+        self._put(f"{self._own}/reports/{day}.{server}.json", report.text())
+
+    def reports(
+        self, since: date, known: Mapping[str, tuple[object, Report | None]]
+    ) -> dict[str, tuple[object, Report | None]]:
+        """Each with its file's state, or None if it is unreadable. `known` is an earlier result."""
+        with opened(self.url, _FIX) as (files, root):
+            files.invalidate_cache()
+            states = {
+                file["name"]: file
+                for file in files.ls(f"{root}/{self._own}/reports", detail=True)
+                if file["name"].endswith(".json") and file["name"].rpartition("/")[2] >= str(since)
+            }
+            same = {p: known[p] for p in states if p in known and known[p][0] == states[p]}
+            changed = sorted(states.keys() - same.keys())
+            # An object store gets these requests side by side.
+            texts = files.cat_ranges(changed, None, None, on_error="return") if changed else []
+            for error in (text for text in texts if isinstance(text, Exception)):
+                raise error
+        return same | {p: (states[p], _report(t)) for p, t in zip(changed, texts, strict=True)}
+
     def _names(self, folder: str) -> list[str]:
         with opened(self.url, _FIX) as (files, root), suppress(FileNotFoundError):
             files.invalidate_cache()
@@ -251,6 +282,12 @@ class Storage:
     def _put(self, path: str, text: str) -> None:
         with opened(self.url, _FIX) as (files, root):
             _write(files, f"{root}/{path}", lambda to: files.pipe_file(to, text.encode()))
+
+
+def _report(text: bytes) -> Report | None:
+    with suppress(OkazuError):
+        return Report.parse(text, "A report", fix="")
+    return None
 
 
 def _protocol(url: str) -> str:
