@@ -9,7 +9,8 @@ TESTS = {
 
 CHECKS = {
     "main-job": "A 1.7B model is trained, verified and served, on llama.cpp and on vLLM.",
-    "images": "Images are built and run, and other tools read the deployment files.",
+    "images": "Images are built, with their layers, and SkyPilot and OpenLLM read our files.",
+    "containers": "An image serves hardened and under Compose, and Kubernetes takes the manifests.",
     "pythons": "okazu installs and serves under each Python, and all pins resolve.",
     "cuda": "vLLM's CUDA build installs under each Python, and takes our flags.",
     "asan": "Our changes to llama.cpp run under AddressSanitizer, and compile for other CPUs.",

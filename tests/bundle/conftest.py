@@ -4,9 +4,12 @@ from dataclasses import replace
 import bentoml
 import pytest
 
+from okazu.bundle.deploying import TARGETS
 from okazu.bundle.exports import Export
+from okazu.bundle.features import Features
 from okazu.bundle.targets.contract import DeploySpec
 from okazu.store.contents import Needs
+from okazu.store.keys import add_key
 from tests.harness.processes import okazu
 from tests.harness.projects import CRON_PROMPT, TICKET_PROMPT, example_project
 
@@ -27,6 +30,30 @@ def spec_for(kind, **changes):
     spec = DeploySpec("tickets", "okazu:v1", "okazu", "example.invalid/tickets:1", needs, 2, 4)
     export = Export("s3://bucket/okazu-v1" if gpus else "/shared/okazu-v1", "0123abcd")
     return replace(spec, export=export, **changes)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def written(request, tmp_path):
+    """It writes a target's files for each kind of spec. Its `steps` are those of the last."""
+
+    def write(target, **changes):
+        plan = TARGETS[target].plan(spec_for(request.param, **changes))
+        for name, text in plan.files.items():
+            (tmp_path / name).write_text(text)
+        write.steps = plan.steps
+        return tmp_path
+
+    write.on_gpu = request.param == "gpu"
+    return write
+
+
+@pytest.fixture
+def features(tmp_path):
+    """Named keys, capture, and a storage with credentials, in folders whose names need quotes."""
+    add_key(keys := tmp_path / "the $keys/keys.json", "billing", None, None)
+    variables = {"AWS_ACCESS_KEY_ID": "hush-id", "AWS_SECRET_ACCESS_KEY": "hush $'secret"}
+    variables["AWS_REGION"] = "north-1"
+    return Features(keys, tmp_path / "a $b", 50, "s3://bucket/$(a) b", variables)
 
 
 def names_in(bento):

@@ -1,4 +1,7 @@
+import json
+import os
 import shlex
+from pathlib import Path
 
 import bentoml
 import httpx
@@ -8,6 +11,7 @@ from bentoml._internal.cloud.schemas.schemasv2 import CreateDeploymentSchema
 from bentoml._internal.cloud.schemas.utils import schema_from_object, schema_to_object
 
 from okazu.bundle.targets.bentocloud import plan
+from okazu.store.keys import add_key
 from tests.bundle.conftest import spec_for
 from tests.harness.cloud import bentocloud
 from tests.harness.processes import BENTOML, okazu, refusal, run
@@ -53,6 +57,33 @@ def test_the_printed_commands_create_update_and_update_again(stub_bento, tmp_pat
             assert list(map(scaling, cloud.deployments.values())) == [(replicas, replicas + 2)]
         again = run(tmp_path, BENTOML, "deploy", "-f", "deployment.yaml", status=1, **cloud.env)
         assert "exists already" in again.stdout + again.stderr
+
+
+@pytest.mark.suite("slow")
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_named_keys_and_the_storages_password_go_as_secrets(stub_bento, tmp_path, by_hand):
+    env = {"OKAZU_KEYS_FILE": tmp_path / "my keys.json", "OKAZU_STORAGE": "ftp://me:hush@a.invalid"}
+    command = [stub_bento[0], "deploy", "bentocloud", "--out", tmp_path, "--name", "stub"]
+    with bentocloud() as cloud:
+        for name in ("first",) if by_hand else ("first", "second"):
+            add_key(env["OKAZU_KEYS_FILE"], name, None, None)
+            printed = okazu(*command, **env, **({} if by_hand else cloud.env)).stdout
+        if by_hand:
+            steps = printed.partition("bentoml cloud login\n")[2].splitlines()[:-1]
+            path = f"{Path(BENTOML).parent}:{os.environ['PATH']}"
+            run(tmp_path, "sh", "-ec", "\n".join(steps), PATH=path, **env, **cloud.env)
+    assert "X-API-Key" in printed and "hush" not in printed
+    [config], (files, storage) = cloud.deployments.values(), cloud.secrets.values()
+    assert config["secrets"] == list(cloud.secrets) and "hush" not in str(config)
+    [keys], [url] = files["items"], storage["items"]
+    assert (url["key"], url["value"]) == ("OKAZU_STORAGE", env["OKAZU_STORAGE"])
+    assert json.loads(keys["value"]) == json.loads(env["OKAZU_KEYS_FILE"].read_text())
+    assert (files["type"], storage["type"]) == ("mountfile", "env")
+    [variable] = config["services"]["okazu"]["envs"]
+    assert (variable["name"], variable["value"]) == (
+        "OKAZU_KEYS_FILE",
+        f"{files['path']}/{keys['key']}",
+    )
 
 
 @pytest.mark.parametrize(

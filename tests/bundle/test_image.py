@@ -8,22 +8,12 @@ from contextlib import contextmanager
 import pytest
 
 from tests.bundle.conftest import QUESTIONS, built
+from tests.harness.containers import BUILD_OPTIONS, buildah, on_test_base
 from tests.harness.processes import BENTOML, offline, okazu, run
-from tests.harness.projects import CRON, ROOT, TICKET, append
+from tests.harness.projects import CRON, TICKET
 from tests.harness.tools import program
 
 pytestmark = pytest.mark.suite("images")
-BASE = "localhost/okazu-test-base"
-OPTIONS = ["--backend", "buildah"]
-for option in ("isolation=chroot", "layers", "pull-never", "network=host", "format=docker"):
-    OPTIONS += ["--opt", option]
-# For a package index behind a certificate authority of its own.
-OPTIONS += ["--opt", "volume=/etc/ssl/certs:/etc/ssl/certs:O"]
-AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
-
-
-def buildah(*arguments):
-    return run(None, program("buildah"), *arguments).stdout.strip()
 
 
 def inspect(image):
@@ -34,11 +24,7 @@ def inspect(image):
 
 @pytest.fixture
 def project(project):
-    run(None, ROOT / "scripts/base-image", BASE)
-    append(project / "bentofile.yaml", f"docker:\n  base_image: {BASE}")
-    trust = [{"name": name, "value": AUTHORITIES} for name in ("SSL_CERT_FILE", "PIP_CERT")]
-    append(project / "bentofile.yaml", f"envs: {json.dumps(trust)}")
-    return project
+    return on_test_base(project)
 
 
 @contextmanager
@@ -58,7 +44,7 @@ def assert_it_serves(image):
         seen = offline(None, QUESTIONS, *command, unshare="-n")
         assert run(None, *inside, "sh", "-c", "command -v cc c++ cmake git || true").stdout == ""
         # Where vLLM, Triton and CUDA keep what they compile.
-        run(None, *inside, "sh", "-c", "mkdir -p ~/.cache/vllm ~/.triton ~/.nv /tmp/torchinductor")
+        run(None, *inside, "sh", "-c", "test -w ~/.cache")
     cron, ticket, base = seen["answers"]
     assert (cron, json.loads(ticket)) == (CRON, TICKET) and "category" not in base
     assert seen["uid"] != 0
@@ -69,7 +55,16 @@ def assert_it_serves(image):
 def test_plain_bentoml_containerize_gives_an_image_that_serves_with_no_network(project):
     bento = built(project, "smollm2-q4", OKAZU_API_KEY="hunter2")
     image = "localhost/okazu-test-plain"
-    run(project, BENTOML, "containerize", bento.tag, "-t", image, *OPTIONS, OKAZU_API_KEY="hunter2")
+    run(
+        project,
+        BENTOML,
+        "containerize",
+        bento.tag,
+        "-t",
+        image,
+        *BUILD_OPTIONS,
+        OKAZU_API_KEY="hunter2",
+    )
     assert "hunter2" not in buildah("inspect", "--type", "image", image)
     assert_it_serves(image)
 
@@ -77,7 +72,7 @@ def test_plain_bentoml_containerize_gives_an_image_that_serves_with_no_network(p
 def test_a_changed_adapter_ships_little_more_than_the_adapters(project):
     def image(name):
         bento = built(project, "smollm2-q4")
-        okazu(project, "containerize", bento.tag, "-t", name, *OPTIONS)
+        okazu(project, "containerize", bento.tag, "-t", name, *BUILD_OPTIONS)
         sizes = {m.tag.name: m.to_model().resolve().file_size for m in bento.info.all_models}
         return *inspect(name), sizes
 

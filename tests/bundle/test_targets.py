@@ -1,8 +1,6 @@
 import os
 import re
-import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -10,63 +8,27 @@ import yaml
 
 from okazu.bundle.deploying import TARGETS, Options, deploy
 from okazu.errors import OkazuError
-from tests.bundle.conftest import built, spec_for
+from tests.bundle.conftest import built
 from tests.harness.commands import okazu, refusal
 from tests.harness.processes import (
     BENTOML,
-    Server,
     free_port,
     run,
-    serving,
     started,
-    until,
 )
 from tests.harness.projects import CRON, CRON_PROMPT, ROOT
-from tests.harness.tools import INDEX, environment, program
-
-
-@pytest.fixture(params=["cpu", "gpu"])
-def written(request, tmp_path):
-    def write(target, **changes):
-        for name, text in TARGETS[target].plan(spec_for(request.param, **changes)).files.items():
-            (tmp_path / name).write_text(text)
-        return tmp_path
-
-    write.on_gpu = request.param == "gpu"
-    return write
+from tests.harness.tools import INDEX, environment
 
 
 @pytest.mark.suite("images")
-def test_compose_accepts_its_file_and_needs_the_key(written):
-    folder = written("compose")
-    command = [program("docker-compose"), "config"]
-    assert "OKAZU_API_KEY" in run(folder, *command, status=1).stderr
-    config = run(folder, *command, OKAZU_API_KEY="k", OKAZU_MAX_QUEUE=7).stdout
-    services = yaml.safe_load(config)["services"]
-    assert services["okazu-1"]["environment"]["OKAZU_MAX_QUEUE"] == "7"
-    assert list(services) == ["nginx", "okazu-1", "okazu-2"]
-    resources = services["okazu-2"]["deploy"]["resources"]
-    assert ("reservations" in resources) == written.on_gpu
-
-
-@pytest.mark.suite("slow")
-def test_kubernetes_schemas_accept_the_manifests(written):
-    folder = written("kubernetes", secret="keys")
-    validate = environment("kubernetes-validate==1.37.0") / "kubernetes-validate"
-    assert run(folder, validate, "--strict", "okazu.yaml").stdout.count("passed for") == 4
-    deployment, *_, scaler = yaml.safe_load_all((folder / "okazu.yaml").read_text())
-    [container] = deployment["spec"]["template"]["spec"]["containers"]
-    assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "keys"
-    assert ("nvidia.com/gpu" in container["resources"]["limits"]) == written.on_gpu
-    assert scaler["spec"]["metrics"][0]["pods"]["metric"]["name"] == "okazu_queue_depth"
-
-
-@pytest.mark.suite("images")
-def test_skypilot_parses_the_task(written):
-    folder = written("skypilot")
+@pytest.mark.parametrize("has_features", [False, True])
+def test_skypilot_parses_the_task(written, features, has_features):
+    folder = written("skypilot", **({"features": features} if has_features else {}))
     script = (
         "import sky, yaml; config = yaml.safe_load(open('task.yaml'));"
-        "task = sky.Task.from_yaml_config(config, secrets_overrides=[('OKAZU_API_KEY', 'k')]);"
+        "given = [(name, 'k') for name in config['secrets']];"
+        "task = sky.Task.from_yaml_config(config, secrets_overrides=given);"
+        "task.expand_and_validate_file_mounts();"
         "print(task.service.lb_stream_timeout_seconds, task.service.readiness_path,"
         "[next(iter(task.resources)).accelerators])"
     )
@@ -94,6 +56,7 @@ def test_the_options_reach_the_files(stub_bento, tmp_path):
         ("compose", {"address": "a:1"}, "--address means nothing to compose"),
         ("skypilot", {"spare_gpu": True}, "--spare-gpu means nothing to skypilot"),
         ("kubernetes", {"spare_gpu": True}, "runs on a CPU"),
+        ("kubernetes", {"claim": "A_b"}, "not a valid --claim"),
         ("kubernetes", {"image": "a b"}, "not a valid --image"),
         ("kubernetes", {"replicas": 3, "max_replicas": 2}, "below the 3 of --replicas"),
         ("bentocloud", {"name": "My_Model"}, "cannot name a deployment"),
@@ -171,36 +134,6 @@ def test_a_written_file_is_replaced_unless_it_was_edited(stub_bento, tmp_path):
     file.write_text(file.read_text().replace("okazu-3", "mine"))
     assert "nginx.conf has edits of yours" in refusal(*command)
     assert "mine" in file.read_text()
-
-
-@pytest.mark.suite("images")
-def test_nginx_streams_from_two_replicas(shipped, tmp_path):
-    project, bento = shipped
-    okazu(project, "deploy", "compose", "--out", tmp_path)
-    with ExitStack() as stack:
-        start = {"program": BENTOML, "OKAZU_API_KEY": "key"}
-        replicas = [stack.enter_context(serving(tmp_path, bento.tag, **start)) for _ in range(2)]
-        # Only the addresses differ from what Compose would give it.
-        port, file = free_port(), tmp_path / "nginx.conf"
-        text = re.sub(
-            r"okazu-(\d):3000", lambda m: replicas[int(m[1]) - 1].url[7:], file.read_text()
-        )
-        file.write_text(text.replace("listen 3000", f"listen 127.0.0.1:{port}"))
-        own = f"daemon off; pid {tmp_path}/pid;"
-        nginx = subprocess.Popen([program("nginx"), "-e", "stderr", "-c", file, "-g", own])
-        stack.callback(nginx.wait)
-        stack.callback(nginx.terminate)
-        front = Server(nginx, port, None, "key")
-        until(lambda: front.status("/readyz") == 200)
-        assert front.status("/v1/models") == 401
-
-        # An answer that takes minutes: its first chunk arrives only if nothing holds it back.
-        endless = {"max_tokens": None, "extra_body": {"ignore_eos": True}, "timeout": 20}
-        with front.ask("smollm2-q4", "Count.", stream=True, **endless) as first:
-            next(first)
-            chunks = front.ask("cron", CRON_PROMPT, stream=True)
-            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == CRON
-        until(lambda: all("/v1/chat/completions" in replica.log for replica in replicas))
 
 
 @pytest.mark.suite("images")

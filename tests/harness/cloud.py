@@ -53,7 +53,7 @@ class Cloud:
             f"cluster-{secrets.token_hex(3)}" for _ in range(2)
         ]  # None can be guessed.
         self.uploads, self.deployments, self._stored = {}, {}, {}
-        self._secrets = set(known_secrets)
+        self.secrets = dict.fromkeys(known_secrets)
 
     def answer(self, method, url, token, body):
         path = url.path
@@ -61,6 +61,8 @@ class Cloud:
         if path.startswith("/api/v2/deployments"):
             [cluster] = parse_qs(url.query).get("cluster", self.clusters[:1])
             return self._deployment(method, cluster, path.rpartition("/")[2], body)
+        if path.startswith("/api/v1/org_secrets"):
+            return self._secret(method, path.rpartition("/")[2], body)
         if path.endswith("/upload"):
             self.uploads[":".join(path.split("/")[4:7:2])] = len(body)
             self._stored[path.removesuffix("/upload")]["upload_status"] = "success"
@@ -74,6 +76,19 @@ class Cloud:
         name = given.get("name") or given["version"]
         made = _resource(name, latest_bento=None, latest_model=None, **_UPLOAD) | given
         return self._stored.setdefault(f"{path}/{name}", made)
+
+    def _secret(self, method, name, body):
+        if method == "POST":
+            name = schema_from_object(json.loads(body), schemasv1.CreateSecretSchema).name
+            _require(name not in self.secrets, 400, f"{name} exists already")
+        else:
+            _require(name in self.secrets, 404, "record not found")
+        if method == "PATCH":
+            schema_from_object(json.loads(body), schemasv1.UpdateSecretSchema)
+        if method != "GET":
+            self.secrets[name] = json.loads(body)["content"]
+        cluster = _resource(self.clusters[0], organization_name="", creator=_USER)
+        return _resource(name, creator=_USER, cluster=cluster, content=self.secrets[name])
 
     def _deployment(self, method, cluster, name, body):
         _require(cluster in self.clusters, 400, f"there is no cluster {cluster}")
@@ -102,7 +117,7 @@ class Cloud:
         _require(config.bento in self.uploads, 400, f"{config.bento} was not pushed")
         manifest = self._bento(config.bento)["manifest"]
         _require(set(manifest["models"]) <= self.uploads.keys(), 400, "a model was not pushed")
-        _require(set(config.secrets or ()) <= self._secrets, 400, "there is no such secret")
+        _require(set(config.secrets or ()) <= self.secrets.keys(), 400, "there is no such secret")
         for name, service in config.services.items():
             _require(name in [each["name"] for each in manifest["services"]], 400, f"no {name}")
             DeploymentStrategy(service.deployment_strategy or "RollingUpdate")

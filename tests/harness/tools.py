@@ -39,6 +39,16 @@ def node_modules(*packages):
     return filled(load_settings().home / f"tests-{digest_of(packages)[:10]}", install)
 
 
+def conda_programs(*packages):
+    """The bin folder of these packages from conda-forge."""
+
+    def install(folder):
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        run(folder, program("micromamba"), "create", "-qy", "-p", "./env", *channel, *packages)
+
+    return filled(load_settings().home / f"tests-{digest_of(packages)[:10]}", install) / "env/bin"
+
+
 def program(name):
     found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     assert found, f"{name} is not installed: see docs/architecture.md"

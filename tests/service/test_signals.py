@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from tests.harness.processes import OKAZU, free_port, is_gone, serving, until
+from tests.harness.stubs import fake_program
 
 pytestmark = pytest.mark.suite("slow")
 
@@ -28,6 +30,30 @@ def test_a_hangup_is_a_clean_stop(stub, fake, without_nohup):
         assert server.process.wait(30) == 0
         until(lambda: all(map(is_gone, family)))
         assert "Traceback" not in server.log
+
+
+def test_a_draining_server_refuses_new_connections_and_answers_those_that_it_took(stub, tmp_path):
+    def is_refused():
+        try:
+            socket.create_connection(address).close()
+        except ConnectionError:
+            return True
+        return False
+
+    slow = {"OKAZU_LLAMA_SERVER": fake_program(tmp_path, FAKE_TOKEN_SECONDS=0.1)}
+    with serving(stub, **slow, OKAZU_ENGINE="llamacpp") as server:
+        address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        endless = {"max_tokens": None, "extra_body": {"ignore_eos": True}}
+        with server.ask("cron", "Count.", stream=True, **endless) as stream:
+            next(stream)
+            with socket.create_connection(address) as taken:
+                assert server.status("/livez") == 200  # The worker has accepted both by now.
+                server.process.terminate()
+                until(is_refused, 10)
+                taken.sendall(b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                assert taken.recv(100).startswith(b"HTTP/1.1 200")
+            assert next(stream) and server.process.poll() is None
+        assert server.process.wait(30) == 0
 
 
 @pytest.fixture

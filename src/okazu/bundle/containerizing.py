@@ -6,9 +6,10 @@ BentoML ends an image with one layer of code and weights, so a new adapter ships
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +21,24 @@ from okazu.bundle.nvidia import PROGRAMS
 from okazu.bundle.payload import source_folder
 from okazu.bundle.platforms import ARM, X86, image_platform, own_platform
 from okazu.errors import OkazuError
-from okazu.progress import note
+from okazu.progress import note, size_text, warn
 from okazu.store.contents import Contents
-from okazu.store.entries import Store
+from okazu.store.entries import Entry, Store
 from okazu.store.lock import Lock
 
 _LAST_COPY = "COPY --chown=bentoml:bentoml . ./\n"
 _ROOT = "/home/bentoml/bento"
-# The image has no curl. -S and http.client keep it quick, and away from any proxy.
+# The image has no curl. -S and http.client keep it quick, and away from any proxy. The code has no
+# spaces, because podman splits the arguments that Compose gives it at each one.
 HEALTH_CHECK = (
     "python",
     "-Sc",
-    "import http.client as h, os; e = os.environ.get; "
-    "c = h.HTTPConnection('127.0.0.1', int(e('PORT') or e('BENTOML_PORT') or 3000)); "
-    "c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)",
+    "e=__import__('os').environ.get;h=__import__('http.client').client;"
+    "c=h.HTTPConnection('127.0.0.1',int(e('PORT')or(e('BENTOML_PORT'))or(3000)));"
+    "c.request('GET','/readyz');raise(SystemExit(c.getresponse().status!=200))",
 )
+MOST_LAYER_BYTES = 9 * 10**9
+"""GitHub's registry refuses a layer over 10 GB, and weights hardly compress."""
 
 
 def containerize(
@@ -115,20 +119,19 @@ def _rearranged(context: Path, text: str) -> str:
     store, models = Store(context / "models"), Lock.of(context / "src").models.values()
     adapters = [version.served.tag for model in models for version in model.versions()]
     groups = [*([tag] for tag in dict.fromkeys(model.served.tag for model in models)), adapters]
+    layers = [files for tags in groups for files in _layers(map(store.get, dict.fromkeys(tags)))]
     copies = []
-    for index, tags in enumerate(filter(None, groups)):
+    for index, files in enumerate(layers):
         layer = context / f"layer-{index}"
-        # model.yaml holds the time of the import, and so stays for the last layer.
-        for entry in map(store.get, dict.fromkeys(tags)):
-            folder = layer / entry.path.relative_to(context.resolve())
-            folder.mkdir(parents=True)
-            for name in entry.manifest.files:
-                (folder / name).parent.mkdir(exist_ok=True)
-                (entry.path / name).rename(folder / name)
+        for file in files:
+            moved = layer / file.relative_to(context.resolve())
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(moved)
         for path in (layer, *layer.rglob("*")):
             path.chmod(0o755 if path.is_dir() else 0o644)
             os.utime(path, (0, 0))
         copies.append(f"COPY {layer.name}/models {_ROOT}/models\n")
+    _open_to_every_user(context)
     # An earlier layer has env/docker, which may hold a whole engine.
     for path in sorted([*context.iterdir(), *context.glob("env/*")]):
         name = path.relative_to(context).as_posix()
@@ -140,3 +143,30 @@ def _rearranged(context: Path, text: str) -> str:
     if needs.gpus:  # For nvidia-smi. A Bento's envs can replace PATH, but cannot add to it.
         ending.append(f"ENV PATH=${{PATH}}:{PROGRAMS}\n")
     return text.replace(_LAST_COPY, "".join(copies)) + "\n" + "".join(ending)
+
+
+def _layers(entries: Iterable[Entry]) -> list[list[Path]]:
+    """Not model.yaml, which holds the time of the import, and so stays for the last layer."""
+    layers: list[list[Path]] = []
+    room = 0
+    for entry in entries:
+        for name, file in sorted(entry.manifest.files.items()):
+            if file.size > MOST_LAYER_BYTES:
+                warn(
+                    f"{name} of {entry.tag} is one file of {size_text(file.size)}, and so is its "
+                    "layer. GitHub's registry takes up to 10 GB: use another, or a smaller variant."
+                )
+            if not layers or file.size > room:
+                layers.append([])
+                room = MOST_LAYER_BYTES
+            layers[-1].append(entry.path / name)
+            room -= file.size
+    return layers
+
+
+def _open_to_every_user(context: Path) -> None:
+    """The image may run as any user, whatever the umask was when its files were written."""
+    for path in context.rglob("*"):
+        if not path.is_symlink():
+            mode = path.stat().st_mode
+            path.chmod(mode | (0o555 if mode & stat.S_IXUSR else 0o444))

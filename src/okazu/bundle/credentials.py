@@ -30,11 +30,15 @@ def holds_secret(text: str) -> bool:
     return bool(_SECRET_TEXT.search(text))
 
 
+def is_secret(name: str, value: str) -> bool:
+    is_path = name.upper().endswith("CREDENTIALS") and value.startswith(("/", "./"))
+    is_named = _SECRET_NAME.fullmatch(name) and not _SWITCH.fullmatch(value) and not is_path
+    return bool(is_named and not _PLAIN_NAME.fullmatch(name)) or holds_secret(value)
+
+
 def check_variables(where: str, variables: Iterable[tuple[str, str]]) -> None:
     for name, value in variables:
-        is_path = name.upper().endswith("CREDENTIALS") and value.startswith(("/", "./"))
-        is_named = _SECRET_NAME.fullmatch(name) and not _SWITCH.fullmatch(value) and not is_path
-        if (is_named and not _PLAIN_NAME.fullmatch(name)) or holds_secret(value):
+        if is_secret(name, value):
             raise OkazuError(
                 f"{where} gives {name} a value that looks like a secret, {_EXPOSED}. Remove it, "
                 "and set the variable where the Bento runs."

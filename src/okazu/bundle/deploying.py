@@ -4,21 +4,24 @@ import os
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import bentoml
 
 from okazu.bundle.building import build_bento, find_bento
 from okazu.bundle.credentials import holds_secret
 from okazu.bundle.exports import export_of, upload
+from okazu.bundle.features import Features
 from okazu.bundle.payload import newest_bento, source_folder
 from okazu.bundle.platforms import image_platform
-from okazu.bundle.targets.contract import LOOPBACK, PORT, DeploySpec, Plan, Target
+from okazu.bundle.targets.contract import LOOPBACK, PORT, USER, DeploySpec, Plan, Target
 from okazu.errors import OkazuError
 from okazu.progress import warn
 from okazu.registry import TARGET_MODULES, Loaded
 from okazu.settings import load_settings
+from okazu.store.captures import is_captured
 from okazu.store.contents import Contents, Needs
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
@@ -30,6 +33,7 @@ _NAME = re.compile(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?")
 _SPELLINGS = {
     "image": re.compile(r"\w[\w.:/@-]*", re.ASCII),
     "secret": re.compile(r"\w[\w.-]*", re.ASCII),
+    "claim": re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"),
 }
 _HEAD = "# Written by `okazu deploy`, which replaces it unless you have edited it ({digest}).\n"
 
@@ -45,6 +49,7 @@ class Options:
     max_replicas: int | None = None
     spare_gpu: bool = False
     secret: str | None = None
+    claim: str | None = None
     cluster: str | None = None
     address: str | None = None
     storage: str | None = None
@@ -67,10 +72,14 @@ def deploy(
     _check_options(where, target, options)
     folder = out or Path(os.path.relpath(project / "deploy" / where))
     bento = find_bento(tag) if tag else newest_bento(project) or build_bento(project)
-    spec = _spec(target, bento, options, folder)
+    spec = _with_features(target, bento, _spec(target, bento, options, folder))
     plan = target.plan(spec)
     files = _write_files(plan, folder, force=force)
     say(f"Wrote {', '.join(map(str, files))} for {spec.bento}.\n{_size(spec.needs)}")
+    for shared in plan.folders:
+        _make_folder(shared)
+    if target.cannot_carry:
+        say(spec.features.summary())
     if spec.export:
         upload(bento, spec.export)
     if target.deploy and not dry_run and (outcome := target.deploy(spec)):
@@ -117,12 +126,44 @@ def _spec(target: Target, bento: bentoml.Bento, options: Options, folder: Path) 
         spare_gpu=options.spare_gpu,
         own_routes=tuple(each for each in routes if each != "prompt"),
         secret=options.secret,
+        claim=options.claim,
         cluster=options.cluster,
         address=options.address,
         export=export_of(bento, storage) if "storage" in target.options else None,
         host=options.host or LOOPBACK,
         port=options.port or PORT,
     )
+
+
+def _with_features(target: Target, bento: bentoml.Bento, spec: DeploySpec) -> DeploySpec:
+    """Those that the user has set, and that the target and the Bento can carry."""
+    features = Features.of(load_settings())
+    if target.cannot_carry:
+        reasons = dict(target.cannot_carry(replace(spec, features=features)))
+        if features.extra and not _installs(bento, features.extra.package):
+            reasons["storage"] = (
+                f"{bento.tag} lacks {features.extra.package}. Add that to python.packages in "
+                "bentofile.yaml, and build again."
+            )
+        for name, reason in reasons.items():
+            warn(f"the replicas do not get OKAZU_{name.upper()}, because {reason}")
+        left_out: dict[str, Any] = dict.fromkeys(reasons)
+        (features := replace(features, **left_out)).check()
+    return replace(spec, features=features)
+
+
+def _installs(bento: bentoml.Bento, package: str) -> bool:
+    image = bento.info.image
+    steps = [image.python_requirements, *image.commands, *image.post_commands]
+    return any(package in step for step in steps)
+
+
+def _make_folder(folder: Path) -> None:
+    """Docker would make it root's. Where root deploys, the replicas keep the image's user."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    files = (file for file in folder.iterdir() if file.name != ".gitignore")
+    if os.getuid() == folder.stat().st_uid == 0 and all(map(is_captured, files)):
+        os.chown(folder, USER, USER)
 
 
 def _is_anonymous(options: Options) -> bool:

@@ -22,6 +22,12 @@ from okazu.settings import IMAGE_HOME, EngineName, load_settings
 
 _FOLDER = "env/docker/okazu"
 _LOCKED = "env/python/requirements.txt"
+# BentoML makes these folders at each start, which a read-only root or another user cannot. And
+# Debian 13 and Ubuntu close a new home to other users.
+_OPEN_HOME = (
+    'cd "${BENTOML_HOME:-/home/bentoml}" && mkdir -p bentos models envs tmp && '
+    "chown --reference=. bentos models envs tmp && chmod a+rx ."
+)
 
 
 @attrs.define
@@ -60,6 +66,7 @@ class EngineImage(Image):  # type: ignore[misc]
             envs[:] = with_driver_variables(envs)
         envs.append(BentoEnvSchema(name="BENTOML_DO_NOT_TRACK", value="True"))
         self.commands[:] = [*installs, *self._own_commands()]
+        self.post_commands[:] = [*self.post_commands, _OPEN_HOME]
         self.scripts |= self.own_scripts
         # What is installed here is already a whole set, and to lock it again takes the network.
         self.lock_python_packages &= bool(self.python_requirements)

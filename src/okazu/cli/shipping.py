@@ -99,6 +99,7 @@ def containerize(
 @click.option("--max-replicas", type=click.IntRange(1, 1000), help="Default: two more.")
 @click.option("--spare-gpu", is_flag=True, help="Update without downtime, on one more GPU.")
 @click.option("--secret", help="The name of a secret in Kubernetes or BentoCloud.")
+@click.option("--claim", help="A ReadWriteMany claim in Kubernetes, for the files that pods share.")
 @click.option("--cluster", help="A cluster of BentoCloud. Default: your account's default one.")
 @click.option("--address", help="Ray's head, as HOST:6379. Default: the cluster of this machine.")
 @click.option("--storage", help="A folder or URL that every Ray node reads. Default: in --out.")

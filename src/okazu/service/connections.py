@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from okazu.api.bodies import SLOW_CLIENT_SECONDS
 
 HEAD_SECONDS, MOST_HEAD_BYTES = 10, 128 * 2**10
-_LOOK_SECONDS = 1
+_LOOK_SECONDS = _FIRST_REQUEST_SECONDS = 1
 
 
 def close_stalled_connections() -> None:
@@ -24,7 +24,7 @@ class WatchedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._head_bytes = self._unsent = 0
-        self._moved = self.loop.time()
+        self._moved, self._is_stopping = self.loop.time(), False
         self._watch = self.loop.call_later(_LOOK_SECONDS, self._look)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -42,6 +42,8 @@ class WatchedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
         super().on_headers_complete()
+        if self._is_stopping and self.cycle:
+            self.cycle.keep_alive = False
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -50,6 +52,14 @@ class WatchedProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._moved = self.loop.time()
         super().on_response_complete()
+
+    def shutdown(self) -> None:
+        """A new connection's request is on its way, and a balancer would not send it again."""
+        if self.cycle is None:
+            self._is_stopping = True
+            self.loop.call_later(_FIRST_REQUEST_SECONDS, super().shutdown)
+        else:
+            super().shutdown()
 
     def _look(self) -> None:
         if self not in self.connections:  # It has become a WebSocket.

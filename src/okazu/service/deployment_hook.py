@@ -17,6 +17,7 @@ from okazu.project.start import ready_to_serve
 from okazu.runner.opening import open_runner
 from okazu.service.logs import format_logs
 from okazu.service.parent_watch import accept_failure_reports
+from okazu.service.scratch import use_writable_folders
 from okazu.service.startup_state import hand_over
 from okazu.settings import IMAGE_HOME, Settings, load_settings, refuse_empty_keys, unknown_variables
 from okazu.store.captures import check_folder
@@ -35,6 +36,8 @@ def deploy(project: Path, *, frozen: bool, workers: object) -> None:
                 f"service.py sets workers={workers}, and each would load the model again. "
                 "Remove it: one worker already serves many requests at once."
             )
+        if IMAGE_HOME.exists():
+            use_writable_folders()
         settings = load_settings()
         refuse_empty_keys(settings)
         format_logs(settings)

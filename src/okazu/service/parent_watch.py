@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 
+from circus.arbiter import Arbiter
 from circus.client import make_json
 from circus.sighandler import SysHandler
 
@@ -42,9 +43,20 @@ def _quit_when_free(handler: SysHandler) -> None:
         if controller.arbiter._exclusive_running_command:
             controller.loop.call_later(0.05, ask)
         else:
+            _stop_listening(controller.arbiter)
             controller.dispatch((None, make_json("quit")))
 
     controller.loop.add_callback_from_signal(ask)
+
+
+def _stop_listening(arbiter: Arbiter) -> None:
+    """circus would hold the port through the drain, and new connections would wait there unread.
+
+    Once the worker has closed its own copy they are refused, and a balancer tries another replica.
+    """
+    for listener in arbiter.sockets.values():
+        if not listener.is_unix:
+            listener.close()
 
 
 def report_failure() -> None:

@@ -1,11 +1,13 @@
 """What a deployment target is given, and what it gives back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import yaml
 
 from okazu.bundle.exports import Export
+from okazu.bundle.features import Features
 from okazu.bundle.platforms import X86
 from okazu.store.contents import Needs
 
@@ -13,6 +15,11 @@ LOOPBACK, PORT = "127.0.0.1", 3000
 DRAIN_SECONDS = 300
 KEY, ANONYMOUS = "OKAZU_API_KEY", "OKAZU_ALLOW_ANONYMOUS"
 USER = 1034  # BentoML's
+MOUNTS = "/mnt/okazu"
+"""Under which a replica finds what its target mounts."""
+CACHE_VARIABLE, CACHE_VOLUME = "XDG_CACHE_HOME", "/var/tmp"
+"""For what a GPU's engine compiles. A new volume takes this folder's mode, which is open to all."""
+FOLDER_IS_LOCAL = "it is a folder of this machine. Set it to a URL, such as s3://bucket/okazu."
 # The settings that go along. Not the keys, which no file holds, nor the paths, which are local.
 FORWARDED_SETTINGS = (
     "models", "engine", "cors_origins", "storage",
@@ -46,6 +53,13 @@ class DeploySpec:
     export: Export | None = None
     host: str = LOOPBACK
     port: int = PORT
+    claim: str | None = None
+    features: Features = field(default_factory=Features)
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether OKAZU_API_KEY is the only way in."""
+        return not self.is_anonymous and not self.features.keys_file
 
     @property
     def can_surge(self) -> bool:
@@ -60,6 +74,8 @@ class Plan:
     """The commands to run next, in the folder of the files."""
     notes: Sequence[str] = ()
     """What to know before running them."""
+    folders: Sequence[Path] = ()
+    """Those of this machine that the replicas write to."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,8 @@ class Target:
     """The default for a Bento that needs no GPU."""
     deploy: Callable[[DeploySpec], str | None] | None = None
     """It returns a sentence on where the deployment is, or None to leave the steps to the user."""
+    cannot_carry: Callable[[DeploySpec], Mapping[str, str]] | None = None
+    """Why, for each field of `Features` that it must leave out. None if it does not read them."""
 
 
 class _Dumper(yaml.SafeDumper):

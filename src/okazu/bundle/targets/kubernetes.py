@@ -1,12 +1,17 @@
 """Kubernetes: a Deployment with probes and a drain, scaled on the depth of its queue."""
 
+import math
+import shlex
 from typing import Any
 
+from okazu.bundle.features import CAPTURE, STORAGE, file_name
 from okazu.bundle.platforms import ARM
 from okazu.bundle.targets.contract import (
     ANONYMOUS,
+    CACHE_VARIABLE,
     DRAIN_SECONDS,
     KEY,
+    MOUNTS,
     PORT,
     USER,
     DeploySpec,
@@ -25,6 +30,13 @@ _STARTS_FIRST = (
     "An update starts a new replica first. With no GPU free, that pod stays Pending and the update "
     "stalls: then run this command again without --spare-gpu."
 )
+_COMPILES_AGAIN = (
+    "Each new pod compiles the engine's kernels again. For pods to share them, give --claim, with "
+    "the name of a ReadWriteMany claim."
+)
+_CACHE_GIB = 10
+_SHARED = f"{MOUNTS}/shared"
+_APPLY = "--dry-run=client -o yaml | kubectl apply -f -"
 
 
 def plan(spec: DeploySpec) -> Plan:
@@ -64,16 +76,57 @@ def plan(spec: DeploySpec) -> Plan:
             )
         ),
     }
+    if claims := _claim(spec) and not spec.claim:
+        gib = math.ceil(spec.features.capture_mb / 1000) + (_CACHE_GIB if spec.needs.gpus else 1)
+        room = {"storage": f"{gib}Gi"}
+        fields = {"accessModes": ["ReadWriteMany"], "resources": {"requests": room}}
+        files["claim.yaml"] = yaml_text(resource("v1", "PersistentVolumeClaim", fields))
     secret = (
         f"kubectl create secret generic {key['name']} --from-literal={KEY}=KEY1,KEY2 "
         "--from-literal=METRICS_KEY=KEY2"
     )
     steps = [
         *([] if spec.is_anonymous else [secret]),
+        *_secret_steps(spec),
+        *(["kubectl apply -f claim.yaml  # needs ReadWriteMany storage"] if claims else []),
         "kubectl apply -f okazu.yaml",
         "kubectl apply -f monitor.yaml  # to scale; needs Prometheus Operator, prometheus-adapter",
     ]
-    return Plan(files, steps, rollout_notes(spec))
+    return Plan(files, steps, [*rollout_notes(spec), *_claim_notes(spec)])
+
+
+def cannot_carry(spec: DeploySpec) -> dict[str, str]:
+    if spec.features.storage_folder and not spec.claim:
+        return {
+            "storage": "it is a folder. Give a URL, or a --claim whose `storage` is that folder."
+        }
+    return {}
+
+
+def _claim(spec: DeploySpec) -> str | None:
+    """The user's, or else one that is written here if the pods cannot do without."""
+    return spec.claim or (spec.name if spec.features.capture else None)
+
+
+def _claim_notes(spec: DeploySpec) -> list[str]:
+    notes = [_COMPILES_AGAIN] if spec.needs.gpus and not _claim(spec) else []
+    if spec.features.capture:
+        notes.append(f"To fetch the captured requests, run `kubectl cp POD:{_SHARED}/capture DIR`.")
+    if folder := spec.features.storage_folder:
+        notes.append(f"{folder} must be the folder `storage` of the claim {spec.claim}.")
+    return notes
+
+
+def _secret_steps(spec: DeploySpec) -> list[str]:
+    """They replace what is there, so that running one again carries a change to the pods."""
+    features, create = spec.features, "kubectl create secret generic"
+    steps = []
+    if files := [f"--from-file={file_name(name)}={path}" for name, path in features.files.items()]:
+        steps.append(f"{create} {spec.name}-files {shlex.join(files)} {_APPLY}")
+        steps[-1] += "  # again after each change of the keys" if features.keys_file else ""
+    if values := [f'--from-literal={name}="${name}"' for name in features.secrets]:
+        steps.append(f"{create} {spec.name}-storage {' '.join(values)} {_APPLY}")
+    return steps
 
 
 def rollout_notes(spec: DeploySpec) -> list[str]:
@@ -93,13 +146,16 @@ def scheduling(platform: str, gpus: int) -> dict[str, Any]:
 def _pod(spec: DeploySpec, key: dict[str, str]) -> dict[str, Any]:
     needs = spec.needs
     limits: dict[str, object] = {"cpu": needs.cores, "memory": f"{needs.memory_gib}Gi"}
-    keyed = {"name": KEY, "valueFrom": {"secretKeyRef": key}}
+    # With no limit, because a pod that passes one is evicted.
+    disk = {"ephemeral-storage": f"{needs.disk_gib}Gi"}
+    if needs.gpus:
+        limits["nvidia.com/gpu"] = needs.gpus
     container: dict[str, Any] = {
         "name": "okazu",
         "image": spec.image,
         "ports": [{"name": "http", "containerPort": PORT}],
-        "env": [{"name": ANONYMOUS, "value": "1"} if spec.is_anonymous else keyed],
-        "resources": {"requests": limits, "limits": limits},
+        "env": _variables(spec, key),
+        "resources": {"requests": limits | disk, "limits": limits},
         "startupProbe": _probe("/readyz", 5, needs.start_seconds // 5 + 1),
         "readinessProbe": _probe("/readyz", 5, 2),
         # Not /readyz: okazu restarts a dead engine itself, and keeps its queue.
@@ -120,11 +176,45 @@ def _pod(spec: DeploySpec, key: dict[str, str]) -> dict[str, Any]:
         "containers": [container],
         **scheduling(spec.platform, needs.gpus),
     }
-    if needs.gpus:
-        limits["nvidia.com/gpu"] = needs.gpus
-        container["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
-        pod["volumes"] = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}]
+    for path, volume in _volumes(spec).items():
+        pod.setdefault("volumes", []).append(volume)
+        container.setdefault("volumeMounts", []).append({"name": volume["name"], "mountPath": path})
+    if _claim(spec):
+        pod["securityContext"] |= {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}
     return pod
+
+
+def _variables(spec: DeploySpec, key: dict[str, str]) -> list[dict[str, Any]]:
+    features = spec.features
+    secrets = {} if spec.is_anonymous else {KEY: key}
+    secrets |= {name: {"name": f"{spec.name}-storage", "key": name} for name in features.secrets}
+    values = ({ANONYMOUS: "1"} if spec.is_anonymous else {}) | features.values
+    values |= {name: f"{MOUNTS}/files/{file_name(name)}" for name in features.files}
+    if features.capture:
+        values[CAPTURE] = f"{_SHARED}/capture"
+    if features.storage_folder:
+        values[STORAGE] = f"{_SHARED}/storage"
+    if spec.needs.gpus:
+        values[CACHE_VARIABLE] = f"{_SHARED}/cache"
+    return [
+        *({"name": name, "valueFrom": {"secretKeyRef": ref}} for name, ref in secrets.items()),
+        *({"name": name, "value": value.replace("$", "$$")} for name, value in values.items()),
+    ]
+
+
+def _volumes(spec: DeploySpec) -> dict[str, dict[str, Any]]:
+    """By where each is mounted."""
+    volumes: dict[str, dict[str, Any]] = {}
+    if spec.needs.gpus:
+        volumes["/dev/shm"] = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}
+    if claim := _claim(spec):
+        volumes[_SHARED] = {"name": "shared", "persistentVolumeClaim": {"claimName": claim}}
+    elif spec.needs.gpus:  # A container that restarts still finds what it compiled.
+        volumes[_SHARED] = {"name": "shared", "emptyDir": {}}
+    if spec.features.files:  # As a folder, since a subPath never follows a change.
+        secret = {"secretName": f"{spec.name}-files"}
+        volumes[f"{MOUNTS}/files"] = {"name": "files", "secret": secret}
+    return volumes
 
 
 def _probe(path: str, period: int, failures: int) -> dict[str, object]:
@@ -156,5 +246,8 @@ def _scaling(spec: DeploySpec) -> dict[str, Any]:
 
 
 TARGET = Target(
-    plan, ("image", "platform", "max_replicas", "spare_gpu", "secret"), pulls_image=True
+    plan,
+    ("image", "platform", "max_replicas", "spare_gpu", "secret", "claim"),
+    pulls_image=True,
+    cannot_carry=cannot_carry,
 )

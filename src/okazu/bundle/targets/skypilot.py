@@ -2,21 +2,43 @@
 
 import shlex
 
+from okazu.bundle.features import CAPTURE, file_name
 from okazu.bundle.payload import LONGEST_ANSWER_SECONDS
 from okazu.bundle.platforms import X86
 from okazu.bundle.sizing import gpu_type
-from okazu.bundle.targets.contract import ANONYMOUS, KEY, PORT, DeploySpec, Plan, Target, yaml_text
+from okazu.bundle.targets.contract import (
+    ANONYMOUS,
+    CACHE_VARIABLE,
+    CACHE_VOLUME,
+    DRAIN_SECONDS,
+    FOLDER_IS_LOCAL,
+    KEY,
+    MOUNTS,
+    PORT,
+    DeploySpec,
+    Plan,
+    Target,
+    yaml_text,
+)
 
 # Those that rent whole machines, on which Docker runs.
 _CPU_CLOUDS = ("aws", "gcp", "azure", "lambda")
 # vLLM needs a driver for CUDA 13, and SkyPilot has no such machine image for Azure.
 _GPU_CLOUDS = ("aws", "gcp", "lambda")
-# On Lambda the user is not in Docker's group. sudo drops every variable that it is not told of.
-_DOCKER_WITH_KEY = ("sudo", f"--preserve-env={KEY}", "docker")
+_FOLDER = "okazu-mounts"
+"""In the home folder of each machine."""
+_KEYS_ARE_COPIED = (
+    "Each machine gets a copy of the named keys. After a change, run `sky launch` again, or "
+    "`sky serve update`: until then, a revoked key still works there."
+)
+_CAPTURES_STAY = (
+    f"Each machine keeps its captured requests in ~/{_FOLDER}/capture, and they are lost with it. "
+    "`sky serve` removes machines by itself, so to keep them all, use `sky launch`."
+)
 
 
 def plan(spec: DeploySpec) -> Plan:
-    needs = spec.needs
+    needs, features = spec.needs, spec.features
     resources: dict[str, object] = {
         "cpus": f"{needs.cores}+",
         "memory": f"{needs.memory_gib}+",
@@ -24,15 +46,10 @@ def plan(spec: DeploySpec) -> Plan:
         "ports": PORT,
         "any_of": [{"infra": cloud} for cloud in (_GPU_CLOUDS if needs.gpus else _CPU_CLOUDS)],
     }
-    # SkyPilot cannot stop what root runs, so an earlier launch may still hold the port.
-    clear = f"sudo docker rm --force {spec.name} 2>/dev/null || true"
-    # Not as `image_id`, which needs an image in which SkyPilot can be root.
-    docker = ("sudo", "docker") if spec.is_anonymous else _DOCKER_WITH_KEY
-    run = [*docker, "run", "--rm", "--init", "--name", spec.name]
-    run += ["-p", f"{PORT}:{PORT}", "-e", f"{ANONYMOUS}=1" if spec.is_anonymous else KEY]
+    secrets = [*([] if spec.is_anonymous else [KEY]), *features.secrets]
+    files = {f"~/{_FOLDER}/{file_name(name)}": str(path) for name, path in features.files.items()}
     if needs.gpus:
         resources["accelerators"] = f"{gpu_type(needs.gpu_gib).skypilot}:{needs.gpus}"
-        run += ["--gpus", "all", "--shm-size", "2g"]
     scaling: dict[str, float] = {"min_replicas": spec.replicas}
     if spec.max_replicas > spec.replicas:
         # It scales on requests a second. This takes an answer to last ten seconds.
@@ -41,10 +58,11 @@ def plan(spec: DeploySpec) -> Plan:
     task = {
         "name": spec.name,
         "resources": resources,
-        **({} if spec.is_anonymous else {"secrets": {KEY: None}}),
+        **({"secrets": dict.fromkeys(secrets)} if secrets else {}),
+        **({"file_mounts": files} if files else {}),
         # SkyPilot picks x86-64 machines for these resources.
         "setup": shlex.join(["sudo", "docker", "pull", "--platform", X86, spec.image]),
-        "run": f"{clear}\n{shlex.join([*run, spec.image])}\n",
+        "run": _run(spec, secrets),
         "service": {
             "readiness_probe": {
                 "path": "/readyz",
@@ -55,12 +73,43 @@ def plan(spec: DeploySpec) -> Plan:
             "load_balancer": {"stream_timeout_seconds": LONGEST_ANSWER_SECONDS},
         },
     }
-    key, secret = ("", "") if spec.is_anonymous else (f"{KEY}=... ", f" --secret {KEY}")
+    key = "" if spec.is_anonymous else f"{KEY}=... "
+    secret = "".join(f" --secret {name}" for name in secrets)
     steps = [
         f"{key}sky launch task.yaml{secret}    # one machine",
         f"{key}sky serve up task.yaml{secret}  # or replicas",
     ]
-    return Plan({"task.yaml": yaml_text(task)}, steps)
+    notes = [_KEYS_ARE_COPIED] if features.keys_file else []
+    notes += [_CAPTURES_STAY] if features.capture else []
+    return Plan({"task.yaml": yaml_text(task)}, steps, notes)
 
 
-TARGET = Target(plan, ("image", "max_replicas"), pulls_image=True)
+def cannot_carry(spec: DeploySpec) -> dict[str, str]:
+    return {"storage": FOLDER_IS_LOCAL} if spec.features.storage_folder else {}
+
+
+def _run(spec: DeploySpec, secrets: list[str]) -> str:
+    """Not as `image_id`, which needs an image in which SkyPilot can be root."""
+    features = spec.features
+    # SkyPilot cannot stop what root runs, so an earlier launch may still hold the port.
+    lines = [f"sudo docker rm --force {spec.name} 2>/dev/null || true"]
+    # On Lambda the user is not in Docker's group. sudo drops every variable that it is not told of.
+    run = ["sudo", *([f"--preserve-env={','.join(secrets)}"] if secrets else []), "docker", "run"]
+    run += ["--rm", "--init", "--name", spec.name, "-p", f"{PORT}:{PORT}"]
+    run += ["--stop-timeout", str(DRAIN_SECONDS)]
+    paths = {name: f"{MOUNTS}/{file_name(name)}" for name in features.files}
+    paths |= {CAPTURE: f"{MOUNTS}/capture"} if features.capture else {}
+    values = ({ANONYMOUS: "1"} if spec.is_anonymous else {}) | features.values | paths
+    if spec.needs.gpus:
+        run += ["--gpus", "all", "--shm-size", "2g", "-v", f"okazu-cache:{CACHE_VOLUME}"]
+        values[CACHE_VARIABLE] = f"{CACHE_VOLUME}/okazu"
+    for variable in (*secrets, *(f"{name}={value}" for name, value in values.items())):
+        run += ["-e", variable]
+    command = shlex.join(run)
+    if paths:
+        lines.append(f"mkdir -p ~/{_FOLDER}")
+        command += f' --user "$(id -u):$(id -g)" -v ~/{_FOLDER}:{MOUNTS}'
+    return "\n".join([*lines, f"{command} {shlex.quote(spec.image)}\n"])
+
+
+TARGET = Target(plan, ("image", "max_replicas"), pulls_image=True, cannot_carry=cannot_carry)
