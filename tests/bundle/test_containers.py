@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -142,6 +142,29 @@ def test_it_serves_read_only_as_any_user_with_no_capabilities(runtime, tmp_path,
     assert {file.stat().st_uid for file in captures.iterdir()} == {user}
 
 
+def test_skypilots_script_serves_with_named_keys_and_captures(shipment, runtime, tmp_path):
+    (project, bentos), home = shipment, tmp_path / "the home"
+    env = {"OKAZU_KEYS_FILE": tmp_path / "keys.json", "OKAZU_CAPTURE": tmp_path / "unused"}
+    key = okazu(project, "keys", "add", "billing", **env).stdout.strip()
+    options = ["--bento", bentos[FIRST], "--image", FIRST, "--name", NAME, "--out", tmp_path]
+    okazu(project, "deploy", "skypilot", *options, **env)
+    task = yaml.safe_load((tmp_path / "task.yaml").read_text())
+    for target, source in task["file_mounts"].items():
+        (copy := home / target.removeprefix("~/")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, copy)
+    # The test is root already.
+    script = 'sudo() { case $1 in --*) shift;; esac; "$@"; }\n' + task["run"]
+    command = ["env", f"HOME={home}", "OKAZU_API_KEY=key", "bash", "-ec", script]
+    with ExitStack() as stack:
+        stack.enter_context(daemon(tmp_path, *command))
+        stack.callback(podman, "stop", "--ignore", NAME)
+        server = stack.enter_context(front(key))
+        until(lambda: is_ready(server), 120, every=0.5)
+        assert server.answer("cron", CRON_PROMPT) == CRON
+    [record] = read_captured(home / "okazu-mounts/capture", "requests")
+    assert record["key"] == "billing"
+
+
 @contextmanager
 def s3_storage(weed, folder):
     """The variables for a bucket that refuses anyone without its credentials."""
@@ -153,8 +176,7 @@ def s3_storage(weed, folder):
     command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=16"]
     url = f"http://{HOST}:8333"
     with daemon(folder, *command, "-volume.minFreeSpace=0", "-volume.preStopSeconds=0"):
-        until(lambda: subprocess.run(["curl", "-so/dev/null", url]).returncode == 0, 90, every=1)
-        assert httpx.get(url).status_code == 403
+        until(lambda: _status(url) == 403, 90, every=1)
         files = s3fs.S3FileSystem(
             key=keys["accessKey"], secret=keys["secretKey"], endpoint_url=url, use_ssl=False
         )
@@ -166,6 +188,11 @@ def s3_storage(weed, folder):
             "AWS_ENDPOINT_URL": url,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+
+
+def _status(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(url).status_code
 
 
 class Deployment:

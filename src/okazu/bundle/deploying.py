@@ -153,9 +153,8 @@ def _with_features(target: Target, bento: bentoml.Bento, spec: DeploySpec) -> De
 
 
 def _installs(bento: bentoml.Bento, package: str) -> bool:
-    image = bento.info.image
-    steps = [image.python_requirements, *image.commands, *image.post_commands]
-    return any(package in step for step in steps)
+    files = ("env/python/requirements.txt", "env/docker/Dockerfile")
+    return any(package in Path(bento.path_of(file)).read_text("utf-8") for file in files)
 
 
 def _make_folder(folder: Path) -> None:

@@ -86,7 +86,7 @@ def _put_secrets(spec: DeploySpec, cluster: str | None) -> None:
         "env": [(name, features.value_of(name)) for name in features.secrets],
     }
     for kind, name in _secrets(spec).items():
-        secrets = BentoCloudClient().secret
+        secrets = BentoCloudClient.for_context().secret
         put = secrets.update if _has_secret(name, cluster) else secrets.create
         path = _FILES if kind == "mountfile" else None
         put(name, kind, cluster, path=path, key_vals=items[kind], stage="runtime")
@@ -118,9 +118,9 @@ def _config(spec: DeploySpec, cluster: str | None) -> dict[str, Any]:
 
 def _has_secret(name: str, cluster: str | None) -> bool:
     try:
-        BentoCloudClient().secret.get(name, cluster)
+        BentoCloudClient.for_context().secret.get(name, cluster)
     except CloudRESTApiClientError as error:
-        if error.error_code != HTTPStatus.NOT_FOUND:
+        if error.error_code != HTTPStatus.NOT_FOUND and "record not found" not in str(error):
             raise
         return False
     return True

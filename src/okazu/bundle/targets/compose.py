@@ -151,12 +151,13 @@ def _environment(spec: DeploySpec) -> dict[str, str | None]:
 
 def _mounts(features: Features) -> tuple[dict[str, str], list[dict[str, object]]]:
     """The variables that name a replica's files and folders, and the volumes behind them."""
-    variables, volumes = {}, []
+    variables: dict[str, str] = {}
+    volumes: list[dict[str, object]] = []
 
     def mount(variable: str, source: Path, name: str, *, read_only: bool = False) -> None:
         variables[variable] = target = f"{MOUNTS}/{name}"
-        volume = {"type": "bind", "source": _literal(str(source)), "target": target}
-        volumes.append(volume | {"read_only": read_only})
+        paths = {"source": _literal(str(source)), "target": target}
+        volumes.append({"type": "bind", **paths, "read_only": read_only})
 
     for variable, file in features.files.items():
         if variable == KEYS_FILE:
