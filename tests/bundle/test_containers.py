@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import pairwise
@@ -16,7 +17,6 @@ import httpx
 import openai
 import psutil
 import pytest
-import s3fs
 import yaml
 
 from okazu.store.captures import read_captured
@@ -177,17 +177,16 @@ def s3_storage(weed, folder):
     url = f"http://{HOST}:8333"
     with daemon(folder, *command, "-volume.minFreeSpace=0", "-volume.preStopSeconds=0"):
         until(lambda: _status(url) == 403, 90, every=1)
-        files = s3fs.S3FileSystem(
-            key=keys["accessKey"], secret=keys["secretKey"], endpoint_url=url, use_ssl=False
-        )
-        files.mkdir("bucket")
-        yield {
+        env = {
             "OKAZU_STORAGE": "s3://bucket/okazu",
             "AWS_ACCESS_KEY_ID": keys["accessKey"],
             "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
             "AWS_ENDPOINT_URL": url,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+        # Not in this process, where s3fs's thread would stay in this network.
+        run(None, sys.executable, "-c", "import s3fs; s3fs.S3FileSystem().mkdir('bucket')", **env)
+        yield env
 
 
 def _status(url):
@@ -242,7 +241,7 @@ def deployment(shipment, runtime, tmp_path):
         start = deployment.write(FIRST).start
         stack.enter_context(containers.health_checks(NAME))
         stack.callback(deployment.shell, "docker compose down --timeout 0")
-        stack.callback(lambda: print(deployment.shell("docker compose logs --tail 40")))
+        stack.callback(lambda: print(deployment.shell("docker compose logs --tail 15")))
         deployment.shell(start)
         yield deployment
 

@@ -76,7 +76,7 @@ for replica in $replicas; do
     compose ps --format '{{{{.Health}}}}' "$replica" | grep -qx healthy || down="$down $replica"
 done
 [ -z "$down" ] || start $down
-start nginx
+start --no-recreate nginx
 for replica in $replicas; do
     [ "$replica" = "$replicas" ] || route_without "$replica"
     start "$replica"
