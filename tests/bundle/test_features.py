@@ -111,10 +111,14 @@ def test_composes_replicas_may_write_their_folders_and_are_never_root(deploy, tm
     assert folders["OKAZU_CAPTURE"].stat().st_mode & 0o077 == 0
 
 
-def test_a_folder_with_other_files_keeps_its_owner(deploy, tmp_path):
+def test_a_folder_with_other_files_keeps_its_owner_and_a_file_is_refused(
+    deploy, tmp_path, stub_bento
+):
     (tmp_path / "notes.txt").touch()
     deploy("compose", OKAZU_CAPTURE=tmp_path)
     assert tmp_path.stat().st_uid == os.getuid()
+    command = [stub_bento[0], "deploy", "compose", "--out", tmp_path / "out"]
+    assert "notes.txt" in refusal(*command, OKAZU_CAPTURE=tmp_path / "notes.txt")
 
 
 def test_pods_keep_captures_and_a_storage_folder_on_a_claim(deploy, tmp_path):

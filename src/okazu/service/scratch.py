@@ -4,14 +4,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from okazu.bentoml_internals import BentoMLContainer
-
 
 def use_writable_folders() -> None:
     """The worker and the engines inherit these variables. Those that the user has set stay."""
     scratch = Path(tempfile.gettempdir(), f"okazu-user-{os.getuid()}")
     scratch.mkdir(0o700, exist_ok=True)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path(os.environ.get("HOME", "/"), ".cache"))
+    home = Path(os.environ.get("HOME", "/"))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     if not _is_writable(cache):
         cache = scratch
     os.environ["XDG_CACHE_HOME"] = str(cache)  # vLLM's compiled graphs
@@ -22,7 +21,7 @@ def use_writable_folders() -> None:
         "VLLM_CONFIG_ROOT": scratch / "vllm-config",
         "USER": "bentoml",  # PyTorch would look the user's id up in /etc/passwd.
     }
-    if not _is_writable(Path(BentoMLContainer.bentoml_home.get())):
+    if not _is_writable(Path(os.environ.get("BENTOML_HOME") or home / "bentoml")):
         defaults["BENTOML_RESULT_STORE"] = scratch / "task_result.db"
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
