@@ -10,7 +10,7 @@ TESTS = {
 CHECKS = {
     "main-job": "A 1.7B model is trained, verified and served, on llama.cpp and on vLLM.",
     "images": "Images are built, with their layers, and SkyPilot and OpenLLM read our files.",
-    "containers": "An image serves hardened and under Compose, and Kubernetes takes the manifests.",
+    "containers": "An image serves under podman, and Kubernetes and Prometheus take our files.",
     "pythons": "okazu installs and serves under each Python, and all pins resolve.",
     "cuda": "vLLM's CUDA build installs under each Python, and takes our flags.",
     "asan": "Our changes to llama.cpp run under AddressSanitizer, and compile for other CPUs.",

@@ -134,3 +134,24 @@ def test_pods_keep_captures_and_a_storage_folder_on_a_claim(deploy, tmp_path):
 
     assert claim("--claim", "nfs", OKAZU_STORAGE="/b") == ("nfs", False)
     assert claim() == ("stub", True)
+
+
+@pytest.mark.parametrize("storage", ["s3://bucket/a", "/shared/okazu"])
+def test_rays_files_carry_them_to_nodes_and_to_pods(deploy, keys, tmp_path, storage):
+    env = {"OKAZU_KEYS_FILE": keys, "OKAZU_CAPTURE": "/a", "OKAZU_STORAGE": storage}
+    printed, files = deploy("ray", "--storage", tmp_path / "b", **env, AWS_SECRET_ACCESS_KEY="hush")
+    assert "hush" not in printed + files and "kubectl apply -f claim.yaml" in printed
+    [application] = yaml.safe_load((tmp_path / "out/serve.yaml").read_text())["applications"]
+    given = {f"OKAZU_{name.upper()}": v for name, v in application["args"]["settings"].items()}
+    assert given == {name: str(value) for name, value in env.items()}
+
+    service = yaml.safe_load((tmp_path / "out/rayservice.yaml").read_text())["spec"]
+    assert yaml.safe_load(service["serveConfigV2"])["applications"][0]["args"]["settings"] == {}
+    cluster, is_url = service["rayClusterConfig"], "://" in storage
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        [container] = group["template"]["spec"]["containers"]
+        values = {each["name"]: each.get("value") for each in container["env"]}
+        mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
+        assert all(values[name].startswith(mounts) for name in ("OKAZU_KEYS_FILE", "OKAZU_CAPTURE"))
+        assert ("OKAZU_STORAGE" in values) == ("AWS_SECRET_ACCESS_KEY" in values) == is_url
+    assert ("s3fs" in files, "do not get OKAZU_STORAGE" in printed) == (is_url, not is_url)

@@ -22,7 +22,7 @@ from tests.harness.prometheus import program, scraping
 from tests.harness.stubs import add_adapter
 from tests.project.conftest import next_version, version
 
-pytestmark = pytest.mark.suite("images")
+pytestmark = pytest.mark.suite("containers")
 NAME, JOB = "my-model", "team/my-model"
 FILES = monitoring_files(NAME)
 FAILING_FILTER = (

@@ -56,6 +56,8 @@ def test_the_options_reach_the_files(stub_bento, tmp_path):
         ("compose", {"address": "a:1"}, "--address means nothing to compose"),
         ("skypilot", {"spare_gpu": True}, "--spare-gpu means nothing to skypilot"),
         ("kubernetes", {"spare_gpu": True}, "runs on a CPU"),
+        ("compose", {"gpu": "h100"}, "runs on a CPU. Leave out --gpu"),
+        ("compose", {"gpu": "H10"}, "knows no GPU 'H10'. Did you mean H100"),
         ("kubernetes", {"claim": "A_b"}, "not a valid --claim"),
         ("kubernetes", {"image": "a b"}, "not a valid --image"),
         ("kubernetes", {"replicas": 3, "max_replicas": 2}, "below the 3 of --replicas"),

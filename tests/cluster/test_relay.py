@@ -112,3 +112,22 @@ async def test_with_one_key_the_autoscaler_sees_the_whole_queue():
     assert replicas.offered == 100
     await finish(replicas, 100)
     assert not any(await asyncio.gather(*tasks))
+
+
+async def test_a_call_that_full_replicas_decline_goes_to_another_and_at_last_waits_at_one():
+    class Full(Replicas):
+        def options(self, multiplexed_model_id=None, **_):
+            self.wanted = multiplexed_model_id
+            return self
+
+        def remote(self, call, model, may_decline):
+            self.begun.append((self.wanted, may_decline))
+            return Parts(self._answer(may_decline))
+
+        async def _answer(self, may_decline):
+            yield Taken(None, declined=True) if may_decline else Taken("m:a")
+
+    relay = Relay(replicas := Full(), load_settings())
+    for _ in range(2):
+        await relay(Call("POST", "/", body=b'{"model": "a"}', caller=Caller()), {"okazu": {}}, None)
+    assert replicas.begun[4:] == [("m:a", True), ("", True), ("", True), ("", False)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -23,6 +24,7 @@ from tests.engines.sizes import (
     model,
 )
 from tests.harness.nvml import A100, B200, H100, L4, T4
+from tests.harness.projects import ROOT
 
 SLOW = 7
 """A prompt that starts with this token waits while the file `reading` is there."""
@@ -144,7 +146,7 @@ async def test_what_the_real_cache_cannot_hold_waits_in_our_queue(machine):
         assert runner.supervisors["m"].capacity.slots == 8
         assert await running_at_once(machine, runner, [("m", 1024, 1024)] * 30) == 8
         assert await running_at_once(machine, runner, [("m", 8000, 1)] * 4) == 2
-        assert await running_at_once(machine, runner, [("m", 160, 10)] * 120) == 100
+        assert await running_at_once(machine, runner, [("m", 169, 1)] * 120) == 100
 
 
 def test_declared_slots_stand(machine):
@@ -241,3 +243,24 @@ def test_bitsandbytes_experts_take_adapters_on_attention(machine):
     machine.adapter("a", modules=ATTENTION)
     machine.serve(admin_key="k")
     assert "qkv_proj" in machine.started().modules and "experts" not in machine.started().modules
+
+
+@pytest.mark.suite("slow")
+def test_deploy_plans_for_a_named_card_as_a_start_on_it_does(machine, tmp_path):
+    machine.has(H100)
+    machine.declare(**QWEN3_8B)
+    machine.adapter("a", rank=64)
+    (machine.project / "service.py").write_text((ROOT / "service.py").read_text())
+    slots = machine.runner().supervisors["m"].capacity.slots
+    assert machine.okazu("build").exit_code == 0
+
+    def deployed(*options):
+        return machine.okazu("deploy", "skypilot", "--out", str(tmp_path / "out"), *options).output
+
+    assert "at once on the A100. For another card, give --gpu" in deployed()
+    planned = re.search(
+        r"runs (\d+) requests at once on the H100", deployed("--gpu", "nvidia-h100")
+    )
+    assert slots * 0.97 <= int(planned[1]) <= slots * 1.03
+    assert "accelerators: H100:1" in (tmp_path / "out/task.yaml").read_text()
+    assert re.search("On the T4: m: .* may use only", deployed("--gpu", "t4"))

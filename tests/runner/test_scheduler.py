@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from okazu.engines.contract import Capacity
+from okazu.engines.contract import Capacity, SharedCache
 from okazu.runner.scheduler import Ticket, in_the_way, release
 
 PATIENCE = 5
@@ -79,3 +79,27 @@ def test_any_traffic_keeps_the_limits_and_the_stated_bound(capacity, traffic):
             ahead = {ticket.adapter for ticket in released if place[ticket] < place[overdue]}
             assert {ticket.adapter for ticket in released} == ahead
     assert started == set(length)
+
+
+@given(
+    st.integers(2, 8),
+    st.lists(st.tuples(st.integers(0, 30), st.integers(1, 400), st.integers(1, 8)), max_size=40),
+)
+def test_a_shared_cache_is_never_overfilled_and_no_long_sequence_starves(slots, traffic):
+    cache = SharedCache(slots * 100, 12, lambda tokens: tokens)
+    capacity = Capacity(slots, 1, cache=cache)
+    length = {Ticket(None, at, tokens=tokens): steps for at, tokens, steps in sorted(traffic)}
+    waiting, ends = [], {}
+    for now in range(31 + sum(length.values())):
+        ends = {ticket: end for ticket, end in ends.items() if end > now}
+        waiting += [ticket for ticket in length if ticket.arrived == now]
+        released = release(waiting, list(ends), capacity, PATIENCE, now)
+        if waiting and waiting[0] not in released and now - waiting[0].arrived >= PATIENCE:
+            assert not released
+        waiting = [ticket for ticket in waiting if ticket not in released]
+        ends |= {ticket: now + length[ticket] for ticket in released}
+        # One that needs nearly all the cache counts for a slot less, which another key may need.
+        held = sum(min(ticket.tokens, cache.size - 100) for ticket in ends)
+        assert held <= cache.size and len(ends) <= cache.sequences
+        assert ends or not waiting
+    assert not waiting

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,21 @@ from okazu.bundle.building import build_bento, find_bento
 from okazu.bundle.credentials import holds_secret
 from okazu.bundle.exports import export_of, upload
 from okazu.bundle.features import Features
+from okazu.bundle.monitoring import monitoring_files
 from okazu.bundle.payload import newest_bento, source_folder
 from okazu.bundle.platforms import image_platform
-from okazu.bundle.targets.contract import LOOPBACK, PORT, USER, DeploySpec, Plan, Target
-from okazu.errors import OkazuError
+from okazu.bundle.sizing import GpuType, gpu_named, needs_of
+from okazu.bundle.targets.contract import LOOPBACK, PORT, USER, DeploySpec, Target
+from okazu.errors import OkazuError, about
 from okazu.progress import warn
 from okazu.registry import TARGET_MODULES, Loaded
+from okazu.runner.plan import served_models
 from okazu.settings import load_settings
 from okazu.store.captures import is_captured
 from okazu.store.contents import Contents, Needs
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
+from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from okazu.store.private import write_private
 
@@ -35,15 +39,16 @@ _SPELLINGS = {
     "secret": re.compile(r"\w[\w.-]*", re.ASCII),
     "claim": re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"),
 }
-_HEAD = "# Written by `okazu deploy`, which replaces it unless you have edited it ({digest}).\n"
+_HEAD = "Written by `okazu deploy`, which replaces it unless you have edited it ({digest})."
 
 
 @dataclass(frozen=True)
 class Options:
-    """As the user gave them. Every target takes the first two."""
+    """As the user gave them. Every target takes the first three."""
 
     name: str | None = None
     replicas: int | None = None
+    gpu: str | None = None
     image: str | None = None
     platform: str | None = None
     max_replicas: int | None = None
@@ -74,8 +79,8 @@ def deploy(
     bento = find_bento(tag) if tag else newest_bento(project) or build_bento(project)
     spec = _with_features(target, bento, _spec(target, bento, options, folder))
     plan = target.plan(spec)
-    files = _write_files(plan, folder, force=force)
-    say(f"Wrote {', '.join(map(str, files))} for {spec.bento}.\n{_size(spec.needs)}")
+    files = _write_files({**plan.files, **monitoring_files(spec.name)}, folder, force=force)
+    say(f"Wrote {', '.join(map(str, files))} for {spec.bento}.\n{_size(spec)}")
     for shared in plan.folders:
         _make_folder(shared)
     if target.cannot_carry:
@@ -95,14 +100,15 @@ def _check_options(where: str, target: Target, options: Options) -> None:
         flag = f"--{option.replace('_', '-')}"
         if value is None or value is False:
             continue
-        if option not in ("name", "replicas", *target.options):
+        if option not in ("name", "replicas", "gpu", *target.options):
             raise OkazuError(f"{flag} means nothing to {where}. Leave it out.")
         if option in _SPELLINGS and not _SPELLINGS[option].fullmatch(value):
             raise OkazuError(f"{value!r} is not a valid {flag}. Check its spelling.")
 
 
 def _spec(target: Target, bento: bentoml.Bento, options: Options, folder: Path) -> DeploySpec:
-    name, needs = _name(bento, options.name), Contents.of(source_folder(bento)).needs
+    gpu = None if options.gpu is None else gpu_named(options.gpu)
+    name, needs = _name(bento, options.name), _needs(bento, gpu)
     replicas = options.replicas or (1 if needs.gpus else target.cpu_replicas)
     if options.max_replicas and options.max_replicas < replicas:
         raise OkazuError(f"--max-replicas is below the {replicas} of --replicas. Raise it.")
@@ -127,12 +133,28 @@ def _spec(target: Target, bento: bentoml.Bento, options: Options, folder: Path) 
         own_routes=tuple(each for each in routes if each != "prompt"),
         secret=options.secret,
         claim=options.claim,
+        gpu=gpu,
         cluster=options.cluster,
         address=options.address,
         export=export_of(bento, storage) if "storage" in target.options else None,
         host=options.host or LOOPBACK,
         port=options.port or PORT,
     )
+
+
+def _needs(bento: bentoml.Bento, gpu: GpuType | None) -> Needs:
+    source, settings = source_folder(bento), load_settings()
+    built = Contents.of(source).needs
+    if not gpu:
+        return built
+    if not built.gpus:
+        raise OkazuError(
+            f"{bento.tag} runs on a CPU. Leave out --gpu, or build with --engine vllm."
+        )
+    with about(f"On the {gpu.name}"):
+        return needs_of(
+            served_models(Lock.of(source).models, Store.open(), settings), gpu, settings
+        )
 
 
 def _with_features(target: Target, bento: bentoml.Bento, spec: DeploySpec) -> DeploySpec:
@@ -179,27 +201,34 @@ def _name(bento: bentoml.Bento, given: str | None) -> str:
     return name
 
 
-def _size(needs: Needs) -> str:
+def _size(spec: DeploySpec) -> str:
+    needs = spec.needs
     gpus = f", {needs.gpus} GPU(s) of {needs.gpu_gib} GiB or more" if needs.gpus else ""
+    card = f" on the {spec.card.name}. For another card, give --gpu" if needs.gpus else ""
     return (
         f"Each replica takes {needs.cores} cores, {needs.memory_gib} GiB{gpus}, and runs "
-        f"{needs.concurrency} requests at once."
+        f"{needs.concurrency} requests at once{card}."
     )
 
 
-def _write_files(plan: Plan, folder: Path, *, force: bool) -> list[Path]:
-    files = {folder / name: text for name, text in plan.files.items()}
+def _write_files(texts: Mapping[str, str], folder: Path, *, force: bool) -> list[Path]:
+    files = {folder / name: text for name, text in texts.items()}
     for path in files:
         if path.exists() and not force:
             old = path.read_text("utf-8-sig", "replace")
-            if old != _headed(old.partition("\n")[2]):
+            opening = "{\n" if path.suffix == ".json" else ""
+            if old != _headed(path, opening + old.partition("\n")[2]):
                 raise OkazuError(f"{path} has edits of yours. Give another --out, or --force.")
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
         write = write_private if holds_secret(text) else write_atomically  # as in a storage's URL
-        write(path, _headed(text))
+        write(path, _headed(path, text))
     return list(files)
 
 
-def _headed(text: str) -> str:
-    return _HEAD.format(digest=digest_of(text)[:8]) + text
+def _headed(path: Path, text: str) -> str:
+    """JSON has no comments, so there the first line holds a field."""
+    head = _HEAD.format(digest=digest_of(text)[:8])
+    if path.suffix == ".json":
+        return f'{{"description": "{head}",\n' + text.removeprefix("{\n")
+    return f"# {head}\n{text}"

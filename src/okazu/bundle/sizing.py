@@ -30,10 +30,6 @@ class GpuType:
     bentoml: str | None = None
     """Only those that okazu picks by itself have one."""
 
-    @property
-    def skypilot(self) -> str:
-        return self.name
-
     def card(self) -> Gpu:
         return Gpu(self.name, self.mib * 2**20, self.mib * 2**20, self.capability, "0")
 

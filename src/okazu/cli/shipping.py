@@ -97,6 +97,7 @@ def containerize(
 @click.option("--name", help="The deployment's name. Default: the Bento's, or its model's.")
 @click.option("--replicas", type=click.IntRange(1, 1000), help="Default: 1; compose on CPUs, 2.")
 @click.option("--max-replicas", type=click.IntRange(1, 1000), help="Default: two more.")
+@click.option("--gpu", metavar="TYPE", help="The card to plan for, such as L4 or H100.")
 @click.option("--spare-gpu", is_flag=True, help="Update without downtime, on one more GPU.")
 @click.option("--secret", help="The name of a secret in Kubernetes or BentoCloud.")
 @click.option("--claim", help="A ReadWriteMany claim in Kubernetes, for the files that pods share.")

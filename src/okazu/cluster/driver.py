@@ -39,9 +39,6 @@ def deploy(spec: DeploySpec) -> str:
             )
         keys = {"api_key": settings.api_key, "admin_key": settings.admin_key}
         args["settings"] |= {name: value for name, value in keys.items() if value}
-        args["settings"] |= settings.model_dump(
-            mode="json", include={"keys_file", "storage", "capture"}, exclude_none=True
-        )
         if is_local_only(settings) and not is_loopback(http.host):
             note("Unless the head node has an OKAZU_API_KEY, other machines get a 401.")
         surge = spec.spare_gpu or _can_surge(spec, wanted, room)

@@ -36,8 +36,13 @@ from okazu.settings import Settings
 
 _SERVER = Path(__file__).with_name("transformers_server.py")
 
-# Left alone, GPTQModel fails to import on two cores, and compiles kernels at each start.
-ENV = OFFLINE | {"GPTQMODEL_CPU_WORKERS": "2", "TORCH_COMPILE_DISABLE": "1"}
+# Left alone, GPTQModel fails to import on two cores, and compiles kernels at each start. PyTorch
+# would build some of its own with Triton, which needs a compiler.
+ENV = OFFLINE | {
+    "GPTQMODEL_CPU_WORKERS": "2",
+    "TORCH_COMPILE_DISABLE": "1",
+    "TORCH_DISABLE_NATIVE_JIT": "1",
+}
 
 
 def install(settings: Settings, hardware: Hardware) -> Path:

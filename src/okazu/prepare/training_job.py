@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from okazu.catalog.declarations import EngineOptions
 from okazu.catalog.sections import Training
 from okazu.engines.sizing import GIB, size_on_gpu
 from okazu.errors import OkazuError
@@ -82,5 +81,5 @@ def _placed(
 
 def _weights_size(root: Entry, how: Training, dtype: str) -> int:
     """With qlora it is a lower bound, as the embeddings are not quantized."""
-    options = EngineOptions.model_validate({"dtype": "auto" if how.qlora else dtype})
-    return size_on_gpu(root.size, root.model.weight_type, options) // (4 if how.qlora else 1)
+    size = size_on_gpu(root.size, root.model.weight_type, "auto" if how.qlora else dtype)
+    return size // (4 if how.qlora else 1)

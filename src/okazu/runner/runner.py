@@ -27,6 +27,7 @@ from okazu.runner.supervisor import Supervisor
 from okazu.runner.table import AdapterTable
 from okazu.runner.tracing import SPAN
 from okazu.settings import Settings
+from okazu.store.claims import Claims
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
 from okazu.store.shared import Storage
@@ -63,7 +64,7 @@ class Runner:
     @property
     def ready(self) -> bool:
         """A new replica is not, until it has looked for newer versions than its own."""
-        return self._is_current and all(each.tally.up for each in self.supervisors.values())
+        return self._is_current and all(each.is_ready for each in self.supervisors.values())
 
     def model(self, route: Route) -> ServedModel:
         return self.supervisors[route.model].model
@@ -98,6 +99,8 @@ class Runner:
                 await stack.enter_async_context(supervisor.running())
             await self.follower.catch_up()
             await stack.enter_async_context(in_background(self.follower.run()))
+            if self.follower.storage:
+                self.table.claims = Claims(self.follower.storage)
             self._is_current = True
             yield self
 

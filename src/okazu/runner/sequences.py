@@ -19,6 +19,7 @@ from okazu.generation import (
     joined,
     queue_timeout,
 )
+from okazu.runner.admission import Length
 from okazu.runner.callers import CALLER
 from okazu.runner.checks import rough_tokens
 from okazu.runner.memory import HOLD
@@ -74,8 +75,9 @@ class Sequences:
         self._most_bytes = sum(_logprob_bytes(each, supervisor.context) for each in requests)
         self._tasks = []
         stop = self._give_way if self.key and supervisor.settings.has_several_keys else None
+        lengths = [Length(rough_tokens(each), each.sampling.max_tokens) for each in requests]
         turns = supervisor.admission.enter(
-            route.adapter, len(requests), owed=owed, key=self.key, stop=stop
+            route.adapter, len(requests), owed=owed, key=self.key, stop=stop, lengths=lengths
         )
         # It ends with the first turn, because the rest wait for the request's own sequences.
         self._timeout = max(supervisor.settings.queue_timeout, _OWED_SECONDS * owed)

@@ -6,6 +6,7 @@
     projects/ID/changed              rewritten after each decision, so that one request tells of it
     projects/ID/engines/ENGINE       an empty file for each engine that a server has said it runs
     projects/ID/reports/DAY.SERVER   what one run of a server has counted on that day
+    projects/ID/restarts/CLAIM       a server's place in the queue to restart its engine
 
 So two writers never disagree on a file, and a reader checks all that it takes.
 """

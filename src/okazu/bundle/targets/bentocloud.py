@@ -32,8 +32,17 @@ def plan(spec: DeploySpec) -> Plan:
         # Not `apply`, which updates only if the file names the deployment's cluster.
         f"bentoml deployment update -f {_FILE}  # after that",
     ]
+    return Plan({_FILE: yaml_text(_config(spec, spec.cluster))}, steps, _notes(spec))
+
+
+def _notes(spec: DeploySpec) -> list[str]:
     notes = [_TWO_KEYS] if spec.features.keys_file else []
-    return Plan({_FILE: yaml_text(_config(spec, spec.cluster))}, steps, notes)
+    if spec.gpu:
+        notes.append(
+            f"BentoCloud picks the machine by the Bento. To get the {spec.gpu.name}, give the "
+            "deployment an instance type from `bentoml deployment list-instance-types`."
+        )
+    return notes
 
 
 def cannot_carry(spec: DeploySpec) -> dict[str, str]:
@@ -56,8 +65,7 @@ def deploy(spec: DeploySpec) -> str | None:
             )
         _put_secrets(spec, current or spec.cluster)
         deployment = bentoml.deployment.apply(config_dict=_config(spec, current or spec.cluster))
-    note = f"\n{_TWO_KEYS}" if spec.features.keys_file else ""
-    return f"Follow it at {deployment.admin_console}{note}"
+    return "\n".join([f"Follow it at {deployment.admin_console}", *_notes(spec)])
 
 
 def _secrets(spec: DeploySpec) -> dict[str, str]:

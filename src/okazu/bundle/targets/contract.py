@@ -9,6 +9,7 @@ import yaml
 from okazu.bundle.exports import Export
 from okazu.bundle.features import Features
 from okazu.bundle.platforms import X86
+from okazu.bundle.sizing import GpuType, gpu_type
 from okazu.store.contents import Needs
 
 LOOPBACK, PORT = "127.0.0.1", 3000
@@ -55,6 +56,13 @@ class DeploySpec:
     port: int = PORT
     claim: str | None = None
     features: Features = field(default_factory=Features)
+    gpu: GpuType | None = None
+    """The one that the user named."""
+
+    @property
+    def card(self) -> GpuType:
+        """For which a replica with GPUs is planned."""
+        return self.gpu or gpu_type(self.needs.gpu_gib)
 
     @property
     def needs_key(self) -> bool:

@@ -1,17 +1,12 @@
 """Kubernetes: a Deployment with probes and a drain, scaled on the depth of its queue."""
 
-import math
-import shlex
 from typing import Any
 
-from okazu.bundle.features import CAPTURE, STORAGE, file_name
-from okazu.bundle.platforms import ARM
+from okazu.bundle.targets import pods
 from okazu.bundle.targets.contract import (
     ANONYMOUS,
-    CACHE_VARIABLE,
     DRAIN_SECONDS,
     KEY,
-    MOUNTS,
     PORT,
     USER,
     DeploySpec,
@@ -22,21 +17,6 @@ from okazu.bundle.targets.contract import (
 
 _UNLISTED_SECONDS = 10
 """For which a stopping pod still takes requests, while the Service learns of it."""
-_STOPS_FIRST = (
-    "An update stops a replica to free its GPU, and then starts the new one, so a single replica "
-    "is down meanwhile. If the cluster has or can add a GPU, give --spare-gpu to start it first."
-)
-_STARTS_FIRST = (
-    "An update starts a new replica first. With no GPU free, that pod stays Pending and the update "
-    "stalls: then run this command again without --spare-gpu."
-)
-_COMPILES_AGAIN = (
-    "Each new pod compiles the engine's kernels again. For pods to share them, give --claim, with "
-    "the name of a ReadWriteMany claim."
-)
-_CACHE_GIB = 10
-_SHARED = f"{MOUNTS}/shared"
-_APPLY = "--dry-run=client -o yaml | kubectl apply -f -"
 
 
 def plan(spec: DeploySpec) -> Plan:
@@ -76,71 +56,18 @@ def plan(spec: DeploySpec) -> Plan:
             )
         ),
     }
-    if claims := _claim(spec) and not spec.claim:
-        gib = math.ceil(spec.features.capture_mb / 1000) + (_CACHE_GIB if spec.needs.gpus else 1)
-        room = {"storage": f"{gib}Gi"}
-        fields = {"accessModes": ["ReadWriteMany"], "resources": {"requests": room}}
-        files["claim.yaml"] = yaml_text(resource("v1", "PersistentVolumeClaim", fields))
     secret = (
         f"kubectl create secret generic {key['name']} --from-literal={KEY}=KEY1,KEY2 "
         "--from-literal=METRICS_KEY=KEY2"
     )
     steps = [
         *([] if spec.is_anonymous else [secret]),
-        *_secret_steps(spec),
-        *(["kubectl apply -f claim.yaml  # needs ReadWriteMany storage"] if claims else []),
+        *pods.first_steps(spec),
         "kubectl apply -f okazu.yaml",
         "kubectl apply -f monitor.yaml  # to scale; needs Prometheus Operator, prometheus-adapter",
     ]
-    return Plan(files, steps, [*rollout_notes(spec), *_claim_notes(spec)])
-
-
-def cannot_carry(spec: DeploySpec) -> dict[str, str]:
-    if spec.features.storage_folder and not spec.claim:
-        return {
-            "storage": "it is a folder. Give a URL, or a --claim whose `storage` is that folder."
-        }
-    return {}
-
-
-def _claim(spec: DeploySpec) -> str | None:
-    """The user's, or else one that is written here if the pods cannot do without."""
-    return spec.claim or (spec.name if spec.features.capture else None)
-
-
-def _claim_notes(spec: DeploySpec) -> list[str]:
-    notes = [_COMPILES_AGAIN] if spec.needs.gpus and not _claim(spec) else []
-    if spec.features.capture:
-        notes.append(f"To fetch the captured requests, run `kubectl cp POD:{_SHARED}/capture DIR`.")
-    if folder := spec.features.storage_folder:
-        notes.append(f"{folder} must be the folder `storage` of the claim {spec.claim}.")
-    return notes
-
-
-def _secret_steps(spec: DeploySpec) -> list[str]:
-    """They replace what is there, so that running one again carries a change to the pods."""
-    features, create = spec.features, "kubectl create secret generic"
-    steps = []
-    if files := [f"--from-file={file_name(name)}={path}" for name, path in features.files.items()]:
-        steps.append(f"{create} {spec.name}-files {shlex.join(files)} {_APPLY}")
-        steps[-1] += "  # again after each change of the keys" if features.keys_file else ""
-    if values := [f'--from-literal={name}="${name}"' for name in features.secrets]:
-        steps.append(f"{create} {spec.name}-storage {' '.join(values)} {_APPLY}")
-    return steps
-
-
-def rollout_notes(spec: DeploySpec) -> list[str]:
-    return [_STARTS_FIRST if spec.spare_gpu else _STOPS_FIRST] if spec.needs.gpus else []
-
-
-def scheduling(platform: str, gpus: int) -> dict[str, Any]:
-    """The fields that put a pod on a node that can run its image."""
-    taints = ["nvidia.com/gpu"] if gpus else []
-    if platform == ARM:
-        taints.append("kubernetes.io/arch")  # GKE taints its Arm nodes.
-    tolerations = [{"key": key, "operator": "Exists"} for key in taints]
-    selector = {"nodeSelector": {"kubernetes.io/arch": platform.partition("/")[2]}}
-    return selector | ({"tolerations": tolerations} if tolerations else {})
+    notes = [*pods.rollout_notes(spec), *pods.claim_notes(spec)]
+    return Plan(files | pods.claim_file(spec), steps, notes)
 
 
 def _pod(spec: DeploySpec, key: dict[str, str]) -> dict[str, Any]:
@@ -150,11 +77,12 @@ def _pod(spec: DeploySpec, key: dict[str, str]) -> dict[str, Any]:
     disk = {"ephemeral-storage": f"{needs.disk_gib}Gi"}
     if needs.gpus:
         limits["nvidia.com/gpu"] = needs.gpus
+    keyed = {"name": KEY, "valueFrom": {"secretKeyRef": key}}
     container: dict[str, Any] = {
         "name": "okazu",
         "image": spec.image,
         "ports": [{"name": "http", "containerPort": PORT}],
-        "env": _variables(spec, key),
+        "env": [{"name": ANONYMOUS, "value": "1"} if spec.is_anonymous else keyed],
         "resources": {"requests": limits | disk, "limits": limits},
         "startupProbe": _probe("/readyz", 5, needs.start_seconds // 5 + 1),
         "readinessProbe": _probe("/readyz", 5, 2),
@@ -174,47 +102,9 @@ def _pod(spec: DeploySpec, key: dict[str, str]) -> dict[str, Any]:
         },
         "terminationGracePeriodSeconds": _UNLISTED_SECONDS + DRAIN_SECONDS,
         "containers": [container],
-        **scheduling(spec.platform, needs.gpus),
+        **pods.scheduling(spec.platform, needs.gpus),
     }
-    for path, volume in _volumes(spec).items():
-        pod.setdefault("volumes", []).append(volume)
-        container.setdefault("volumeMounts", []).append({"name": volume["name"], "mountPath": path})
-    if _claim(spec):
-        pod["securityContext"] |= {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}
-    return pod
-
-
-def _variables(spec: DeploySpec, key: dict[str, str]) -> list[dict[str, Any]]:
-    features = spec.features
-    secrets = {} if spec.is_anonymous else {KEY: key}
-    secrets |= {name: {"name": f"{spec.name}-storage", "key": name} for name in features.secrets}
-    values = ({ANONYMOUS: "1"} if spec.is_anonymous else {}) | features.values
-    values |= {name: f"{MOUNTS}/files/{file_name(name)}" for name in features.files}
-    if features.capture:
-        values[CAPTURE] = f"{_SHARED}/capture"
-    if features.storage_folder:
-        values[STORAGE] = f"{_SHARED}/storage"
-    if spec.needs.gpus:
-        values[CACHE_VARIABLE] = f"{_SHARED}/cache"
-    return [
-        *({"name": name, "valueFrom": {"secretKeyRef": ref}} for name, ref in secrets.items()),
-        *({"name": name, "value": value.replace("$", "$$")} for name, value in values.items()),
-    ]
-
-
-def _volumes(spec: DeploySpec) -> dict[str, dict[str, Any]]:
-    """By where each is mounted."""
-    volumes: dict[str, dict[str, Any]] = {}
-    if spec.needs.gpus:
-        volumes["/dev/shm"] = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}
-    if claim := _claim(spec):
-        volumes[_SHARED] = {"name": "shared", "persistentVolumeClaim": {"claimName": claim}}
-    elif spec.needs.gpus:  # A container that restarts still finds what it compiled.
-        volumes[_SHARED] = {"name": "shared", "emptyDir": {}}
-    if spec.features.files:  # As a folder, since a subPath never follows a change.
-        secret = {"secretName": f"{spec.name}-files"}
-        volumes[f"{MOUNTS}/files"] = {"name": "files", "secret": secret}
-    return volumes
+    return pods.with_features(pod, spec)
 
 
 def _probe(path: str, period: int, failures: int) -> dict[str, object]:
@@ -249,5 +139,5 @@ TARGET = Target(
     plan,
     ("image", "platform", "max_replicas", "spare_gpu", "secret", "claim"),
     pulls_image=True,
-    cannot_carry=cannot_carry,
+    cannot_carry=pods.cannot_carry,
 )

@@ -3,8 +3,11 @@
 import math
 import os
 import shlex
+from dataclasses import replace
 from typing import Any
 
+from okazu.bundle.features import STORAGE
+from okazu.bundle.targets import pods
 from okazu.bundle.targets.contract import (
     DRAIN_SECONDS,
     FORWARDED_SETTINGS,
@@ -15,7 +18,6 @@ from okazu.bundle.targets.contract import (
     Plan,
     yaml_text,
 )
-from okazu.bundle.targets.kubernetes import rollout_notes, scheduling
 from okazu.engines.vllm.memory import MOST_SLOTS
 from okazu.progress import warn
 from okazu.settings import load_settings
@@ -23,7 +25,8 @@ from okazu.store.shared import EXTRAS
 
 VERSION = "2.61.0"
 OPTIONS = (
-    "image", "platform", "max_replicas", "spare_gpu", "secret", "storage", "address", "host", "port"
+    "image", "platform", "max_replicas", "spare_gpu", "secret", "claim", "storage", "address",
+    "host", "port",
 )  # fmt: skip
 GATEWAY, REPLICA = "gateway", "replica"
 # Even with its reports off, a head node reports that they are off, unless it has no URL for it.
@@ -57,22 +60,29 @@ def plan(spec: DeploySpec) -> Plan:
     assert spec.export
     if spec.own_routes:
         warn(f"Ray serves okazu's routes only, and not {', '.join(spec.own_routes)} of service.py.")
-    options = deployments(spec, surge=False)
+    options, in_pods = deployments(spec, surge=False), spec
+    if left_out := pods.cannot_carry(spec):
+        in_pods = replace(spec, features=replace(spec.features, storage=None))
     config = {
         "proxy_location": "HeadOnly",
         "http_options": {"host": spec.host, "port": spec.port},
-        "applications": [_application(spec, options)],
+        "applications": [_application(spec, options, arguments(spec))],
     }
     secret, image = spec.secret or spec.name, _with_ray(spec.image)
     protocol, is_url, _ = spec.export.url.partition("://")
     packages = [f"ray[serve]=={VERSION}"]
-    packages += [extra.requirement for extra in EXTRAS if protocol in extra.protocols]
+    packages += [
+        extra.requirement
+        for extra in EXTRAS
+        if protocol in extra.protocols or extra == spec.features.extra
+    ]
     files = {
         "serve.yaml": yaml_text(config),
-        "rayservice.yaml": yaml_text(_service(spec, image, secret)),
+        "rayservice.yaml": yaml_text(_service(in_pods, image, secret)),
         "Dockerfile": _DOCKERFILE.format(
             image=spec.image, packages=shlex.join(packages), user=USER
         ),
+        **pods.claim_file(in_pods),
     }
     head = "" if spec.is_anonymous else f"  # on a cluster whose head was started with {KEY}"
     make_secret = f"kubectl create secret generic {secret} --from-literal={KEY}=KEY"
@@ -81,9 +91,12 @@ def plan(spec: DeploySpec) -> Plan:
         "# or, with KubeRay:",
         f"docker build --platform {spec.platform} -t {image} . && docker push {image}",
         *([] if spec.is_anonymous else [make_secret]),
+        *pods.first_steps(in_pods),
         "kubectl apply -f rayservice.yaml",
     ]
-    notes = [*rollout_notes(spec), _SECOND_CLUSTER] if spec.needs.gpus else []
+    notes = [*pods.rollout_notes(spec), _SECOND_CLUSTER] if spec.needs.gpus else []
+    notes += pods.claim_notes(in_pods)
+    notes += [f"KubeRay's pods do not get {STORAGE}, because {why}" for why in left_out.values()]
     if not is_url:
         notes.append(_NO_MOUNT.format(url=spec.export.url))
     return Plan(files, steps, notes)
@@ -96,6 +109,10 @@ def arguments(spec: DeploySpec) -> dict[str, Any]:
     settings = {name: value for name, value in given.items() if value}
     if spec.is_anonymous:
         settings["allow_anonymous"] = "1"
+    features = spec.features
+    paths = {"keys_file": features.keys_file, "capture": features.capture}
+    paths["storage"] = features.storage_folder
+    settings |= {name: str(path) for name, path in paths.items() if path}
     return {"bento": spec.export.url, "digest": spec.export.digest, "settings": settings}
 
 
@@ -132,11 +149,13 @@ def deployments(spec: DeploySpec, *, surge: bool) -> dict[str, dict[str, Any]]:
     return {GATEWAY: gateway | {"ray_actor_options": on_head} | both, REPLICA: replica | both}
 
 
-def _application(spec: DeploySpec, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _application(
+    spec: DeploySpec, options: dict[str, dict[str, Any]], args: dict[str, Any]
+) -> dict[str, Any]:
     return {
         "name": spec.name,
         "import_path": "okazu:ray_application",
-        "args": arguments(spec),
+        "args": args,
         "deployments": [{"name": name, **each} for name, each in options.items()],
     }
 
@@ -147,13 +166,17 @@ def _with_ray(image: str) -> str:
 
 
 def _service(spec: DeploySpec, image: str, secret: str) -> dict[str, Any]:
-    needs = spec.needs
+    needs, args = spec.needs, arguments(spec)
+    for name in ("keys_file", "capture", "storage"):  # The pods have them as variables.
+        args["settings"].pop(name, None)
     config = {
         # KubeRay sends traffic to every ready worker, and tests readiness on the worker's proxy.
         "proxy_location": "EveryNode",
         "http_options": {"host": "0.0.0.0", "port": PORT},
-        "applications": [_application(spec, deployments(spec, surge=spec.can_surge))],
+        "applications": [_application(spec, deployments(spec, surge=spec.can_surge), args)],
     }
+
+    disk = {"ephemeral-storage": f"{needs.disk_gib}Gi"}
 
     def pod(cores: int, gib: int, gpus: int, ports: dict[str, int]) -> dict[str, Any]:
         limits = {"cpu": cores, "memory": f"{gib}Gi"} | ({"nvidia.com/gpu": gpus} if gpus else {})
@@ -162,7 +185,7 @@ def _service(spec: DeploySpec, image: str, secret: str) -> dict[str, Any]:
             "image": image,
             "env": [{"name": name, "value": value} for name, value in QUIET.items()],
             **({} if spec.is_anonymous else {"envFrom": [{"secretRef": {"name": secret}}]}),
-            "resources": {"requests": limits, "limits": limits},
+            "resources": {"requests": limits | disk, "limits": limits},
             "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         }
         fields = {
@@ -171,7 +194,8 @@ def _service(spec: DeploySpec, image: str, secret: str) -> dict[str, Any]:
             "terminationGracePeriodSeconds": DRAIN_SECONDS,
             "containers": [container],
         }
-        return {"spec": fields | scheduling(spec.platform, gpus)}
+        own = replace(spec, needs=needs.model_copy(update={"gpus": gpus}))
+        return {"spec": pods.with_features(fields | pods.scheduling(spec.platform, gpus), own)}
 
     serving = {"serve": PORT}  # Without a port of this name, KubeRay probes 8000.
     head = pod(2, 6, 0, {"gcs-server": 6379, "dashboard": 8265} | serving)

@@ -5,7 +5,6 @@ import shlex
 from okazu.bundle.features import CAPTURE, file_name
 from okazu.bundle.payload import LONGEST_ANSWER_SECONDS
 from okazu.bundle.platforms import X86
-from okazu.bundle.sizing import gpu_type
 from okazu.bundle.targets.contract import (
     ANONYMOUS,
     CACHE_VARIABLE,
@@ -49,7 +48,7 @@ def plan(spec: DeploySpec) -> Plan:
     secrets = [*([] if spec.is_anonymous else [KEY]), *features.secrets]
     files = {f"~/{_FOLDER}/{file_name(name)}": str(path) for name, path in features.files.items()}
     if needs.gpus:
-        resources["accelerators"] = f"{gpu_type(needs.gpu_gib).skypilot}:{needs.gpus}"
+        resources["accelerators"] = f"{spec.card.name}:{needs.gpus}"
     scaling: dict[str, float] = {"min_replicas": spec.replicas}
     if spec.max_replicas > spec.replicas:
         # It scales on requests a second. This takes an answer to last ten seconds.
