@@ -6,15 +6,19 @@ from dataclasses import replace
 import pytest
 
 from okazu.engines import vllm
+from okazu.engines.sizing import GIB, sequence_bytes
 from okazu.engines.vllm.places import _MODULES, KNOWN_ARCHITECTURES, Place
+from okazu.engines.vllm.session import cached_sequences
 from okazu.host.child import OFFLINE
 from okazu.host.hardware import Hardware
+from okazu.project.start import ready_to_serve
+from okazu.runner.opening import open_runner
 from okazu.settings import load_settings
-from okazu.store.manifest import CacheLayout
+from okazu.store.lock import CacheLayout
 from tests.engines.sizes import config, facts_of, model
 from tests.harness.families import CASES, WITH_IMAGES
 from tests.harness.processes import run
-from tests.harness.projects import ROOT
+from tests.harness.projects import ROOT, append
 
 pytestmark = pytest.mark.suite("vllm")
 PLACES, RANK = 3, 16
@@ -89,3 +93,21 @@ def test_places_take_what_the_plan_says(allocated, architecture):
 def test_our_names_leave_out_no_linear_layer_that_vllm_adapts(allocated, architecture):
     named, every = (allocated[f"{architecture} {kind}"]["modules"] for kind in ("named", "all"))
     assert set(every) - set(named) <= {"embed_tokens", "embedding", "lm_head", "conv1d"}
+
+
+@pytest.mark.anyio
+async def test_the_cache_that_vllm_reports_is_the_memory_that_it_was_given(project, monkeypatch):
+    def with_statistics(*arguments):
+        launch = vllm.launch(*arguments)
+        return replace(launch, args=[each for each in launch.args if each != "--disable-log-stats"])
+
+    engines = {"vllm": replace(vllm.ENGINE, launch=with_statistics)}
+    monkeypatch.setattr("okazu.runner.supervisor.ENGINES", engines)
+    append(project / "models/smollm2.yaml", "dtype: float32")
+    settings = load_settings(engine="vllm", models="smollm2")
+    async with open_runner(ready_to_serve(project, settings), settings).running() as runner:
+        supervisor = runner.supervisors["smollm2"]
+        held = cached_sequences(await supervisor.session.wire.text("/metrics"))
+    given = int(supervisor._plan.launch.env["VLLM_CPU_KVCACHE_SPACE"]) * GIB
+    each = sequence_bytes(supervisor.model, supervisor.context, 4)
+    assert held * each == pytest.approx(given, rel=0.02)

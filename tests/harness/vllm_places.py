@@ -22,6 +22,7 @@ def without_a_kernel(self, base_layer):
     torch.nn.Module.__init__(self)
     self.base_layer, self.moe_config = base_layer, base_layer.moe_config
     self.tp_size, self.tp_rank, self.device, self._w13_slices = 1, 0, "cpu", 2
+    self.enable_moe_shared_loras = False
 
 
 def held(value):
