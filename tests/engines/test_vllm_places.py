@@ -23,6 +23,7 @@ from tests.harness.projects import ROOT, append
 pytestmark = pytest.mark.suite("vllm")
 PLACES, RANK = 3, 16
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
+EXPERTS |= {"norm_topk_prob": True}
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 320}
 HYBRID, SEEING = CASES["qwen35"].config, WITH_IMAGES["qwenvl"].config
 TYPES = {
@@ -86,7 +87,8 @@ def test_places_take_what_the_plan_says(allocated, architecture):
         planned = PLACES * Place(RANK, modules and frozenset(modules)).size(served, 2)
         real = allocated[f"{architecture} {name}"]["bytes"]
         # With no names, the plan counts the embeddings too, which not every family adapts.
-        assert real == planned if modules else real <= planned <= 1.25 * real, (name, real, planned)
+        unsure = PLACES * Place(RANK, frozenset({"embed_tokens", "lm_head"})).size(served, 2)
+        assert planned - real in ([0] if modules else [0, unsure]), name
 
 
 @pytest.mark.parametrize("architecture", KNOWN_ARCHITECTURES)

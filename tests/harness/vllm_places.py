@@ -9,7 +9,11 @@ import tempfile
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed import (
+    destroy_model_parallel,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.layers import FusedMoEWithLoRA
 from vllm.lora.model_manager import LoRAModelManager
@@ -22,7 +26,7 @@ def without_a_kernel(self, base_layer):
     torch.nn.Module.__init__(self)
     self.base_layer, self.moe_config = base_layer, base_layer.moe_config
     self.tp_size, self.tp_rank, self.device, self._w13_slices = 1, 0, "cpu", 2
-    self.enable_moe_shared_loras = False
+    self.enable_moe_shared_loras, self._shared_experts = False, base_layer._shared_experts
 
 
 def held(value):
@@ -36,7 +40,8 @@ def measured(arguments):
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         if not torch.distributed.is_initialized():
             init_distributed_environment(1, 0, f"file://{tempfile.mktemp()}", 0, "gloo")
-            initialize_model_parallel()
+        destroy_model_parallel()
+        initialize_model_parallel()
         model, size = initialize_model(config), config.model_config.get_vocab_size()
         manager = LoRAModelManager(model, 1, 64, size, config.lora_config, "cpu", config)
     stacks = {

@@ -139,6 +139,7 @@ def _widths(model: ServedModel) -> dict[str, float]:
         "down_proj": sum(n * width(1, size) for n, size in networks),
         "in_proj_qkvz": linear * width(4, 2 * keys + 2 * values),
         "in_proj_ba": linear * width(2, 2 * value_heads),
+        "conv1d": linear * (given("linear_conv_kernel_dim", otherwise=4) + 2 * keys + values),
         "out_proj": linear * width(1, values),
         routing: sparse * (hidden + (facts.experts or 0)),
         "shared_expert_gate": sparse * (hidden + 1) if shared else 0,
