@@ -133,6 +133,6 @@ def test_the_users_own_image_and_resources_stay_and_a_secret_is_refused(project)
 def test_a_replica_is_sized_from_the_model():
     on_cpu, on_gpu = (needs_of([(engine, model())]) for engine in ("llamacpp", "vllm"))
     assert (on_cpu.gpus, on_cpu.memory_gib, on_cpu.concurrency) == (0, 21, 4)
-    assert (on_gpu.gpus, on_gpu.gpu_gib, on_gpu.concurrency) == (1, 22, 18)
+    assert (on_gpu.gpus, on_gpu.gpu_gib, on_gpu.concurrency) == (1, 22, 12)
     large = needs_of([("vllm", replace(model(tensor_parallel=4), size=140 * GIB))])
     assert (large.gpus, large.gpu_gib) == (4, 42) and large.start_seconds > on_gpu.start_seconds

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from okazu.generation import GenerationRequest
-from okazu.runner import following, restarts
+from okazu.runner import following, restarts, supervisor
 from okazu.store.claims import Claims
 from tests.engines.sizes import ATTENTION, GEMMA3_1B, QWEN3_8B
 from tests.harness.nvml import H100, T4
@@ -20,7 +20,8 @@ def machine(machine, monkeypatch, tmp_path):
     monkeypatch.setenv("OKAZU_STORAGE", str(tmp_path / "shared"))
     monkeypatch.setattr(following, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(restarts, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(restarts, "NOTICE_SECONDS", 0.001)
+    for module in (restarts, supervisor):
+        monkeypatch.setattr(module, "NOTICE_SECONDS", 0.001)
     machine.has(H100)
     return machine
 

@@ -12,22 +12,20 @@ from functools import partial
 from typing import TypeVar
 
 from okazu.errors import OkazuError
-from okazu.runner.supervisor import Supervisor
+from okazu.runner.supervisor import NOTICE_SECONDS, Supervisor
 from okazu.store.claims import Claims
 from okazu.threads import in_background, in_own_thread
 
 _log = logging.getLogger("bentoml.okazu")
 _Result = TypeVar("_Result")
 POLL_SECONDS, _SILENT_POLLS, _STORAGE_SECONDS = 2.0, 20, 10
-NOTICE_SECONDS = 15.0
-"""In this time, Kubernetes' probe finds a replica not ready. A quicker restart just takes place."""
 
 
 @asynccontextmanager
 async def in_turn(claims: Claims | None, supervisor: Supervisor) -> AsyncIterator[None]:
     """The engine may restart inside it. Without a storage that takes a claim, that is at once."""
     claim = None
-    if claims and supervisor.start_seconds >= NOTICE_SECONDS:
+    if claims and supervisor.starts_slowly:
         try:
             claim = await _soon(claims.join)
         except (OkazuError, TimeoutError) as error:

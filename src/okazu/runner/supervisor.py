@@ -26,6 +26,8 @@ _log = logging.getLogger("bentoml.okazu")
 _MOST_BACKOFF_SECONDS, _STABLE_SECONDS = 30, 60
 _BROKEN_SECONDS = 600
 _PROBED_AT_START, _PROBING_SECONDS = 8, 2
+NOTICE_SECONDS = 15.0
+"""In this time, Kubernetes' probe finds a replica not ready. A quicker restart just takes place."""
 
 
 class Supervisor:
@@ -44,7 +46,7 @@ class Supervisor:
         self.changes = 0
         """Live changes under way, for which the queue may be held past its deadline."""
         self._process: Process | None = None
-        self._backoff = self.start_seconds = 0.0
+        self._backoff = self._start_seconds = 0.0
         self._later = plan.model.later
         self._notices = 0
         self.broken: dict[ServedAdapter, float] = {}
@@ -62,7 +64,11 @@ class Supervisor:
 
     @property
     def is_ready(self) -> bool:
-        return self.tally.up and not self._notices
+        return self.tally.up and not (self._notices and self.starts_slowly)
+
+    @property
+    def starts_slowly(self) -> bool:
+        return self._start_seconds >= NOTICE_SECONDS
 
     def needs_restart(self, adapter: ServedAdapter) -> bool:
         """It refuses an adapter with which the engine could not start, before anything stops."""
@@ -259,7 +265,7 @@ class Supervisor:
             await process.stop()
             raise
         self._process, self.context = process, process.context
-        self.start_seconds = time.monotonic() - began
+        self._start_seconds = time.monotonic() - began
         if first:
             await self._probe_first()
         self.tally.up = True
