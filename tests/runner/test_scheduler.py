@@ -103,3 +103,21 @@ def test_a_shared_cache_is_never_overfilled_and_no_long_sequence_starves(slots, 
         assert held <= cache.size and len(ends) <= cache.sequences
         assert ends or not waiting
     assert not waiting
+
+
+def test_a_long_sequence_that_waits_for_its_own_key_holds_back_no_other_key():
+    capacity = Capacity(8, 1, cache=SharedCache(800, 100, lambda tokens: tokens))
+    endless, long, short = (Ticket(None, 0, "a", True, tokens) for tokens in (10, 800, 10))
+    other = Ticket(None, 1, "b", True, 200)
+    waiting = [long, short, other]
+    assert release(waiting, [endless], capacity, PATIENCE, 1) == [short, other]
+    assert release(waiting, [endless], capacity, PATIENCE, PATIENCE) == [other]
+    assert release([long, short, Ticket(None, 2, "c", True, 10)], [other], capacity, 0, 9) == []
+
+
+def test_a_flood_of_short_sequences_leaves_a_busy_key_room_for_its_longer_ones():
+    capacity = Capacity(8, 1, cache=SharedCache(800, 100, lambda tokens: tokens))
+    running = [Ticket(None, 0, "a", True, 200), Ticket(None, 0, "flood", True, 400)]
+    waiting = [Ticket(None, 0, key, True, 10) for key in ("flood", "idle", "idle")]
+    longer = Ticket(None, 0, "a", True, 200)
+    assert release([longer, *waiting], running, capacity, PATIENCE, PATIENCE) == waiting[1:2]

@@ -16,7 +16,9 @@ Among several keys, the last free slot is only for a key that has nothing runnin
 shut the others out with answers that never end.
 
 Where all sequences share one cache, a short one takes a part of a slot, and a long one several.
-Short ones may pass a long one that does not fit yet, within the same bound.
+Short ones may pass a long one that does not fit yet, within the same bound. But one whose key has
+something running never holds back an idle key. If its own key alone is in its way, it holds back
+only that one.
 """
 
 import heapq
@@ -70,15 +72,23 @@ def release(
     active = {ticket.adapter for ticket in running} - exempt
     busy = {ticket.key for ticket in running}
     released: list[Ticket] = []
+    held: set[str] = set()  # the keys that an overdue request of a busy key waits for
+    holds_all_busy = False
     joinable: set[ServedAdapter | None] | None = None  # once an overdue request has been passed
     for ticket in waiting:
         if free < least or joinable == set():
             break
         needed = capacity.slots_for(ticket.tokens)
         is_kept_out = ticket.has_rivals and ticket.key in busy and free - needed < 1
-        if is_kept_out and free - least < 1:
+        if ticket.key in (busy if holds_all_busy else held):
             continue
-        if needed > free or is_kept_out:
+        if is_kept_out:
+            if now - ticket.arrived >= patience:
+                own = (each.tokens for each in (*running, *released) if each.key == ticket.key)
+                holds_all_busy = capacity.slots - sum(map(capacity.slots_for, own)) - needed >= 1
+                held.add(ticket.key)
+            continue
+        if needed > free:
             fits = False
         elif joinable is not None:
             fits = ticket.adapter in joinable
