@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from okazu.generation import GenerationRequest
 from okazu.runner import following, restarts, supervisor
@@ -105,3 +106,76 @@ async def test_an_adapter_that_vllm_could_not_start_with_stops_nothing(machine, 
         await until(lambda: "no other type on the Tesla T4" in caplog.text)
         assert runner.ready and not runner.routes.get("new")
     assert len(machine.starts()) == 1
+
+
+@pytest.fixture
+def slow_rival(monkeypatch):
+    """A claim that is written beforehand is that of a replica which goes on compiling."""
+    monkeypatch.setattr(restarts, "_SILENT_POLLS", 10**6)
+
+
+@pytest.mark.usefixtures("slow_rival")
+async def test_a_replica_follows_on_while_it_waits_for_its_turn(machine, caplog):
+    caplog.set_level("INFO", "bentoml.okazu")
+    machine.declare(**QWEN3_8B)
+    await promote(machine, "a")
+    async with machine.runner().running() as runner:
+        rival = (claims := Claims(runner.follower.storage)).join()
+        await promote(machine, "large", rank=128)
+        await until(lambda: "waits for another replica" in caplog.text)
+        await promote(machine, "small")
+        await until(lambda: runner.routes.get("small"))
+        assert len(machine.starts()) == 1 and len(runner.table.versions_in_use()) == 3
+        claims.drop(rival)
+        await runner.follower.look()
+        assert runner.routes.get("large") and len(machine.starts()) == 2
+
+
+@pytest.mark.usefixtures("slow_rival")
+async def test_a_version_that_is_rolled_back_before_its_turn_takes_no_restart(machine, caplog):
+    caplog.set_level("INFO", "bentoml.okazu")
+    machine.declare(**QWEN3_8B)
+    await promote(machine, "a")
+    async with machine.runner().running() as runner:
+        rival = (claims := Claims(runner.follower.storage)).join()
+        await promote(machine, "a", rank=128)
+        await until(lambda: "waits for another replica" in caplog.text)
+        caplog.clear()
+        assert (await asyncio.to_thread(machine.okazu, "rollback", "a")).exit_code == 0
+        await until(lambda: "a serves a@1" in caplog.text)
+        claims.drop(rival)
+        assert claims.first() is None
+    assert len(machine.starts()) == 1
+
+
+async def test_replicas_that_may_only_read_the_storage_serve_and_follow(machine, monkeypatch):
+    def refuse(files, path, *_, **__):
+        if path.split("/")[-2] in ("engines", "reports", "restarts"):
+            raise PermissionError(13, "Permission denied")
+        return write(files, path, *_, **__)
+
+    write = LocalFileSystem.pipe_file
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", refuse)
+    machine.declare(**QWEN3_8B)
+    async with machine.runner().running() as runner:
+        await answer(runner, "m")
+        await until(lambda: runner.reporter.is_failing)
+        await promote(machine, "new", rank=128)
+        await until(lambda: runner.routes.get("new") and runner.ready)
+        await answer(runner, "new")
+        assert "okazu_storage_up 1" in runner.metrics() and len(machine.starts()) == 2
+
+
+async def test_a_change_that_an_earlier_restart_made_room_for_gives_no_notice(machine, monkeypatch):
+    machine.declare(**QWEN3_8B)
+    monkeypatch.setattr(following, "POLL_SECONDS", 60)
+    async with machine.runner().running() as runner:
+        engine, notices = runner.supervisors["m"], []
+        give = engine.giving_notice
+        monkeypatch.setattr(engine, "giving_notice", lambda: notices.append(1) or give())
+        for name in "ab":
+            await promote(machine, name, rank=128)
+        monkeypatch.setattr(following, "POLL_SECONDS", 0.001)
+        await runner.follower.look()
+        assert runner.routes.get("a") and runner.routes.get("b")
+    assert len(machine.starts()) == 2 and len(notices) == 2  # Before the restart, and during it

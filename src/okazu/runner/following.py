@@ -54,6 +54,9 @@ class Failure(NamedTuple):
     due: float
 
 
+_NO_FAILURE = Failure([], "", 0, 0)
+
+
 class Follower:
     def __init__(self, table: AdapterTable, storage: Storage | None, *, lasting: bool) -> None:
         self.table, self.storage = table, storage
@@ -62,6 +65,7 @@ class Follower:
         self.behind: dict[str, Failure] = {}
         self._followed: dict[str, list[str]] = {}
         self._listed: dict[str, list[str]] = {}
+        self._under_way: dict[str, tuple[list[str], asyncio.Task[None]]] = {}
         self._mark: str | None = None
         self._listing_due, self._has_announced, self._looking = 0.0, False, asyncio.Lock()
 
@@ -80,11 +84,25 @@ class Follower:
                         _log.error("%s is not as this server last served it: %s", name, error)
 
     async def run(self) -> None:
-        while self.storage:
-            await asyncio.sleep(poll_seconds(self.storage))
-            await self.look()
+        try:
+            while self.storage:
+                await asyncio.sleep(poll_seconds(self.storage))
+                await self._look()
+        finally:
+            for _, task in self._under_way.values():
+                task.cancel()
+            await self._settled()
 
     async def look(self) -> None:
+        """It also waits for the changes that wait for their turn to restart."""
+        await self._look()
+        await self._settled()
+
+    async def _settled(self) -> None:
+        while tasks := [task for _, task in self._under_way.values() if not task.done()]:
+            await asyncio.wait(tasks)
+
+    async def _look(self) -> None:
         assert self.storage
         async with self._looking:
             try:
@@ -100,7 +118,7 @@ class Follower:
             self.is_away, self.last_read = False, time.time()
             self.behind = {name: self.behind[name] for name in self.behind.keys() & self._listed}
             for name, paths in self._listed.items():
-                await self._look_at(self.storage, name, paths)
+                await self._begin(self.storage, name, paths)
 
     async def put(
         self, name: str, release: Release, models: Sequence[str], *, is_published: bool
@@ -171,10 +189,34 @@ class Follower:
         self._listed = storage.listed(unscoped=not self._listing_due)
         self._mark, self._listing_due = mark, now + _LISTING_POLLS * POLL_SECONDS
 
-    async def _look_at(self, storage: Storage, name: str, paths: list[str]) -> None:
-        failed, _, count, due = self.behind.get(name, Failure([], "", 0, 0))
+    async def _begin(self, storage: Storage, name: str, paths: list[str]) -> None:
+        """A turn to restart can take many minutes to come, so no other decision waits for that."""
+        if name in self._under_way:
+            earlier, task = self._under_way[name]
+            if earlier != paths and task in self.table.awaiting_turn:
+                task.cancel()
+                await asyncio.wait([task])
+            if not task.done():
+                return
+            del self._under_way[name]
+            if not task.cancelled():
+                task.result()
+        failed, _, _, due = self.behind.get(name, _NO_FAILURE)
         if self._followed.get(name) == paths or (failed == paths and time.monotonic() < due):
             return
+        task = asyncio.create_task(self._look_at(storage, name, paths))
+        self._under_way[name] = paths, task
+        try:
+            while not task.done() and task not in self.table.awaiting_turn:
+                await asyncio.wait([task], timeout=POLL_SECONDS)
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        if task.done():
+            await self._under_way.pop(name)[1]
+
+    async def _look_at(self, storage: Storage, name: str, paths: list[str]) -> None:
+        failed, _, count, _ = self.behind.get(name, _NO_FAILURE)
         try:
             decisions = await ask_storage(lambda: [*map(storage.decision, paths)])
             await self._follow(name, decisions)

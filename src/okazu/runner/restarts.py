@@ -7,11 +7,13 @@ as long as it lives, so the others can tell that of a dead replica without trust
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
+from okazu.engines.contract import ServedAdapter
 from okazu.errors import OkazuError
+from okazu.generation import RequestError
 from okazu.runner.supervisor import NOTICE_SECONDS, Supervisor
 from okazu.store.claims import Claims
 from okazu.threads import in_background, in_own_thread
@@ -22,10 +24,12 @@ POLL_SECONDS, _SILENT_POLLS, _STORAGE_SECONDS = 2.0, 20, 10
 
 
 @asynccontextmanager
-async def in_turn(claims: Claims | None, supervisor: Supervisor) -> AsyncIterator[None]:
+async def in_turn(
+    claims: Claims | None, supervisor: Supervisor, adapter: ServedAdapter
+) -> AsyncIterator[None]:
     """The engine may restart inside it. Without a storage that takes a claim, that is at once."""
     claim = None
-    if claims and supervisor.starts_slowly:
+    if _needs_restart(supervisor, adapter) and claims and supervisor.starts_slowly:
         try:
             claim = await _soon(claims.join)
         except (OkazuError, TimeoutError) as error:
@@ -37,12 +41,21 @@ async def in_turn(claims: Claims | None, supervisor: Supervisor) -> AsyncIterato
         async with in_background(_renew(claims, claim)):
             with suppress(OkazuError, TimeoutError):
                 await _wait(claims, claim, supervisor.model.name)
-            with supervisor.giving_notice():
-                await asyncio.sleep(NOTICE_SECONDS)
+            with ExitStack() as notice:
+                if _needs_restart(supervisor, adapter):  # Another change may have brought one.
+                    notice.enter_context(supervisor.giving_notice())
+                    await asyncio.sleep(NOTICE_SECONDS)
                 yield
     finally:
         with suppress(OkazuError, TimeoutError):
             await _soon(partial(claims.drop, claim))
+
+
+def _needs_restart(supervisor: Supervisor, adapter: ServedAdapter) -> bool:
+    try:
+        return supervisor.needs_restart(adapter)
+    except OkazuError as error:
+        raise RequestError(str(error), status=409) from None
 
 
 async def _renew(claims: Claims, claim: str) -> None:

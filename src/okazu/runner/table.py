@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from okazu.catalog.behaviour import Behaviour
@@ -41,6 +42,9 @@ class AdapterTable:
         self._supervisors, self._settings = supervisors, settings
         self.claims: Claims | None = None
         """Where the replicas take turns to restart, once this one has traffic."""
+        self.awaiting_turn: set[object] = set()
+        """The tasks whose change has stopped nothing yet, and waits for its turn to restart."""
+        self._arriving: list[Route] = []
         self.weights = {name: store.get(model.served.tag) for name, model in lock.models.items()}
         releases = {(k, n): r for k, m in lock.models.items() for n, r in m.adapters.items()}
         self._decided = {key: release.decided for key, release in releases.items()}
@@ -55,9 +59,9 @@ class AdapterTable:
         return {route.tag for route in routes} | {r.evidence.tag for r in routes if r.evidence}
 
     def versions_in_use(self) -> set[str]:
-        """Of the entries that a route, an engine or a waiting request has."""
+        """Of the entries that a route, an engine, a waiting request or a change under way has."""
         held = (a for s in self._supervisors.values() for a in (*s.resident, *s.admission.needed()))
-        routed = (route.adapter for route in self.routes.every_version())
+        routed = (route.adapter for route in (*self.routes.every_version(), *self._arriving))
         return {adapter.version for adapter in (*held, *routed) if adapter}
 
     def is_loaded(self, route: Route) -> bool:
@@ -96,8 +100,13 @@ class AdapterTable:
                 routes[model] = release_routes(*served, entries.get, self._settings)
         except OkazuError as error:
             raise RequestError(str(error), status=409) from None
-        for route in (route for versions in routes.values() for route in versions):
-            await self._try(route)
+        self._arriving += (arriving := [route for each in routes.values() for route in each])
+        try:
+            for route in arriving:
+                await self._try(route)
+        finally:
+            for route in arriving:
+                self._arriving.remove(route)
         if any(self.decided(model, name) > release.decided for model in routes):
             raise RequestError(
                 f"A newer change to {name} finished first, so this one was not applied.", status=409
@@ -133,11 +142,12 @@ class AdapterTable:
     async def _try(self, route: Route) -> None:
         supervisor = self._supervisors[route.model]
         assert route.adapter
-        try:
-            restarts = supervisor.needs_restart(route.adapter)
-        except OkazuError as error:
-            raise RequestError(str(error), status=409) from None
-        async with in_turn(self.claims if restarts else None, supervisor):
+        async with AsyncExitStack() as turn:
+            self.awaiting_turn.add(task := asyncio.current_task())
+            try:
+                await turn.enter_async_context(in_turn(self.claims, supervisor, route.adapter))
+            finally:
+                self.awaiting_turn.remove(task)
             supervisor.changes += 1
             try:
                 plain = replace(route, behaviour=Behaviour())
