@@ -91,7 +91,11 @@ def test_named_keys_go_along(deploy, where, keys, stub_bento):
 def test_what_cannot_go_along_is_named_and_left_out(deploy, where, variable, value, reason):
     printed, files = deploy(where, **{variable: value})
     assert f"do not get {variable}" in printed and reason in printed
-    assert "do not follow a promotion" in printed and files == deploy(where)[1]
+    assert "do not follow a promotion" in printed
+    if where == "compose":  # With no value, it would come from the shell, and stop each start.
+        assert f"{variable}:" not in files and f"{variable}: null" in deploy(where)[1]
+    else:
+        assert files == deploy(where)[1]
 
 
 def test_compose_mounts_no_folder_that_holds_more_than_the_keys(deploy, keys):

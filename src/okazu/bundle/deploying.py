@@ -171,6 +171,7 @@ def _with_features(target: Target, bento: bentoml.Bento, spec: DeploySpec) -> De
             warn(f"the replicas do not get OKAZU_{name.upper()}, because {reason}")
         left_out: dict[str, Any] = dict.fromkeys(reasons)
         (features := replace(features, **left_out)).check()
+        spec = replace(spec, left_out=tuple(reasons))
     return replace(spec, features=features)
 
 

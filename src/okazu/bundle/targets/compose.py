@@ -143,7 +143,8 @@ def _environment(spec: DeploySpec) -> dict[str, str | None]:
     variables: dict[str, str | None] = {ANONYMOUS: "1"} if spec.is_anonymous else {}
     variables[KEY] = key
     for name in ("admin_key", *FORWARDED_SETTINGS):
-        variables[f"OKAZU_{name}".upper()] = None
+        if name not in spec.left_out:
+            variables[f"OKAZU_{name}".upper()] = None
     for name in spec.features.secrets:
         variables[name] = f"${{{name}:?Set it as it was for okazu deploy.}}"
     return variables | {name: _literal(value) for name, value in spec.features.values.items()}

@@ -56,6 +56,8 @@ class DeploySpec:
     port: int = PORT
     claim: str | None = None
     features: Features = field(default_factory=Features)
+    left_out: tuple[str, ...] = ()
+    """The fields of `Features` that the user has set, and that the replicas must not get."""
     gpu: GpuType | None = None
     """The one that the user named."""
 
