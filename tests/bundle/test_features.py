@@ -119,7 +119,8 @@ def test_a_folder_with_other_files_keeps_its_owner_and_a_file_is_refused(
     deploy, tmp_path, stub_bento
 ):
     (tmp_path / "notes.txt").touch()
-    deploy("compose", OKAZU_CAPTURE=tmp_path)
+    printed, _ = deploy("compose", OKAZU_CAPTURE=tmp_path)
+    assert ("cannot write to" in printed) == (os.getuid() == 0)
     assert tmp_path.stat().st_uid == os.getuid()
     command = [stub_bento[0], "deploy", "compose", "--out", tmp_path / "out"]
     assert "notes.txt" in refusal(*command, OKAZU_CAPTURE=tmp_path / "notes.txt")

@@ -21,6 +21,7 @@ from tests.engines.sizes import (
     QWEN3_8B,
     QWEN3_30B,
     QWEN35_9B,
+    adapter,
     model,
 )
 from tests.harness.nvml import A100, B200, H100, L4, T4
@@ -264,3 +265,20 @@ def test_deploy_plans_for_a_named_card_as_a_start_on_it_does(machine, tmp_path):
     assert slots * 0.97 <= int(planned[1]) <= slots * 1.03
     assert "accelerators: H100:1" in (tmp_path / "out/task.yaml").read_text()
     assert re.search("On the T4: m: .* may use only", deployed("--gpu", "t4"))
+
+
+@pytest.mark.parametrize(("card", "places"), [(H100, "32"), (L4, "9")], ids=["H100", "L4"])
+def test_a_large_card_has_places_for_all_the_adapters_that_may_come(machine, card, places):
+    machine.has(card)
+    machine.declare(**QWEN3_8B)
+    machine.adapter("a")
+    machine.serve(admin_key="k")
+    assert machine.started().flags["--max-loras"] == places
+
+
+def test_an_earlier_version_that_vllm_could_not_take_stops_no_start():
+    served = model([16], engine_args="--max-lora-rank 16")
+    facts = served.facts.model_copy(update={"experts": 4, "weight_type": "bnb-nf4"})
+    served = replace(served, facts=facts, later=(adapter(1, 64), adapter(2, 8, ON_EXPERTS)))
+    place = gpu_plan(served, GPUS.gpus[:1]).place
+    assert place.rank == 16 and "experts" not in place.modules

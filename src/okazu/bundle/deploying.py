@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import stat
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -186,6 +187,8 @@ def _make_folder(folder: Path) -> None:
     files = (file for file in folder.iterdir() if file.name != ".gitignore")
     if os.getuid() == folder.stat().st_uid == 0 and all(map(is_captured, files)):
         os.chown(folder, USER, USER)
+    elif os.getuid() == folder.stat().st_uid == 0 and not folder.stat().st_mode & stat.S_IWOTH:
+        warn(f"the replicas, as user {USER}, cannot write to {folder}. Let them, or set RUN_AS.")
 
 
 def _is_anonymous(options: Options) -> bool:

@@ -21,6 +21,8 @@ from okazu.store.shared import Storage
 from okazu.threads import in_background
 
 _log = logging.getLogger("bentoml.okazu")
+_PAUSE = 5
+"""In polls, after a failure. The storage may be one that servers can only read."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Reporter:
 
     async def _keep_writing(self) -> None:
         while True:
-            await asyncio.sleep(poll_seconds(self._storage))
+            await asyncio.sleep(poll_seconds(self._storage) * (_PAUSE if self.is_failing else 1))
             with suppress(OkazuError):
                 await self._write()
 

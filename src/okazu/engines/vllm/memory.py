@@ -13,6 +13,7 @@ from functools import partial
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.contract import (
     Capacity,
+    ServedAdapter,
     ServedModel,
     SharedCache,
     declared_context,
@@ -32,6 +33,8 @@ _OVERHEAD, _LEAST_OVERHEAD = 2 * GIB, GIB
 _SPARE_PLACES = 8
 _FOR_PLACES = 1 / 3
 """Of what the weights leave. More places would hold adapters that have no room to run."""
+_FOR_UNKNOWN = 1 / 3
+"""Of that, for adapters that may yet come, beyond the spare places."""
 # With these, the weights' size on disk does not say what they take of the GPU.
 _OWN_PLAN = re.compile(r"offload|--quantization|(^| )-q |--gpu[-_]memory|--kv[-_]cache[-_]memory")
 
@@ -111,6 +114,9 @@ def shortage(weights: int, room: int, options: EngineOptions) -> str | None:
 def _places(model: ServedModel, gpus: Sequence[Gpu], budget: int) -> tuple[Place | None, int]:
     """The roomiest kind of which all that are wanted fit, or else as many of the least as fit."""
     wanted, given = _wanted(model), declared_number(model.options, "--max-loras")
+    model = replace(
+        model, later=tuple(each for each in model.later if _can_come(each, model, gpus))
+    )
     kinds, is_needed = [*places_for(model)], bool(model.adapters or model.later)
     if not kinds:
         return None, 0
@@ -120,9 +126,16 @@ def _places(model: ServedModel, gpus: Sequence[Gpu], budget: int) -> tuple[Place
         return None, 0
     for place in kinds:
         if budget // place.size(model, 2) >= (given or wanted):
-            return place, given or wanted
+            cheap = int(budget * _FOR_UNKNOWN) // place.size(model, 2)
+            most = min(model.room, model.options.slots or MOST_SLOTS)
+            return place, given or max(wanted, min(cheap, most))
     places = given or max(int(is_needed), budget // kinds[-1].size(model, 2))
     return kinds[-1] if places else None, places
+
+
+def _can_come(adapter: ServedAdapter, model: ServedModel, gpus: Sequence[Gpu]) -> bool:
+    """An earlier version that vLLM cannot take is refused when it is asked for, and not now."""
+    return not adapter_obstacle(model.facts, model.options, gpus, adapter.modules)
 
 
 def _wanted(model: ServedModel) -> int:

@@ -64,7 +64,8 @@ class Place:
 
 def places_for(model: ServedModel) -> Iterator[Place]:
     """The kinds of place that would do, from the roomiest to the least. None, if it needs none."""
-    adapters = [*model.adapters, *(each for each in model.later if each.rank <= _RANKS[-1])]
+    most = declared_number(model.options, "--max-lora-rank") or _RANKS[-1]
+    adapters = [*model.adapters, *(each for each in model.later if each.rank <= most)]
     is_known = model.facts.architecture in KNOWN_ARCHITECTURES and not model.facts.pooler
     if not adapters and not (model.room and is_known):
         return
