@@ -1,7 +1,7 @@
 """The one request type and the one event stream that dialects and engines translate to and from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from okazu.errors import OkazuError
@@ -108,6 +108,17 @@ class Beams:
 
 
 @dataclass(frozen=True, slots=True)
+class Labels:
+    """All that an answer may be."""
+
+    names: tuple[str, ...]
+    temperature: float = 1
+    """It divides the logits, so that a probability is as often right as it says."""
+    answers: Mapping[str, str] | None = None
+    """Where a schema admits only some of them, the text of each."""
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     """What the model reads for a request."""
 
@@ -138,6 +149,10 @@ class GenerationRequest:
     """Only requests of one tenant share a cached prompt, since a quick answer would betray it."""
     drafts: Mapping[str, int] | None = None
     """The phrases that an engine may guess from, besides the prompt; None for no guesses."""
+    labels: Labels | None = None
+    """With these, the answer is the likeliest of them, whatever the sampling."""
+    echo: bool = False
+    """Whether the first delta repeats the prompt, with its `logprobs`. max_tokens may then be 0."""
     prompt: Prompt | None = None
     """`Session.answer` makes it from the input."""
 
@@ -167,6 +182,8 @@ class Delta:
     token_ids: tuple[int, ...] = ()
     usage: tuple[int, int] | None = None
     """The tokens of the prompt and of the answer so far, with `running_usage`."""
+    echoed: str = ""
+    """The prompt, with `echo`. Its first token has NaN for a log-probability."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +205,10 @@ class Finish:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     """Of those drafted."""
+    probabilities: Mapping[str, float] = field(default_factory=dict)
+    """Of each of the request's `labels`."""
+    probability: float | None = None
+    """Of the one that is the answer."""
 
 
 Event = Delta | Finish
@@ -221,6 +242,7 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         tuple(calls),
         "".join(delta.reasoning for delta in deltas),
         tuple(token for delta in deltas for token in delta.token_ids),
+        echoed=deltas[0].echoed if deltas else "",
     )
 
 

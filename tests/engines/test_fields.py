@@ -41,6 +41,7 @@ VALUES = {
     },
 }
 ELSEWHERE = ("input", "sampling", "usual_length", "verbatim", "prompt")
+ELSEWHERE += ("labels", "echo")  # They take other calls, which test_ends.py makes on each engine.
 # Its own server reports the usage with every token, unasked, and caches no prompt.
 ALWAYS_ON = {("transformers", "running_usage"), ("transformers", "tenant")}
 # The session looks for the stop strings itself, and for that asks only for the usage.

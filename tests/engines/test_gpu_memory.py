@@ -83,7 +83,7 @@ def test_adapters_on_attention_take_no_room_in_the_experts(machine):
 
 @pytest.mark.parametrize(
     ("architecture", "modules"),
-    [("Lfm2ForCausalLM", ATTENTION), ("Qwen3ForCausalLM", (*ATTENTION, "lm_head"))],
+    [("Lfm2ForCausalLM", ATTENTION), ("Qwen3ForCausalLM", (*ATTENTION, "conv1d"))],
 )
 def test_no_module_is_left_out_whose_name_in_vllm_is_not_known(machine, architecture, modules):
     machine.has(H100)

@@ -12,7 +12,8 @@ DUMMY = """
 import os
 from pathlib import Path
 
-from okazu.engines.contract import Capacity, Launch, Session
+from okazu.engines.contract import Capacity, Launch
+from okazu.engines.session import Session
 from okazu.engines.engine import ANYWHERE, Engine
 from okazu.generation import Delta, Finish
 

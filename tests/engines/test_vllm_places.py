@@ -7,7 +7,7 @@ import pytest
 
 from okazu.engines import vllm
 from okazu.engines.sizing import GIB, sequence_bytes
-from okazu.engines.vllm.places import _MODULES, KNOWN_ARCHITECTURES, Place
+from okazu.engines.vllm.places import _MODULES, KNOWN_ARCHITECTURES, WITH_ENDS, Place
 from okazu.engines.vllm.session import cached_sequences
 from okazu.host.child import OFFLINE
 from okazu.host.hardware import Hardware
@@ -44,7 +44,8 @@ TYPES = {
     "Qwen3VLForConditionalGeneration": ("qwen3_vl", SEEING | {"head_dim": 32}),
     "Qwen3VLMoeForConditionalGeneration": ("qwen3_vl_moe", SEEING | EXPERTS | {"head_dim": 32}),
 }
-KINDS = {"attention": {"qkv_proj", "o_proj"}, "named": set(_MODULES), "all": None}
+ENDS = frozenset({"embed_tokens", "lm_head"})
+KINDS = {"attention": {"qkv_proj", "o_proj"}, "named": set(_MODULES) - ENDS, "all": None}
 
 
 def text_config(architecture):
@@ -87,7 +88,7 @@ def test_places_take_what_the_plan_says(allocated, architecture):
         planned = PLACES * Place(RANK, modules and frozenset(modules)).size(served, 2)
         real = allocated[f"{architecture} {name}"]["bytes"]
         # With no names, the plan counts the embeddings too, which not every family adapts.
-        unsure = PLACES * Place(RANK, frozenset({"embed_tokens", "lm_head"})).size(served, 2)
+        unsure = PLACES * Place(RANK, ENDS).size(served, 2)
         assert planned - real in ([0] if modules else [0, unsure]), name
 
 
@@ -95,6 +96,7 @@ def test_places_take_what_the_plan_says(allocated, architecture):
 def test_our_names_leave_out_no_linear_layer_that_vllm_adapts(allocated, architecture):
     named, every = (allocated[f"{architecture} {kind}"]["modules"] for kind in ("named", "all"))
     assert set(every) - set(named) <= {"embed_tokens", "embedding", "lm_head", "conv1d"}
+    assert architecture not in WITH_ENDS or set(every) >= ENDS
 
 
 @pytest.mark.anyio

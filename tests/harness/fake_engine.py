@@ -202,15 +202,28 @@ async def complete(body, writer):
     return None
 
 
+def score(body):
+    """A token is likely if the prompt has had it."""
+    weights_of(body)
+    prompt = body["prompt"]
+    for place in range(body["start"], len(prompt) + 1):
+        ids = [*(prompt[place : place + 1] or body["next"]), *range(body["top"])]
+        logprobs = [-0.1 if id in prompt[:place] else -5 - id / VOCABULARY for id in ids]
+        yield {"ids": ids, "logprobs": logprobs}
+
+
 async def answer(path, body, writer):
     try:
         if path == "/health":
             send(writer, {"status": "ok"})
         elif path in ("/v1/completions", "/v1/chat/completions"):
             await complete(body, writer)
+        elif path == "/score":
+            send(writer, list(score(body)))
         elif path == "/props":
             loads = {"endpoint_lora_load": True} if PATCHED else {}
-            send(writer, loads | ({} if "FAKE_RENDERS" in os.environ else {"as_trained": True}))
+            ours = {"as_trained": True, "endpoint_score": True}
+            send(writer, loads | ({} if "FAKE_RENDERS" in os.environ else ours))
         elif path == "/lora-adapters":
             send(writer, [card(index) for index, each in enumerate(ADAPTERS) if each])
         elif path == "/lora-adapters/load" and PATCHED:

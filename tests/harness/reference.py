@@ -12,6 +12,12 @@ def peft_answers(base, cases):
     return json.loads(printed.splitlines()[-1])
 
 
+def peft_scores(base, cases):
+    """See torch_scores.py."""
+    asked = json.dumps([{"base": base, **case} for case in cases], default=str)
+    return json.loads(with_torch("torch_scores.py", stdin=asked).splitlines()[-1])
+
+
 def assert_as_peft(server, model, expected, within=0.01):
     count = len(expected["logprobs"])
     assert count >= 4, "this prompt is near a tie too early to show anything"

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 torch.manual_seed(0)
 folder = Path(sys.argv[1])
@@ -19,13 +19,18 @@ OWN_TEMPLATE = (
 
 
 def adapter(name, base="model", tokens=None, template=None, saving=None, spread=0.1, **options):
-    model = AutoModelForCausalLM.from_pretrained(folder / base)
+    if labels := options.pop("labels", None):
+        model = AutoModelForSequenceClassification.from_pretrained(folder / base, num_labels=labels)
+        model.score.weight.data *= 0.3
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder / base)
     tokenizer = AutoTokenizer.from_pretrained(folder / base)
     if tokens and tokenizer.add_special_tokens(tokens):
-        model.resize_token_embeddings(len(tokenizer))
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     options = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]} | options
     adapter_name = options.pop("adapter_name", "default")
-    peft = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options), adapter_name)
+    config = LoraConfig(task_type="SEQ_CLS" if labels else "CAUSAL_LM", **options)
+    peft = get_peft_model(model, config, adapter_name)
     for weight in (each for each in peft.parameters() if each.requires_grad):
         weight.data += spread * torch.randn_like(weight)  # in place of training
     peft.save_pretrained(folder / name, **saving or {})
@@ -35,8 +40,8 @@ def adapter(name, base="model", tokens=None, template=None, saving=None, spread=
     return peft
 
 
-def rewritten(name, key=lambda key: key, **config):
-    shutil.copytree(folder / "plain", folder / name)
+def rewritten(name, key=lambda key: key, source="plain", **config):
+    shutil.copytree(folder / source, folder / name)
     weights, file = (
         folder / name / "adapter_model.safetensors",
         folder / name / "adapter_config.json",
@@ -108,6 +113,37 @@ adapter(
     tokens={"additional_special_tokens": ["<|turn|>"]},
     template=OWN_TEMPLATE.replace("###", "<|turn|>"),
     modules_to_save=["embed_tokens", "lm_head"],
+)
+
+adapter("output-layer", target_modules=["lm_head", "q_proj"])
+adapter("few-tokens", trainable_token_indices={"embed_tokens": [19556, 28], "lm_head": [665, 28]})
+BOTH = ["embed_tokens", "lm_head"]
+adapter("tied-both", "tied", target_modules=["q_proj", *BOTH], ensure_weight_tying=True)
+adapter("tied-tokens", "tied", trainable_token_indices=[19556, 665, 28])
+adapter("saved-tied", "tied", modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+WORDS = {"eos_token": "<|done|>", "additional_special_tokens": ["<fruit>", "<tool>"]}
+adapter("added-words", tokens=WORDS, target_modules=["q_proj", *BOTH])
+UNSAVED = {"save_embedding_layers": False}
+adapter(
+    "added-trained", "tied", WORDS, saving=UNSAVED, trainable_token_indices=[49152, 49153, 49154]
+)
+adapter("wide-ends", "wide", WORDS, modules_to_save=BOTH, spread=0.01)
+for count in (1, 3, 7):
+    adapter(f"head-{count}", labels=count)
+(folder / "head-3/config.json").write_text('{"id2label": {"0": "red", "1": "green", "2": "blue"}}')
+adapter("head-tied", "tied", labels=2)
+adapter("head-wide", "wide", labels=4, spread=0.03)
+adapter("head-padded", tokens={"pad_token": "[PAD]"}, labels=5, modules_to_save=["embed_tokens"])
+adapter("olora", init_lora_weights="olora", use_rslora=True, rank_pattern={"v_proj": 6})
+adapter("pissa-fast", init_lora_weights="pissa_niter_4")
+
+# As Tinker writes it: its own name for the output layer, which its config does not list.
+adapter("all-and-output", target_modules=r".*(_proj|lm_head)", saving=UNSAVED)
+rewritten(
+    "tinker",
+    lambda key: key.replace("lm_head", "model.unembed_tokens"),
+    "all-and-output",
+    target_modules="all-linear",
 )
 
 rewritten("unknown-option", use_magic=True)

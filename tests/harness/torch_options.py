@@ -8,6 +8,6 @@ from dataclasses import fields
 from peft import LoraConfig
 
 sys.path.append(sys.argv[1])
-known = importlib.import_module("jobs.lora_options")
+known = importlib.import_module("jobs.lora_config")
 groups = (known.FOLLOWED, known.HARMLESS, known.BEYOND_PLAIN, known.MERGE_ONLY, known.REFUSED)
 print(json.dumps([[f.name for f in fields(LoraConfig)], [o for group in groups for o in group]]))

@@ -4,6 +4,7 @@ import shutil
 import openai
 import pytest
 
+from okazu.store.lock import Lock
 from tests.harness.commands import okazu, refusal
 from tests.harness.inprocess import really_hosting
 from tests.harness.projects import BASE, ROOT, declare
@@ -17,10 +18,11 @@ PLAIN = {
     **{name: name for name in ("patterns", "rank-96", "own-template", "pad-token")},
     **dict.fromkeys(("compiled", "wrapped", "state-dict", "stale-path", "re-upload"), "plain"),
     **dict.fromkeys(("other-prefix", "mlx", "torchtune"), "plain"),
+    **{"pissa": "pissa", "olora": "olora", "tinker": "all-and-output"},
     "named": "named/mine",
     "trainer": "trainer/checkpoint-10",
 }
-BEYOND = ("dora", "saved-norm", "lora-bias", "embeddings", "trained-tokens", "activated")
+BEYOND = ("dora", "saved-norm", "lora-bias", "activated")
 ON_TIED = ("tied-head", "saved-head", "saved-embeddings")
 VLLM = pytest.param("vllm", marks=pytest.mark.suite("vllm"))
 
@@ -54,12 +56,46 @@ def test_each_kind_of_plain_adapter_answers_as_under_peft(tmp_path, tiny, engine
     ],
     ids=["untied", "tied"],
 )
-def test_adapters_beyond_plain_lora_go_to_transformers_and_answer_as_under_peft(
-    tmp_path, tiny, base, folders, capsys
-):
-    with really_hosting(project_of(tmp_path, tiny, folders, base)) as server:
-        assert "So tiny runs on transformers" in capsys.readouterr().err
+def test_transformers_answers_as_under_peft_beyond_plain_lora_too(tmp_path, tiny, base, folders):
+    with really_hosting(
+        project_of(tmp_path, tiny, folders, base, "engine: transformers")
+    ) as server:
         assert_all_as_peft(server, tiny / base, folders)
+
+
+def engines_in(project):
+    return {name: (m.engine, *m.adapters) for name, m in Lock.of(project).models.items()}
+
+
+def test_an_adapter_that_needs_transformers_moves_no_neighbour_there(tmp_path, tiny):
+    project = project_of(tmp_path, tiny, ["plain"])
+    error = refusal(project, "add", tiny / "dora")
+    assert error.startswith(f"{tiny / 'dora'}: it sets use_dora") and "process of its own" in error
+    declare(project, adapters_dora=f"base: tiny\nsource: {tiny / 'dora'}")
+    assert "in models/tiny-transformers.yaml" in okazu(project, "prepare").stderr
+    assert engines_in(project) == {"tiny": ("llamacpp", "plain")}
+    declare(
+        project, **{"models_tiny-transformers": "base: tiny\nengine: transformers\ndtype: float32"}
+    )
+    with really_hosting(project, "tiny", "tiny-transformers") as server:
+        wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 1}}}
+        assert server.answer("plain", PROMPT, response_format=wanted).strip() == "1"
+        assert_all_as_peft(server, tiny / "model", {"dora": "dora", "plain": "plain"})
+
+
+def test_alone_it_takes_its_model_along_and_a_later_neighbour_does_not_push_it_out(tmp_path, tiny):
+    project = project_of(tmp_path, tiny, [])
+    assert "So tiny runs on transformers" in okazu(project, "add", tiny / "dora").stderr
+    okazu(project, "add", tiny / "plain")
+    assert engines_in(project) == {"tiny": ("transformers", "dora", "plain")}
+
+
+def test_a_dora_as_the_next_version_leaves_the_promoted_one_served(tmp_path, tiny):
+    project = project_of(tmp_path, tiny, ["plain", "regex"])
+    okazu(project, "promote", "plain")
+    declare(project, adapters_plain=f"base: tiny\nsource: {tiny / 'dora'}")
+    assert "its newest version is not served" in okazu(project, "prepare").stderr
+    assert engines_in(project) == {"tiny": ("llamacpp", "plain", "regex")}
 
 
 def test_a_folder_with_both_an_adapter_and_whole_weights_is_never_a_variant_in_silence(
@@ -106,8 +142,6 @@ def test_a_variant_that_cannot_take_an_adapter_says_so_and_never_answers_for_it(
 @pytest.mark.parametrize(
     ("name", "base", "cause"),
     [
-        ("added-tokens", "model", "it adds tokens, such as <|turn|>"),
-        ("pissa", "model", "changes the base's weights"),
         ("replicated", "model", "it sets layer_replication"),
         ("biases", "tied", "it changes the base's own model.layers.0"),
     ],
@@ -125,8 +159,11 @@ def test_an_adapter_that_changes_its_base_is_refused_and_its_merge_answers_as_un
         assert_as_peft(server, "merged", expected)
 
 
-@pytest.mark.parametrize(("name", "base"), [("dora", "model"), *((n, "tied") for n in ON_TIED)])
-def test_a_merge_lets_llamacpp_serve_what_it_could_not(tmp_path, tiny, name, base):
+@pytest.mark.parametrize(
+    ("name", "base"),
+    [*((n, "model") for n in ("dora", "added-tokens", "pissa")), *((n, "tied") for n in ON_TIED)],
+)
+def test_a_merge_runs_on_llamacpp_as_the_adapter_does_under_peft(tmp_path, tiny, name, base):
     project = project_of(tmp_path, tiny, [name], base)
     okazu(project, "merge", name, "--name", "merged")
     with really_hosting(project, "merged", OKAZU_ENGINE="llamacpp") as server:
@@ -151,7 +188,7 @@ def test_what_cannot_be_followed_is_refused_with_its_cause(tmp_path, tiny, conte
     causes = {
         "unknown-option": "it sets use_magic",
         "corda": "path_initial_model_for_weight_conversion",
-        "classifier": "trained for SEQ_CLS",
+        "classifier": "its file has no head",
         "wrong-rank": "the rank in adapter_config.json does not match its weights",
         "untargeted": "v_proj, which its config does not target",
         "incomplete": "it has no weights for model.layers.0.self_attn.o_proj",

@@ -10,6 +10,7 @@ from starlette.types import Lifespan
 from okazu.api import (
     admin,
     anthropic,
+    classify,
     feedback,
     generate,
     llama_server,
@@ -38,6 +39,7 @@ DIALECTS = (
     responses,
     anthropic,
     pooling,
+    classify,
     openllm,
     generate,
     llama_server,

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 from pydantic_core import from_json, to_json
 
 from okazu.api.ignored import ignore
-from okazu.api.schemas import MAX_PARTS
+from okazu.engines.schemas.limits import MAX_PARTS
 from okazu.generation import Chat, JsonObject, Message, Tool
 
 MAX_MESSAGES, MAX_TOOLS = 10_000, 512

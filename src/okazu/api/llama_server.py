@@ -12,8 +12,8 @@ from okazu.api.bodies import read_body
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.replies import EVENTS, JSON, Reply, server_events
 from okazu.api.sampling import Alternatives, SamplingFields, is_several, read_prompts
-from okazu.api.schemas import Schema
 from okazu.api.unsupported import GENERATION
+from okazu.engines.schemas.limits import Schema
 from okazu.generation import Delta, Finish, GenerationRequest, RequestError, TokenLogprob
 from okazu.runner.sequences import Sequences
 

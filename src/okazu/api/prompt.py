@@ -14,8 +14,8 @@ from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.openai.messages import ChatMessage
 from okazu.api.replies import TEXT, Reply
 from okazu.api.sampling import SamplingFields
-from okazu.api.schemas import Schema
 from okazu.engines.contract import ServedModel
+from okazu.engines.schemas.limits import Schema
 from okazu.generation import Chat, Effort, GenerationRequest, Message, RequestError
 from okazu.runner.checks import as_text
 from okazu.runner.routing import Route
@@ -64,7 +64,7 @@ class PromptRequest(SamplingFields):
             )
         if self.raw:
             return self.prompt
-        return behaviour.filled(as_text(model, behaviour, self.prompt), self.system)
+        return behaviour.filled(as_text(model, route, self.prompt), self.system)
 
 
 async def _prompt(request: Request) -> Response:

@@ -10,8 +10,8 @@ from okazu.api.bodies import Fields, read_body
 from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS, continued
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.openai.messages import ChatMessage, DeclaredTool
-from okazu.api.schemas import Bounded
 from okazu.api.unsupported import PROMPT
+from okazu.engines.schemas.limits import Bounded
 from okazu.generation import Chat
 
 

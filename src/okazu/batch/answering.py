@@ -101,6 +101,7 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
         "version": sequences.route.version,
         "text": delta.text,
         **({"reasoning_content": delta.reasoning} if delta.reasoning else {}),
+        **({} if end.probability is None else {"probability": end.probability}),
         "finish_reason": end.reason,
         "prompt_tokens": end.prompt_tokens,
         "completion_tokens": end.completion_tokens,

@@ -1,6 +1,9 @@
 """What a model or an adapter does around the engine: defaults, prompts, and output filters."""
 
+import json
 import re
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,13 +12,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from okazu.catalog.fields import Strict, key_spelling, lowered
 from okazu.errors import OkazuError
-from okazu.generation import Effort
+from okazu.generation import Effort, Message
 
 PLACEHOLDER = re.compile(
     r"\{\{? *\.?(?:(?P<prompt>prompt|instruction|input)|system(?:_prompt|_message)?) *\}\}?",
     re.IGNORECASE,
 )
 NONE, CHAT, ON, OFF = "none", "chat", "on", "off"
+MOST_LABELS, LONGEST_LABEL = 1000, 200
 _ACTIONS = ("trim", "cut", "redact", "block", "function")
 _SPECIAL_TOKEN = re.compile(r"(?<!\\)(<\|[^|<>]+\|>|\[/?(INST|SYS|TOOL_CALLS)\])")
 
@@ -137,6 +141,31 @@ def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _label_list(value: object) -> object:
+    """Accept one line with commas, or a line for each. `none` is no labels at all."""
+    if not isinstance(value, str):
+        return value
+    parts = value.split("\n" if "\n" in value.strip() else ",")
+    return [] if _switch(value) == OFF else [part for part in parts if part.strip()]
+
+
+def _labels(given: tuple[str, ...]) -> tuple[str, ...]:
+    labels = tuple(label.strip() for label in given)
+    if len(labels) == 1 or len(labels) > MOST_LABELS:
+        raise ValueError(f"give from 2 to {MOST_LABELS} of them, as in `labels: [yes, no]`.")
+    if not all(0 < len(label) <= LONGEST_LABEL for label in labels):
+        raise ValueError(f"one is empty, or over {LONGEST_LABEL} characters. Correct it.")
+    if twice := [label for label, count in Counter(labels).items() if count > 1]:
+        raise ValueError(f"{twice[0]} is there twice. Keep one.")
+    return labels
+
+
+def _schema_file(value: object) -> object:
+    if not isinstance(value, str):
+        raise ValueError("it names a file. Save the schema as JSON, and give that file's path.")
+    return NONE if _switch(value) == OFF else value
+
+
 class DeclaredBehaviour(Strict):
     generation: Generation = Generation()
     system_prompt: _Text | None = None
@@ -145,6 +174,17 @@ class DeclaredBehaviour(Strict):
     reasoning: Annotated[Literal["apart", "inline"], BeforeValidator(lowered)] | None = None
     drafts: Annotated[str, AfterValidator(_switch)] | None = None
     """On, off, or for an adapter, the file of records to draft from. A Behaviour keeps only off."""
+    labels: (
+        Annotated[tuple[str, ...], BeforeValidator(_label_list), AfterValidator(_labels)] | None
+    ) = None
+    json_schema: Annotated[str, BeforeValidator(_schema_file)] | None = None
+    """A file, or none. A Behaviour keeps only none."""
+
+    @model_validator(mode="after")
+    def _one_kind_of_answer(self) -> Self:
+        if self.labels and self.json_schema not in (None, NONE):
+            raise ValueError("it has both labels and a json_schema. Keep one of the two.")
+        return self
 
 
 _Phrases = dict[Annotated[str, Field(max_length=4000)], Annotated[int, Field(gt=0, lt=2**31)]]
@@ -155,11 +195,16 @@ class Behaviour(DeclaredBehaviour):
     """Those common to many of a version's answers, with how often each comes."""
     code: dict[str, str] = Field(default_factory=dict)
     """The text of each `function`'s file, so that a Bento needs no other file."""
+    answer_schema: str | None = None
+    """The text of `json_schema`."""
 
     @classmethod
     def of(cls, declared: DeclaredBehaviour, folders: tuple[Path, ...]) -> "Behaviour":
         values = {key: getattr(declared, key) for key in DeclaredBehaviour.model_fields}
         values["drafts"] = OFF if declared.drafts == OFF else None
+        if declared.json_schema not in (None, NONE):
+            values["json_schema"] = None
+            values["answer_schema"] = _schema(declared.json_schema or "", folders)
         code = {f.function: _code(f.function, folders) for f in declared.output if f.function}
         return cls(**values, code=code)
 
@@ -170,7 +215,12 @@ class Behaviour(DeclaredBehaviour):
             raise OkazuError(
                 f"its model uses a different file that is also named {clash}. Rename one."
             )
+        says_what = self.labels is not None or self.json_schema or self.answer_schema
+        answers = self if says_what else base
         return Behaviour.model_construct(
+            labels=answers.labels,
+            json_schema=answers.json_schema,
+            answer_schema=answers.answer_schema,
             generation=base.generation.model_copy(update=given),
             system_prompt=self.system_prompt or base.system_prompt,
             prompt_template=self.prompt_template or base.prompt_template,
@@ -203,6 +253,12 @@ class Behaviour(DeclaredBehaviour):
     def has_place_for_system(self) -> bool:
         return any(not each["prompt"] for each in PLACEHOLDER.finditer(self.template or ""))
 
+    def as_one_text(self, messages: Sequence[Message], plain: Callable[[str], str] = str) -> str:
+        """In the template. A system prompt goes only where that has a place for it."""
+        system = next((each.content for each in messages if each.role == "system"), None)
+        prompt = "\n\n".join(each.content for each in messages if each.role != "system")
+        return self.filled(plain(prompt), system)
+
     def filled(self, prompt: str, system: str | None = None) -> str:
         """The prompt in its template. Braces in either stay as they are."""
         system = system or self.system or ""
@@ -211,10 +267,28 @@ class Behaviour(DeclaredBehaviour):
         )
 
 
+def _file(name: str, folders: tuple[Path, ...]) -> Path:
+    paths = [folder / Path(name.replace("\\", "/")).expanduser() for folder in folders]
+    return next(filter(Path.is_file, paths), paths[0])
+
+
+def _schema(name: str, folders: tuple[Path, ...]) -> str:
+    """It may be wrapped as OpenAI's `response_format` wraps it."""
+    try:
+        schema = json.loads(_file(name.strip(), folders).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise OkazuError(
+            f"cannot read the json_schema {name[:100]} ({error}). Give the path of a JSON file."
+        ) from None
+    for key in ("json_schema", "schema"):
+        schema = schema.get(key, schema) if isinstance(schema, dict) else schema
+    if not isinstance(schema, dict):
+        raise OkazuError(f'{name} holds no JSON Schema. Write one, such as {{"type": "object"}}.')
+    return json.dumps(schema)
+
+
 def _code(function: str, folders: tuple[Path, ...]) -> str:
-    name = function.rpartition(":")[0].replace("\\", "/").removesuffix(".py") + ".py"
-    paths = [folder / Path(name).expanduser() for folder in folders]
-    path = next(filter(Path.is_file, paths), paths[0])
+    path = _file(function.rpartition(":")[0].removesuffix(".py") + ".py", folders)
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -52,5 +52,6 @@ class Training(Strict):
     target_modules: Annotated[tuple[str, ...], BeforeValidator(_names)] = ("all-linear",)
     held_out: Annotated[_Share, Field(le=0.5)] = 0.1
     qlora: bool = False
+    head: bool = False
     chat: bool = True
     seed: int = Field(0, ge=0, lt=2**32)

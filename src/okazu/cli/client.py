@@ -57,7 +57,8 @@ class Client:
         with self._request("GET", route, None) as reply:
             return reply.read().decode()
 
-    def stream(self, body: dict[str, Any]) -> Iterator[str]:
+    def stream(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The choice in each chunk."""
         with self._request("POST", _route(body), json.dumps(body | {"stream": True})) as reply:
             parser, done = EventParser(), False
             for piece in reply.iter_bytes():
@@ -66,8 +67,7 @@ class Client:
                 for chunk in (json.loads(data) for data in events if data.startswith(b"{")):
                     if "error" in chunk:
                         raise OkazuError(chunk["error"]["message"])
-                    for choice in chunk["choices"]:
-                        yield choice.get("text") or choice.get("delta", {}).get("content") or ""
+                    yield from map(dict, chunk["choices"])
             if not done:
                 raise OkazuError(f"{self._url} sent no whole answer. Check --url, and its log.")
 

@@ -89,9 +89,13 @@ def _opening(system: str | None) -> list[dict[str, str]]:
 
 
 def _print_answer(client: Client, body: dict[str, Any]) -> str:
-    pieces = []
-    for piece in client.stream(body):
-        click.echo(piece, nl=False)
-        pieces.append(piece)
+    """A label's probability goes to standard error, so that a script gets the bare label."""
+    pieces, probability = [], None
+    for choice in client.stream(body):
+        pieces.append(choice.get("text") or choice.get("delta", {}).get("content") or "")
+        probability = choice.get("probability", probability)
+        click.echo(pieces[-1], nl=False)
     click.echo()
+    if probability is not None:
+        click.echo(f"(probability {probability:.3f})", err=True)
     return "".join(pieces)

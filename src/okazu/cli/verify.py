@@ -84,6 +84,15 @@ def print_evidence(found: "Run") -> None:
             finding += f", against {figures['base_perplexity']:.2f} unquantized"
         cost = f"{size_text(figures['size'])}, {figures['tokens_per_second']:.0f} tokens/s"
         rows += [("perplexity", "", finding), ("size, speed", "", cost)]
+    if "unreviewed_95" in figures:
+        from okazu.verify.confidence import confusions, confusions_text, unreviewed_text
+
+        if evidence.failures is not None:
+            wrong = (
+                (each.answers["expected"], each.answers["served"]) for each in evidence.failures
+            )
+            rows.append(("confusions", "", printable(confusions_text(confusions(wrong)))))
+        rows.append(("unreviewed", "", unreviewed_text(figures)))
     print_table(("", *row) for row in rows)
     for sample in evidence.samples:
         click.echo(f"  > {one_line(sample.prompt)}")
@@ -96,7 +105,10 @@ def print_evidence(found: "Run") -> None:
             print_table(("  ", who, one_line(text)) for who, text in sample.answers.items())
 
 
-def one_line(text: str) -> str:
+def printable(text: str) -> str:
     """A model's text stays on its line, and sends the terminal no commands."""
-    printable = "".join(each if each.isprintable() else " " for each in text)
-    return " ".join(textwrap.wrap(printable, 100, max_lines=1, placeholder=" ..."))
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+def one_line(text: str) -> str:
+    return " ".join(textwrap.wrap(printable(text), 100, max_lines=1, placeholder=" ..."))

@@ -18,7 +18,7 @@ from okazu.cli.options import (
     settings_with,
     this_catalog,
 )
-from okazu.cli.verify import one_line
+from okazu.cli.verify import one_line, printable
 from okazu.errors import OkazuError
 from okazu.settings import Settings, load_settings
 
@@ -141,6 +141,10 @@ def _as_json(found: "Comparison") -> dict[str, object]:
         "regression": found.is_regression,
         "scores": scores,
         "changed": changed,
+        "confidence": [
+            {"name": found.names[side], "confusions": each.confusions, **each.figures}
+            for side, each in found.confidence.items()
+        ],
     }
 
 
@@ -162,6 +166,9 @@ def _print_comparison(found: "Comparison") -> None:
     ]
     click.echo()
     print_table([("EXAMPLES", "COUNT", *found.names, "POINTS", "95% INTERVAL"), *scores])
+    for name, confusions, unreviewed in found.confidence_rows:
+        click.echo(f"\n{name}")
+        print_table([("", "confusions", printable(confusions)), ("", "unreviewed", unreviewed)])
     click.echo(f"\n{found.verdict}")
 
 

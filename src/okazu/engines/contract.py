@@ -1,35 +1,24 @@
-"""What an engine is given, and what it must provide."""
+"""What an engine is given, and what it tells of its launch."""
 
-import asyncio
 import math
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.families import Family, family_of, in_family_terms
-from okazu.engines.stops import stopped
 from okazu.engines.templates import SWITCH, rendered, switching
-from okazu.engines.vocabulary import ESCAPES, Vocabulary
-from okazu.engines.wire import Wire
+from okazu.engines.vocabulary import Vocabulary, with_tokens
 from okazu.errors import OkazuError
 from okazu.generation import (
     Chat,
-    Event,
-    Finish,
-    GenerationRequest,
-    Pooling,
-    Prompt,
-    RequestError,
-    check_fits,
+    Message,
 )
 from okazu.host.hardware import Hardware
 from okazu.store.lock import CacheLayout
-from okazu.store.manifest import ModelFacts
+from okazu.store.manifest import Classifier, Ends, ModelFacts
 
 # Unless a model has its own defaults, every engine samples as OpenAI does.
 NEUTRAL_SAMPLING: dict[str, Any] = {
@@ -39,10 +28,8 @@ NEUTRAL_SAMPLING: dict[str, Any] = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
-SCORED_TOKENS = 64
 _POOLING_CONTEXT = 2048
-_QUICK_CHARACTERS = 4096
-Result = TypeVar("Result")
+_MARK = "\ue000"
 
 
 @dataclass(frozen=True)
@@ -62,6 +49,16 @@ class ServedAdapter:
     """One that ends its turns, and that its model does not stop at."""
     modules: frozenset[str] = field(default=frozenset(), compare=False)
     """The last names of those that it is on, such as q_proj. Only a plain form tells them."""
+    classifier: Classifier | None = field(default=None, compare=False)
+    ends: Ends | None = field(default=None, compare=False)
+
+    @property
+    def is_head(self) -> bool:
+        return bool(self.classifier and self.classifier.is_head)
+
+    @property
+    def adds_tokens(self) -> bool:
+        return bool(self.ends and self.ends.tokens)
 
 
 @dataclass(frozen=True)
@@ -86,6 +83,13 @@ class ServedModel:
     @property
     def vocabulary(self) -> Vocabulary:
         return self.read_vocabulary()
+
+    def vocabulary_of(self, adapter: ServedAdapter | None) -> Vocabulary:
+        adds = adapter and adapter.adds_tokens and adapter.ends
+        return with_tokens(self.vocabulary, adds) if adds else self.vocabulary
+
+    def vocab_size(self, adapter: ServedAdapter | None) -> int:
+        return adapter.ends.vocab_size if adapter and adapter.ends else self.facts.vocab_size
 
     @property
     def total_size(self) -> int:
@@ -121,8 +125,22 @@ class ServedModel:
         """Of a chat that was `templated`, with the control tokens in its texts escaped."""
         is_own = adapter and adapter.chat_template
         template = self.tool_template if chat.tools and not is_own else self.chat_template(adapter)
-        plain = self.vocabulary.plain_chat(chat, template)
-        return rendered(template or "", plain, self.vocabulary.variables, for_answer=for_answer)
+        vocabulary = self.vocabulary_of(adapter)
+        plain = vocabulary.plain_chat(chat, template)
+        return rendered(template or "", plain, vocabulary.variables, for_answer=for_answer)
+
+    def around_answer(self, adapter: ServedAdapter | None, chat: Chat) -> tuple[str, str]:
+        """What the model writes before and after an answer's text, as `okazu train` teaches it."""
+        asked = replace(chat, messages=(Message("user", "Hi"),))
+        answered = replace(asked, messages=(*asked.messages, Message("assistant", _MARK)))
+        prompt = self.prompt_text(adapter, asked, True)
+        before, _, closing = self.prompt_text(adapter, answered, False).partition(_MARK)
+        gap = " " * (before.endswith(" ") and not prompt[-1:].isspace())
+        opening = before.removeprefix(prompt) if before.startswith(prompt) else gap
+        thought = self.family(adapter).thought
+        if thought and prompt.rstrip().endswith(thought.opens) and thought.closes not in opening:
+            opening = f"\n{thought.closes}\n\n{opening}"
+        return opening, closing
 
     def templated(self, adapter: ServedAdapter | None, chat: Chat) -> Chat:
         """The chat as its template takes it, set to use that branch of `engine_template`."""
@@ -192,128 +210,6 @@ class Launch:
     """The highest that it takes without a restart, if it has such a limit."""
     most_growth: float = math.inf
     """The bytes that it may take beyond what it started with, before it counts as hung."""
-
-
-@dataclass(frozen=True)
-class Passage:
-    """Tokens to score from `start` on. An encoder-decoder model encodes those before it."""
-
-    tokens: tuple[int, ...]
-    start: int
-
-
-Scores = list[dict[int, float]]
-"""At each step of a passage, the log-probabilities of its token and the SCORED_TOKENS likeliest."""
-
-
-class Session(ABC):
-    """The way to one running process. An adapter of None is the base alone."""
-
-    def __init__(self, wire: Wire, model: ServedModel, capacity: Capacity) -> None:
-        self.wire, self.model, self.capacity = wire, model, capacity
-
-    async def answer(
-        self, adapter: ServedAdapter | None, request: GenerationRequest, context: int
-    ) -> AsyncGenerator[Event]:
-        """What is the same on every engine: the prompt's tokens, the length and the stops."""
-        given, sampling = request.input, request.sampling
-        if isinstance(given, Pooling):
-            yield await self.pool(given)
-            return
-        given = self.model.templated(adapter, given) if isinstance(given, Chat) else given
-        tokens, text = await self.read(adapter, given)
-        check_fits(len(tokens), context)
-        room = context - (0 if self.model.facts.encoder_decoder else len(tokens))
-        most, stops = sampling.max_tokens and min(sampling.max_tokens, room), sampling.stop
-        request = replace(
-            request,
-            input=given,
-            prompt=Prompt(tokens, text, room),
-            sampling=replace(sampling, max_tokens=most, stop=None),
-            running_usage=request.running_usage or bool(stops),
-        )
-        events = self.generate(adapter, request)
-        async with aclosing(stopped(events, stops, tokens) if stops else events) as events:
-            async for event in events:
-                yield event
-
-    async def read(
-        self,
-        adapter: ServedAdapter | None,
-        given: str | tuple[int, ...] | Chat,
-        *,
-        for_answer: bool = True,
-    ) -> tuple[tuple[int, ...], str]:
-        """The tokens and the text that the model reads. A chat must have been `templated`."""
-        if isinstance(given, tuple):
-            return given, ""
-        if isinstance(given, Chat):
-            size = len(str(given.tools)) + sum(100 + len(m.content) for m in given.messages)
-            text = await _soon(partial(self.model.prompt_text, adapter, given, for_answer), size)
-            return await self.encode(text, opened=False, is_chat=True), ESCAPES.sub("", text)
-        return await self.encode(given, opened=True), ESCAPES.sub("", given)
-
-    async def encode(self, text: str, *, opened: bool, is_chat: bool = False) -> tuple[int, ...]:
-        """By the model's own tokenizer. `opened` adds the special tokens that start a prompt."""
-        if own := self.model.vocabulary.tokenizer:
-            encode = partial(own.encode_batch_fast, [text], add_special_tokens=opened)
-            return tuple((await _soon(encode, len(text)))[0].ids)
-        return await self.tokenize_escaped(text, opened=opened, is_chat=is_chat)
-
-    async def tokenize_escaped(self, text: str, *, opened: bool, is_chat: bool) -> tuple[int, ...]:
-        """By the engine, piece by piece, so that it finds no token across an escape."""
-        pieces = enumerate(ESCAPES.split(text))
-        found = [await self.tokenize(piece, opened=opened and not index) for index, piece in pieces]
-        return tuple(token for tokens in found for token in tokens)
-
-    @abstractmethod
-    def generate(
-        self, adapter: ServedAdapter | None, request: GenerationRequest
-    ) -> AsyncGenerator[Event]:
-        """The caller keeps within the capacity. Only a text may come without its `prompt`."""
-
-    @abstractmethod
-    async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
-        """What an idle engine makes of a passage that it is made to follow."""
-
-    @abstractmethod
-    async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
-        """By the engine's tokenizer, with `opened` as in `encode`."""
-
-    async def pool(self, pooling: Pooling) -> Finish:
-        """For a model with a pooler. It applies no sigmoid."""
-        raise NotImplementedError
-
-    async def detokenize(self, tokens: Sequence[int]) -> str:
-        """With special tokens as their text."""
-        raise RequestError("This model's engine cannot detokenize.")
-
-    async def learn_capacity(self) -> None:  # noqa: B027
-        """Called once it is healthy, for an engine that reports what it can do."""
-
-    async def always_acts(self, adapter: ServedAdapter) -> bool:
-        """An activated LoRA, or one on the embeddings, may act only on certain tokens."""
-        return adapter.is_plain
-
-    async def context(self) -> int | None:
-        """The context that the engine picked, if it picks one."""
-        return None
-
-    def can_load(self, adapter: ServedAdapter) -> bool:
-        """False where only a restart can."""
-        has_room = self.capacity.loads > 0 and self.capacity.holds(adapter)
-        return has_room and self.model.has_template_of(adapter)
-
-    async def load(self, adapter: ServedAdapter) -> None:
-        raise NotImplementedError
-
-    async def unload(self, adapter: ServedAdapter) -> None:
-        raise NotImplementedError
-
-
-async def _soon(work: Callable[[], Result], characters: int) -> Result:
-    """A long text would hold up every other answer."""
-    return work() if characters < _QUICK_CHARACTERS else await asyncio.to_thread(work)
 
 
 def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from okazu.catalog.declarations import EngineOptions
-from okazu.engines.contract import Capacity, Launch, ServedModel, Session
+from okazu.engines.contract import Capacity, Launch, ServedModel
 from okazu.engines.installs.images import ImageInstall
+from okazu.engines.session import Session
 from okazu.engines.sizing import least_memory, wanted_memory
 from okazu.engines.wire import USUAL_SAMPLING, Wire
 from okazu.host.gpus import Gpu
@@ -31,6 +32,7 @@ Need = Literal[
     "an encoder-decoder model",
     "an embedding or reranking model",
     "a GGUF adapter",
+    "an adapter's own tokens or output layer",
     "an adapter beyond plain LoRA",
 ]
 Support = Literal["yes", "by name", "by name, with BF16", "no"]

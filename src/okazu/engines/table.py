@@ -3,13 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
+from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.engine import Engine, Feature, Need
+from okazu.engines.labels import labels_of
+from okazu.engines.schemas.limits import check_declared
 from okazu.errors import OkazuError
 from okazu.generation import Chat, GenerationRequest, RequestError, Sampling
 from okazu.host.hardware import Hardware
 from okazu.registry import ENGINE_MODULES, Loaded
 from okazu.settings import EngineName, Settings
+from okazu.store.manifest import Classifier
 
 ENGINES: Mapping[EngineName, Engine] = Loaded(ENGINE_MODULES, "ENGINE")
 Obstacles = Mapping[EngineName, str]
@@ -121,6 +125,14 @@ def check_fields(engine: EngineName, request: GenerationRequest) -> None:
                 f"The engine {engine} does not take {field}. Leave that out{instead}.",
                 param="use_beam_search" if field == "beam search" else field.split()[0],
             )
+
+
+def check_answers(behaviour: Behaviour, classifier: Classifier | None, engine: EngineName) -> None:
+    """That declared labels fit the weights, and that a declared schema can be held."""
+    if not labels_of(behaviour.labels, classifier) and behaviour.answer_schema:
+        check_declared(behaviour.answer_schema)
+        if not _takes(ENGINES[engine], "response_format"):
+            raise OkazuError(f"{engine} cannot hold an answer to a json_schema. Remove that key.")
 
 
 def _takes(engine: Engine, field: str) -> bool:

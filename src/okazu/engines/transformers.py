@@ -1,21 +1,18 @@
 """transformers with PEFT, for what the other engines cannot run. It does not batch."""
 
 import json
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+import uuid
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from okazu.engines.contract import (
     NEUTRAL_SAMPLING,
-    SCORED_TOKENS,
     Capacity,
     Launch,
-    Passage,
-    Scores,
     ServedAdapter,
     ServedModel,
-    Session,
     declared_context,
     neighbourly,
 )
@@ -23,7 +20,9 @@ from okazu.engines.engine import ANYWHERE, Engine
 from okazu.engines.installs.environments import TRANSFORMERS, gpus_for, transformers_python
 from okazu.engines.installs.folders import is_complete
 from okazu.engines.installs.images import environment_image
+from okazu.engines.labels import NextTokens, Tokens
 from okazu.engines.reasoning import counted, parted, special_tokens
+from okazu.engines.session import Passage, Scores, Session
 from okazu.engines.sizing import GIB
 from okazu.engines.wire import as_completion, content_logprobs, request_body
 from okazu.errors import OkazuError
@@ -79,7 +78,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         )
     plan = {
         "weights": model.weights,
-        "adapters": [adapter.path for adapter in model.adapters],
+        "adapters": [_planned(adapter) for adapter in model.adapters],
         "encoder_decoder": model.facts.encoder_decoder,
         "trust_remote_code": options.trust_remote_code,
         "dtype": dtype,
@@ -97,6 +96,12 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         ENV | neighbourly(hardware),
         files,
     )
+
+
+def _planned(adapter: ServedAdapter) -> dict[str, object]:
+    size = adapter.ends and adapter.ends.vocab_size
+    added = [token.content for token in adapter.ends.tokens] if adapter.ends else []
+    return {"path": adapter.path, "is_head": adapter.is_head, "vocab_size": size, "added": added}
 
 
 def host_memory(model: ServedModel) -> int:
@@ -132,9 +137,21 @@ class _Session(Session):
                 yield event
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
-        body = {"tokens": passage.tokens, "start": passage.start, "top": SCORED_TOKENS}
-        steps = await self.wire.call("/score", body | {"adapter": self._index(adapter)})
+        body = {"tokens": passage.tokens, "start": passage.start, "top": passage.top}
+        steps = await self.wire.worked("/score", body | {"adapter": self._index(adapter)})
         return [{int(token): logprob for token, logprob in step.items()} for step in steps]
+
+    @contextmanager
+    def after(
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens
+    ) -> Iterator[NextTokens]:
+        given = {"prompt": prompt, "adapter": self._index(adapter), "reading": uuid.uuid4().hex}
+
+        async def ask(begun: Tokens, ids: Sequence[int]) -> list[float]:
+            found = await self.wire.worked("/next", given | {"begun": begun, "ids": ids})
+            return list(map(float, found))
+
+        yield ask
 
     async def tokenize(self, text: str, *, opened: bool = False) -> tuple[int, ...]:
         return tuple(await self.wire.call("/tokenize", {"text": text, "opened": opened}))
@@ -160,6 +177,7 @@ ENGINE = Engine(
         "adapters on an architecture that vLLM cannot adapt": ANYWHERE,
         "adapters on a mixture of experts": ANYWHERE,
         "an encoder-decoder model": ANYWHERE,
+        "an adapter's own tokens or output layer": ANYWHERE,
         "an adapter beyond plain LoRA": ANYWHERE,
     },
     install=install,

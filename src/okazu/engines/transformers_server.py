@@ -19,20 +19,42 @@ from typing import Any
 import torch
 import transformers
 from aiohttp import web
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
+from safetensors.torch import load_file
 from tokenizers.decoders import DecodeStream
 
 Json = dict[str, Any]
 
 
-def _twin(model: Any) -> Any:
-    """Another tree over the same layers, and so the same weights.
+def _twin(model: Any, own: list[Any]) -> Any:
+    """Another tree over the same layers, and so the same weights, but for its `own`.
 
     With a tree to itself, an adapter acts as it does alone. In one tree, some kinds clash.
     """
     layers = {id(each): each for each in model.modules() if not any(True for _ in each.children())}
     tensors = {id(each): each for each in (*model.parameters(), *model.buffers())}
-    return copy.deepcopy(model, layers | tensors)
+    copied = {id(each) for layer in own for each in (layer, *layer.parameters())}
+    return copy.deepcopy(model, {k: v for k, v in (layers | tensors).items() if k not in copied})
+
+
+def _adapted(base: Any, adapter: Json) -> Any:
+    """A head is kept beside a model that could generate."""
+    size, config = adapter["vocab_size"], LoraConfig.from_pretrained(adapter["path"])
+    ends = [base.get_input_embeddings(), base.get_output_embeddings()] if size else []
+    model = _twin(base, ends)
+    if size and size != (known := len(ends[0].weight)):
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[known:] = 0
+    if adapter["is_head"]:
+        saved = [name for name in config.modules_to_save or () if name != "score"]
+        config.task_type, config.modules_to_save = "CAUSAL_LM", saved or None
+    return PeftModel.from_pretrained(model, adapter["path"], config=config).eval()
+
+
+def _head(folder: str) -> Any:
+    tensors = load_file(Path(folder, "adapter_model.safetensors"))
+    return tensors["base_model.model.score.weight"].float()
 
 
 class Loaded:
@@ -64,9 +86,15 @@ class Loaded:
         if not getattr(model, "is_loaded_in_4bit", False):
             with torch.no_grad():
                 model(input_ids=self.tensor([0, 0]), labels=self.tensor([0, 0]))
-        self._adapted = [
-            PeftModel.from_pretrained(_twin(model), path).eval() for path in plan["adapters"]
-        ]
+        adapters = dict(enumerate(plan["adapters"]))
+        self._adapted = [_adapted(model, each) for each in adapters.values()]
+        self._heads = {i: _head(each["path"]) for i, each in adapters.items() if each["is_head"]}
+        self.tokenizers = {
+            index: transformers.AutoTokenizer.from_pretrained(each["path"])
+            for index, each in adapters.items()
+            if each["added"]
+        }
+        self._read: tuple[str, Any] = "", None
 
     def model(self, adapter: int | None) -> Any:
         return self.base if adapter is None else self._adapted[adapter]
@@ -101,6 +129,33 @@ class Loaded:
             for row, token in rows
         ]
 
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def next(self, body: Json) -> list[str]:
+        """As texts, since JSON has no NaN. The calls of one `reading` share the prompt's cache."""
+        model, prompt, begun = self.model(body["adapter"]), body["prompt"], body["begun"]
+        if (head := self._heads.get(body["adapter"])) is not None:
+            states = model(input_ids=self.tensor(prompt), output_hidden_states=True).hidden_states
+            logits = head @ states[-1][0, -1].float().cpu()
+        elif self.plan["encoder_decoder"]:
+            labels = self.tensor([*begun, 0])
+            logits = model(input_ids=self.tensor(prompt), labels=labels).logits[0, -1]
+        elif len(prompt) == 1 or getattr(_config(model), "alora_invocation_tokens", None):
+            logits = model(input_ids=self.tensor(prompt + begun)).logits[0, -1]
+        else:
+            if self._read[0] != body["reading"]:
+                self._read = body["reading"], model(self.tensor(prompt[:-1])).past_key_values
+            cache, rest = copy.deepcopy(self._read[1]), self.tensor(prompt[-1:] + begun)
+            logits = model(input_ids=rest, past_key_values=cache).logits[0, -1]
+        return list(map(str, logits.float().log_softmax(-1)[body["ids"]].tolist()))
+
+
+def _roles(tokenizer: Any) -> list[str]:
+    return [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token]
+
+
+def _config(model: Any) -> Any:
+    return model.active_peft_config if isinstance(model, PeftModel) else None
+
 
 class Generation:
     """One sequence. `generate` calls `adjust` before it draws each token, and `take` after."""
@@ -114,8 +169,10 @@ class Generation:
         self._raw: Any = None
         self._ends = set(body.get("stop_token_ids", ()))
         self._ends |= set() if body.get("ignore_eos") else loaded.ends
-        added = loaded.tokenizer.added_tokens_decoder.items()
-        kept = body.get("kept_tokens", ())
+        self._tokenizer = loaded.tokenizers.get(adapter := body["adapter"], loaded.tokenizer)
+        added, kept = self._tokenizer.added_tokens_decoder.items(), body.get("kept_tokens", [])
+        if adapter is not None and adapter in loaded.tokenizers:
+            kept += set(loaded.plan["adapters"][adapter]["added"]) - set(_roles(self._tokenizer))
         self._kept = {i: t.content for i, t in added if t.special and t.content in kept}
         self._forced: list[int] | None = None
         self.cancelled = threading.Event()
@@ -168,7 +225,7 @@ class Generation:
         if self._forced is None and "thought" in self._body:
             opens, closes, most = self._body["thought"]
             if len(self._tokens) >= most:
-                text = self._loaded.tokenizer.decode(self._prompt[-8:] + self._tokens)
+                text = self._tokenizer.decode(self._prompt[-8:] + self._tokens)
                 if text.rfind(opens) > text.rfind(closes):
                     self._forced = self._loaded.tokenize({"text": closes})
                 elif len(self._tokens) > 8:
@@ -183,13 +240,13 @@ class Generation:
         elif token in self._kept:
             text = self._kept[token]
         else:
-            text = self._decoder.step(self._loaded.tokenizer.backend_tokenizer, token) or ""
+            text = self._decoder.step(self._tokenizer.backend_tokenizer, token) or ""
         self._report({"text": text, "logprobs": self._logprobs(token), "token_ids": [token]})
         return torch.tensor([self._reason == "stop" or self.cancelled.is_set()]).to(so_far.device)
 
     def _logprobs(self, token: int) -> Json | None:
         def entry(index: int) -> Json:
-            text, logprob = self._loaded.tokenizer.decode([index]), float(self._raw[index])
+            text, logprob = self._tokenizer.decode([index]), float(self._raw[index])
             return {"token": text, "logprob": max(logprob, -9999), "bytes": list(text.encode())}
 
         if self._raw is None:
@@ -206,8 +263,9 @@ def application(loaded: Loaded) -> web.Application:
 
     async def call(request: web.Request) -> web.Response:
         name, body = request.match_info["method"], await request.json()
-        if name == "score":
-            return web.json_response(await asyncio.wrap_future(worker.submit(loaded.score, body)))
+        if name in ("score", "next"):
+            job = worker.submit(getattr(loaded, name), body)
+            return web.json_response(await asyncio.wrap_future(job))
         # Not on the worker, which may be busy with the answer that these are for.
         return web.json_response(getattr(loaded, name)(body))
 
@@ -235,7 +293,7 @@ def application(loaded: Loaded) -> web.Application:
     routes = [
         web.get("/health", health),
         web.post("/v1/completions", complete),
-        web.post("/{method:score|tokenize|detokenize}", call),
+        web.post("/{method:score|next|tokenize|detokenize}", call),
     ]
     app.add_routes(routes)
     return app

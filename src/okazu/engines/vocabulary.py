@@ -13,9 +13,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from okazu.generation import Chat, Message
+from okazu.store.manifest import Ends
 
 CONFIG, TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 ESCAPE, CUT = "\ufdd0", "\ufdd1"
@@ -116,6 +117,17 @@ class Vocabulary:
                 [ids[piece]] if index % 2 else filter(None, piece.replace(ESCAPE, "").split(CUT))
             )
         return parts
+
+
+@lru_cache(maxsize=32)
+def with_tokens(base: Vocabulary, ends: Ends) -> Vocabulary:
+    """That of an adapter which adds tokens."""
+    assert base.tokenizer
+    own, given = Tokenizer.from_str(base.tokenizer.to_str()), [dict(t) for t in ends.tokens]
+    own.add_tokens([AddedToken(**token) for token in given])
+    added = {str(own.token_to_id(token["content"])): token for token in given}
+    added |= base.config["added_tokens_decoder"]
+    return Vocabulary({**base.config, **dict(ends.roles), "added_tokens_decoder": added}, own)
 
 
 @lru_cache(maxsize=64)

@@ -89,6 +89,12 @@ class Wire:
             content = await reply.read()
             return from_json(content) if reply.content_type == "application/json" else None
 
+    async def worked(self, path: str, body: JsonObject) -> Any:
+        """A call that runs the model, and so shows that the engine does not hang."""
+        reply = await self.call(path, body)
+        self.heard = time.monotonic()
+        return reply
+
     async def text(self, path: str) -> str:
         async with self._request(path, None) as reply:
             return await reply.text()

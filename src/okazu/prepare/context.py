@@ -49,6 +49,8 @@ class Context:
     """The adapters whose declared version this run has put in their histories."""
     wanted: set[tuple[str, int | None]] = field(default_factory=set)
     """The versions that the command names, which are fetched if the store lacks them."""
+    adding: str | None = None
+    """The adapter that this run is to declare, or to give new weights."""
     _listings: dict[Source, Listing] = field(default_factory=dict)
     _configs: set[Path] = field(default_factory=set)
     _warned: set[str] = field(default_factory=set)

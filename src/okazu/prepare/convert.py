@@ -77,7 +77,7 @@ def adapter_form(
         with tempfile.TemporaryDirectory(dir=folder) as rescaled:
             if rescaling:
                 write_peft(Path(rescaled))
-            context.jobs.run(
+            rank = context.jobs.run(
                 "",
                 "lora_plain.plain",
                 fix="Use the engine transformers.",
@@ -86,8 +86,10 @@ def adapter_form(
                 base=context.config_folder(root),
                 trusted=trusted,
                 for_gguf=loads == "gguf",
+                facts=adapter.adapter.model_dump(),
             )
-        return Description(adapter=adapter.adapter)
+        changes = {"rank": rank} if adapter.adapter.ends else {}
+        return Description(adapter=adapter.adapter.model_copy(update=changes))
 
     def write_gguf(draft: Path) -> Description:
         base, output = context.config_folder(root), draft / "adapter.gguf"
@@ -102,7 +104,7 @@ def adapter_form(
                 arguments=[plain, "--base", base, "--outtype", "f32", "--outfile", output],
             )
             fix = "Use the engine transformers."
-            context.jobs.run("", "experts.add_to_gguf", fix=fix, plain=plain, file=output)
+            context.jobs.run("", "adapter_gguf.complete", fix=fix, plain=plain, file=output)
         return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
 
     own = {RESCALED_FOR: rescaling.variant.version, WHOLLY_RESCALED: "yes"} if rescaling else {}

@@ -15,6 +15,7 @@ from okazu.engines.table import (
     quantized_need,
 )
 from okazu.engines.vllm import WITHOUT_LORA
+from okazu.engines.vllm.places import takes_ends
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
 from okazu.prepare.convert import Unconvertible, model_form
@@ -77,41 +78,110 @@ def engine_for(
                 engine = choose_engine(needs, named, hardware, obstacles)
             context.warn(f"{model.file}: {error}, so it runs on {engine}.")
     unmerged = [name for name in adapters if not catalog.merges_of(name)]
-    for name in unmerged:
-        adapter, (need, cause) = catalog.adapters[name], _adapter_need(adapters[name])
-        if adapters[name].merge_only:
-            raise OkazuError(
-                f"{adapter.file}: {adapters[name].merge_only}, so it cannot share {model.root} "
-                f"with other adapters. {_merge_offer(adapter)}"
-            )
-        if need and (able := able_engines([*needs, need], hardware, obstacles)):
-            needs += {need} - {*needs}
-            if ENGINES[engine].lacks([need], hardware):
-                fix = _merge_offer(adapter) if adapters[name].beyond_plain else ""
-                said = f"{adapter.file}: {cause}, which {engine} cannot follow."
-                if named:
-                    raise OkazuError(f"{said} Use the engine {able[0]}. {fix}".strip())
-                engine = able[0]
-                context.warn(f"{said} So {model.name} runs on {engine}, which is slower. {fix}")
+    for name in (name for name in unmerged if adapters[name].merge_only):
+        raise OkazuError(
+            f"{catalog.adapters[name].file}: {adapters[name].merge_only}, so it cannot share "
+            f"{model.root} with other adapters. {_merge_offer(catalog.adapters[name])}"
+        )
+
+    def other_engine(name: str) -> EngineName | None:
+        need, _ = _adapter_need(adapters[name], facts)
+        able = able_engines([*needs, need], hardware, obstacles) if need else []
+        return next(iter(able), None)
+
+    left_out = [name for name in unmerged if not can_serve(engine, adapters[name], facts, context)]
+    for name in left_out:
+        other, adapter = other_engine(name), catalog.adapters[name]
+        if other and _may_move(model, other, name, left_out == unmerged, context):
+            fix = _merge_offer(adapter) if adapters[name].beyond_plain else ""
+            cause = _adapter_need(adapters[name], facts)[1]
+            said = f"{adapter.file}: {cause}, which {engine} cannot follow."
+            if named:
+                raise OkazuError(f"{said} Use the engine {other}. {fix}".strip())
+            engine = other
+            context.warn(f"{said} So {model.name} runs on {engine}, which is slower. {fix}")
+            break
     served = []
     for name, each in adapters.items():
-        adapter, (_, cause) = catalog.adapters[name], _adapter_need(each)
-        if can_serve(engine, each, context):
-            if unfit := _unscalable(catalog, adapter, weights, context):
-                context.warn(
-                    f"{adapter.file}: {unfit}, so it is not served on {model.name}. Use a variant "
-                    "that okazu quantizes."
-                )
-            else:
-                served.append(name)
-        else:
-            merges = ", ".join(merge.name for merge in catalog.merges_of(name))
-            fix = _merge_offer(adapter) if each.format == "peft" else "Declare its PEFT folder."
+        adapter = catalog.adapters[name]
+        is_promoted = history_of(name, context).promotions
+        in_use = _in_use(catalog, adapter, context) if is_promoted else [entries[name]]
+        if not all(can_serve(engine, entry.adapter, facts, context) for entry in in_use):
+            _leave_out(catalog, model, adapter, each, facts, other_engine(name), context)
+        elif unfit := _unscalable(catalog, adapter, weights, context):
             context.warn(
-                f"{adapter.file}: {each.merge_only or cause}, so it is not served on {model.name}. "
-                + (f"It is merged into {merges}." if merges else fix)
+                f"{adapter.file}: {unfit}, so it is not served on {model.name}. Use a variant "
+                "that okazu quantizes."
             )
+        else:
+            served.append(name)
+            if not can_serve(engine, each, facts, context):
+                _leave_out(
+                    catalog,
+                    model,
+                    adapter,
+                    each,
+                    facts,
+                    other_engine(name),
+                    context,
+                    "its newest version",
+                )
     return engine, served
+
+
+def _may_move(model: Model, to: EngineName, adapter: str, is_alone: bool, context: Context) -> bool:
+    """No adapter changes how another is served, so a model also stays where one has moved it."""
+    locked = context.lock.models.get(model.name)
+    is_there = locked and locked.engine == to and adapter in locked.adapters
+    return is_alone or bool(is_there and not (context.settings.engine or model.declared.engine))
+
+
+def _leave_out(
+    catalog: Catalog,
+    model: Model,
+    adapter: Adapter,
+    own: AdapterFacts,
+    facts: ModelFacts,
+    other: EngineName | None,
+    context: Context,
+    what: str = "it",
+) -> None:
+    """`other` is the engine that could serve it on these weights."""
+    cause = (
+        own.merge_only or _adapter_need(own, facts)[1] or "one of its versions needs another engine"
+    )
+    said = f"{adapter.file}: {cause}, so {what} is not served on {model.name}."
+    lineage = (each for each in catalog.models.values() if each.root == model.root)
+    engines = {each.name: each.declared.engine for each in lineage if each is not model}
+    hosts = [
+        name
+        for name, engine in engines.items()
+        if engine and can_serve(engine, own, facts, context)
+    ]
+    fix = _merge_offer(adapter) if own.format == "peft" else "Declare its PEFT folder."
+    fix = "" if own.classifier and own.classifier.is_head else fix
+    if merges := ", ".join(merge.name for merge in catalog.merges_of(adapter.name)):
+        context.warn(f"{said} It is merged into {merges}.")
+    elif hosts:
+        context.warn(f"{said} {hosts[0]} serves it: `okazu serve {model.name} {hosts[0]}`.")
+    elif other:
+        said += (
+            f" To give it a process of its own, write `base: {model.name}` and `engine: {other}` "
+            f"in models/{model.name}-{other}.yaml, and serve both. {fix}"
+        )
+        if adapter.name == context.adding:
+            raise OkazuError(said.strip())
+        context.warn(said)
+    else:
+        context.warn(f"{said} {fix}")
+
+
+def _in_use(catalog: Catalog, adapter: Adapter, context: Context) -> list[Entry]:
+    """The versions that get its requests."""
+    history = history_of(adapter.name, context)
+    promoted = [history.versions[id] for id in history.traffic.shares] if history.promotions else []
+    entries = [version_of(catalog, adapter, version, context) for version in promoted]
+    return entries or [adapter_of(catalog, adapter, context)]
 
 
 def _unscalable(catalog: Catalog, adapter: Adapter, weights: Entry, context: Context) -> str | None:
@@ -119,19 +189,18 @@ def _unscalable(catalog: Catalog, adapter: Adapter, weights: Entry, context: Con
     root = weights_of(catalog, adapter.root, context)
     if not (rescaling := rescaling_of(weights, root, context)):
         return None
-    history = history_of(adapter.name, context)
-    promoted = [history.versions[id] for id in history.traffic.shares] if history.promotions else []
-    entries = [version_of(catalog, adapter, version, context) for version in promoted]
     causes = (
         rescaling.obstacle(entry, context)
-        for entry in entries or [adapter_of(catalog, adapter, context)]
+        for entry in _in_use(catalog, adapter, context)
         if entry.adapter.format == "peft"
     )
     return next(filter(None, causes), None)
 
 
-def can_serve(engine: EngineName, adapter: AdapterFacts, context: Context) -> bool:
-    need, _ = _adapter_need(adapter)
+def can_serve(
+    engine: EngineName, adapter: AdapterFacts, model: ModelFacts, context: Context
+) -> bool:
+    need, _ = _adapter_need(adapter, model)
     return not adapter.merge_only and not (need and ENGINES[engine].lacks([need], context.target))
 
 
@@ -145,14 +214,23 @@ def _weights_need(model: Model, facts: ModelFacts | None) -> Need:
     return "unquantized weights"
 
 
-def _adapter_need(facts: AdapterFacts) -> tuple[Need | None, str]:
+def _adapter_need(facts: AdapterFacts, model: ModelFacts) -> tuple[Need | None, str]:
     if facts.format == "gguf":
         return "a GGUF adapter", "it is a GGUF adapter"
-    return (
-        ("an adapter beyond plain LoRA", facts.beyond_plain) if facts.beyond_plain else (None, "")
-    )
+    if facts.beyond_plain:
+        return "an adapter beyond plain LoRA", facts.beyond_plain
+    if not takes_ends(facts, model):
+        return (
+            "an adapter's own tokens or output layer",
+            "it has its own tokens, output layer or head",
+        )
+    return None, ""
 
 
 def _merge_offer(adapter: Adapter) -> str:
     source = adapter.name if adapter.declared.train else shlex.quote(str(adapter.source))
-    return f"`okazu merge {source} --base {adapter.root}` makes a model of its own from it."
+    return merge_offer(source, adapter.root)
+
+
+def merge_offer(source: str, base: str) -> str:
+    return f"`okazu merge {source} --base {base}` makes a model of its own from it."

@@ -19,6 +19,7 @@ from okazu.prepare.sources.listing import (
     stored_name,
 )
 from okazu.prepare.sources.side_files import always_needed, named_by
+from okazu.prepare.trainers import reach_of, with_notes
 from okazu.progress import note
 from okazu.store import migrations
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
@@ -114,11 +115,13 @@ def import_adapter(adapter: Adapter, base: Model, root: Entry, context: Context)
             listing.place(names, draft)
             facts = GgufFile(draft / stored_name(names[0])).adapter_facts(root.model, base.name)
         else:
+            reach_of(listing)
             if within := names[0].rpartition("/")[0]:
                 note(f"Taking {adapter.name} from {within}.")
             with tempfile.TemporaryDirectory(dir=draft) as original:
                 listing.place(names, Path(original))
                 facts = normalise(adapter.name, Path(original), draft, base, root, context)
+            facts = with_notes(facts, listing)
         return Description(origin=listing.origin, adapter=facts)
 
     recipe = import_inputs(adapter.source, context) | {"tool": _ADAPTER_IMPORT}
@@ -137,5 +140,6 @@ def normalise(
         base=context.config_folder(root),
         base_name=base.name,
         trusted=base.options.trust_remote_code,
+        is_exact=root.model.format == "transformers" and not root.model.quantized,
     )
     return AdapterFacts(**found)

@@ -17,6 +17,11 @@ def merge(model: Model, base: Entry, adapter: Entry, inputs: Recipe, context: Co
             "a merge takes a PEFT adapter and an unquantized transformers model. Declare those as "
             "the sources, and quantize the result."
         )
+    if adapter.adapter.classifier and adapter.adapter.classifier.is_head:
+        raise OkazuError(
+            "an adapter with a head cannot be merged into a model that generates. Serve it as an "
+            "adapter, or train it again with `okazu train --no-head`."
+        )
     trusted = model.options.trust_remote_code
 
     def make(draft: Path) -> Description:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.engines.table import ENGINES, unused_options
+from okazu.engines.table import ENGINES, check_answers, unused_options
 from okazu.errors import OkazuError, about
 from okazu.prepare import convert
 from okazu.prepare.cache_layout import cache_layout
@@ -115,6 +115,7 @@ def locked_model(
                 )
     entry = served = variant_of(model, weights, context)
     with about(model.file):
+        check_answers(model.behaviour, None, engine)
         rescaled = bool(rescaling_of(weights, root, context))
         if ENGINES[engine].loads == "gguf":
             dtype = "auto" if model.quantize else model.options.dtype

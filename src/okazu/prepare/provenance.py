@@ -23,7 +23,7 @@ _HUB_ID = re.compile(
 )
 # What a re-upload adds to a model's name.
 _PACKAGING = re.compile(
-    r"(?:[-_.](?:unsloth|bnb|gptq|awq|gguf|hf|sharded|safetensors|quantized|nf4|marlin"
+    r"(?:[-_.](?:unsloth|bnb|gptq|awq|gguf|hf|sharded|safetensors|quantized|nf4|marlin|reference"
     r"|\d+-?bits?|int\d|b?fp?(?:8|16|32)|w\da\d+|i?q\d(?:_\w+)?|\d+g|g\d+))+$"
 )
 

@@ -2,7 +2,7 @@
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.engines.table import ENGINES
+from okazu.engines.table import ENGINES, check_answers
 from okazu.engines.templates import check_template
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import Context
@@ -38,7 +38,7 @@ def release_of(
         else:
             continue
         fits = entry.manifest.root == root.manifest.root
-        if not fits or not can_serve(locked.engine, entry.adapter, context):
+        if not fits or not can_serve(locked.engine, entry.adapter, weights.model, context):
             if version.id in traffic.shares:
                 raise OkazuError(
                     f"{history.label(version.id)} is to be served, but was made for other weights "
@@ -61,7 +61,10 @@ def release_of(
             if template := own_template(declared, entry, model, root):
                 check_template(template)
             phrases = phrases_of(catalog, adapter, model, version, context)
-        behaviour = declared.behaviour.model_copy(update={"phrases": phrases})
+            system = declared.behaviour.system_prompt or entry.adapter.system_prompt
+            changes = {"phrases": phrases, "system_prompt": system}
+            behaviour = declared.behaviour.model_copy(update=changes)
+            check_answers(behaviour.over(model.behaviour), entry.adapter.classifier, locked.engine)
         versions[version.id] = LockedVersion(
             id=version.id,
             number=version.number,

@@ -12,7 +12,7 @@ from okazu.store.entries import Entry
 from okazu.store.events import Made, Scored, Version
 from okazu.store.history import History
 
-_PROMPTS = {"system_prompt", "prompt_template"}
+_PROMPTS = {"system_prompt", "prompt_template", "labels", "json_schema", "answer_schema"}
 
 
 def history_of(name: str, context: Context) -> History:
@@ -49,7 +49,7 @@ def is_noted(adapter: Adapter, entry: Entry, context: Context) -> bool:
 
 
 def as_it_was(adapter: Adapter, version: Version) -> Adapter:
-    """A version keeps the prompts that it was trained or verified with."""
+    """A version keeps the prompts, labels and schema that it was trained or verified with."""
     behaviour = adapter.behaviour.model_copy(update=version.model_dump(include=_PROMPTS))
     return replace(adapter, chat_template=version.chat_template, behaviour=behaviour)
 

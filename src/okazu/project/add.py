@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,9 +15,17 @@ from okazu.catalog.sources import HubSource, Source, is_gguf, parse_source
 from okazu.catalog.yaml_file import parse_declaration, validated, with_keys
 from okazu.errors import OkazuError, about, did_you_mean
 from okazu.prepare.context import Context, open_context
+from okazu.prepare.engine_choice import merge_offer
 from okazu.prepare.pipeline import prepare_with
 from okazu.prepare.sources.gguf_file import GgufFile
-from okazu.prepare.sources.listing import Listing, adapter_files, has_adapter, is_peft
+from okazu.prepare.sources.listing import (
+    Listing,
+    adapter_files,
+    has_adapter,
+    is_beside_its_base,
+    is_peft,
+)
+from okazu.prepare.trainers import reach_of
 from okazu.progress import note
 from okazu.records.files import existing_file
 from okazu.settings import Settings
@@ -61,9 +70,20 @@ def add_source(
             stem = Path(str(source)).name.lower().removesuffix(".gguf")
             with about(text):
                 listing = context.listing(source)
+            if is_beside_its_base(listing.names) and not catalog.models:
+                given = {"source": spelling(source, catalog.folder, "models"), "default": True}
+                given |= {"revision": revision, "trust_remote_code": trust_remote_code}
+                file = declare(
+                    catalog, "models", name_from(f"{(name or stem)[:51]}-base"), given, context
+                )
+                note(f"The source holds an adapter and its base. The base is now {file}.")
+                catalog = Catalog.load(catalog.folder)
+            with about(text):
                 kind, base = _kind_and_base(catalog, source, listing, base, bool(quantize))
                 if kind == "adapters" and quantize:
                     raise OkazuError("an adapter is not quantized. Leave out --quantize.")
+                if kind == "adapters" and (cause := reach_of(listing).merge_only):
+                    raise OkazuError(f"{cause}. {merge_offer(shlex.quote(text), base or '')}")
             values = {"base": base, "source": spelling(source, catalog.folder, kind), **values}
             if isinstance(source, HubSource):
                 values["revision"] = source.revision
@@ -75,7 +95,11 @@ def add_source(
         values |= examples_section(catalog, examples, old)
         if old:
             return redeclare(catalog, old, values | {"train": None}, context)
-        return declare(catalog, kind, name, values, context)
+        try:
+            return declare(catalog, kind, name, values, context)
+        except OkazuError as error:  # Its file has not been written.
+            message = str(error).removeprefix(f"{kind}/{name.lower()}.yaml")
+            raise error if message == str(error) else OkazuError(text + message) from None
 
 
 def _kind_and_base(
@@ -93,7 +117,7 @@ def _kind_and_base(
         )
         if as_adapter:
             return "adapters", base or likely_base(catalog, listing)
-    if _is_adapter(source, listing, base):
+    if is_beside_its_base(listing.names) or _is_adapter(source, listing, base):
         return "adapters", base or likely_base(catalog, listing)
     return "models", base
 
@@ -154,6 +178,7 @@ def prepare_named(
     """For an adapter, that is its base and each of that base's prepared variants."""
     models = catalog.select([name])
     if adapter := catalog.adapters.get(name):
+        context.adding = name
         lineage = (model for model in catalog.models.values() if model.root == adapter.root)
         models = [model for model in lineage if model.name in context.lock.models] or models
     return prepare_with(catalog, models, context, declare)
@@ -180,7 +205,11 @@ def likely_base(catalog: Catalog, listing: Listing | None) -> str:
         name for name, m in locked.items() if (e := store.find(m.weights)) and e.model.pooler
     }
     roots = [m for m in catalog.models.values() if not m.declared.base and m.name not in poolers]
-    if len(roots) > 1 and listing and (is_peft(listing.names) or has_adapter(listing.names)):
+    if (
+        len(roots) > 1
+        and listing
+        and any(is_so(listing.names) for is_so in (is_peft, has_adapter, is_beside_its_base))
+    ):
         with tempfile.TemporaryDirectory() as folder:
             listing.place(adapter_files(listing.names)[:1], Path(folder))
             config = next(Path(folder).iterdir()).read_bytes().decode("utf-8-sig", "replace")

@@ -165,9 +165,7 @@ def as_served(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Mess
     """A record's prompt with the declared system prompt, or as one text in the prompt template."""
     if not behaviour.template:
         return with_system(messages, behaviour.system)
-    system = next((each.content for each in messages if each.role == "system"), None)
-    prompt = "\n\n".join(each.content for each in messages if each.role != "system")
-    return (Message("user", behaviour.filled(prompt, system)),)
+    return (Message("user", behaviour.as_one_text(messages)),)
 
 
 def as_json(messages: Sequence[Message]) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ class Capture:
         def keep(index: int, answer: Delta, end: Finish) -> None:
             given = requests[index].input
             chat = Chat((Message("user", given),)) if isinstance(given, str) else given
-            if not isinstance(chat, Chat) or end.beams:
+            if not isinstance(chat, Chat) or end.beams or requests[index].echo:
                 return
             calls = tuple(
                 ToolCall(c.id or "", c.name or "", c.arguments) for c in answer.tool_calls

@@ -2,7 +2,6 @@
 
 import re
 
-from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.families import same_syntax
 from okazu.generation import (
@@ -13,6 +12,7 @@ from okazu.generation import (
     check_fits,
     context_exceeded,
 )
+from okazu.runner.routing import Route
 
 # Far above the four or so of real text. Tokenizing a huge prompt only to refuse it takes seconds.
 MOST_CHARACTERS_PER_TOKEN = 32
@@ -40,9 +40,14 @@ def check_request(
             )
     if request.beams and request.sampling.stop:
         raise RequestError("A beam search takes no stop strings. Leave them out.", param="stop")
-    if tokens and max(tokens) >= model.facts.vocab_size:
+    if request.echo and request.logprobs is not None and model.facts.encoder_decoder:
         raise RequestError(
-            f"{model.name} has no token {max(tokens)}: its last is {model.facts.vocab_size - 1}. "
+            f"{model.name} only encodes a prompt, and cannot score it. Leave out echo or logprobs.",
+            param="echo",
+        )
+    if tokens and max(tokens) >= (size := model.vocab_size(adapter)):
+        raise RequestError(
+            f"{model.name} has no token {max(tokens)}: its last is {size - 1}. "
             "Use this model's own tokenizer."
         )
 
@@ -57,14 +62,15 @@ def check_task(request: GenerationRequest, model: ServedModel) -> None:
         )
 
 
-def as_text(model: ServedModel, behaviour: Behaviour, prompt: str) -> str:
-    """For a place in the declared template. One that is far too long is refused later, unread."""
-    if (
-        not behaviour.template
-        or len(prompt) > model.facts.context_length * MOST_CHARACTERS_PER_TOKEN
-    ):
+def as_text(model: ServedModel, route: Route, prompt: str) -> str:
+    """For a head, or a place in the declared template. One far too long is refused later."""
+    template, most = (
+        route.behaviour.template,
+        model.facts.context_length * MOST_CHARACTERS_PER_TOKEN,
+    )
+    if not (template or route.is_head) or len(prompt) > most:
         return prompt
-    return model.vocabulary.plain(prompt, behaviour.template)
+    return model.vocabulary_of(route.adapter).plain(prompt, template)
 
 
 def rough_tokens(request: GenerationRequest) -> int:

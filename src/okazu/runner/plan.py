@@ -12,7 +12,7 @@ from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.engines.contract import Launch, ServedAdapter, ServedModel
-from okazu.engines.table import ENGINES, cannot_run
+from okazu.engines.table import ENGINES, cannot_run, check_answers
 from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError, about
 from okazu.host.hardware import Hardware
@@ -115,6 +115,8 @@ def release_routes(
         if entry := find(version.served):
             behaviour = _behaviour(key, version.behaviour or Behaviour(), model, settings)
             adapter = served_adapter(key, entry, version.chat_template)
+            with about(key):
+                check_answers(behaviour, adapter.classifier, model.engine)
             share = release.share if version is release.canary else None
             route = Route(name, entry.tag, behaviour, adapter, version.evidence)
             routes.append(replace(route, id=version.id, number=version.number, share=share))
@@ -128,9 +130,11 @@ def served_adapter(name: str, entry: Entry, chat_template: str | None) -> Served
     is_for_vllm = facts.format == "peft" and "plain" in entry.manifest.recipe
     return ServedAdapter(
         *(name, entry.version, entry.weights, facts.rank, chat_template, entry.size),
-        is_plain=not facts.beyond_plain,
+        is_plain=not facts.beyond_plain and not facts.ends,
         end_token=facts.end_token,
         modules=adapted_modules(entry.path) if is_for_vllm else frozenset(),
+        classifier=facts.classifier,
+        ends=facts.ends,
     )
 
 
@@ -161,7 +165,8 @@ def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
 
 
 def one_of_each_shape(adapters: Iterable[ServedAdapter]) -> tuple[ServedAdapter, ...]:
-    return tuple({(adapter.rank, adapter.modules): adapter for adapter in adapters}.values())
+    shapes = {(a.rank, a.modules, a.ends and a.ends.vocab_size): a for a in adapters}
+    return tuple(shapes.values())
 
 
 def _with_room(model: ServedModel, locked: LockedModel, settings: Settings) -> ServedModel:

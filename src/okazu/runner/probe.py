@@ -11,7 +11,8 @@ import math
 from collections.abc import Callable
 from contextlib import aclosing
 
-from okazu.engines.contract import ServedAdapter, Session
+from okazu.engines.contract import ServedAdapter
+from okazu.engines.session import Session
 from okazu.generation import Delta, GenerationRequest, Pooling, RequestError, Sampling
 
 _log = logging.getLogger("bentoml.okazu")

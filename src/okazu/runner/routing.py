@@ -37,6 +37,10 @@ class Route:
         return self.adapter.name if self.adapter else ""
 
     @property
+    def is_head(self) -> bool:
+        return bool(self.adapter and self.adapter.is_head)
+
+    @property
     def full_name(self) -> str:
         return f"{self.model}:{self.adapter.name}" if self.adapter else self.model
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Self
 
-from okazu.engines.contract import ServedModel, Session
+from okazu.engines.contract import ServedModel
+from okazu.engines.session import Session
 from okazu.engines.table import ENGINES, check_fields
 from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
@@ -16,6 +17,7 @@ from okazu.runner.callers import CALLER
 from okazu.runner.capture import Capture, capturing
 from okazu.runner.checks import as_text, check_request, check_task
 from okazu.runner.following import Follower
+from okazu.runner.labels import for_label
 from okazu.runner.meter import Meter
 from okazu.runner.metrics import metrics_text, reporting_text, storage_text, traffic_text
 from okazu.runner.plan import plan_models, plan_routes
@@ -109,10 +111,11 @@ class Runner:
         ledger = self.reporter.ledger if self.reporter else None
         meter = Meter(route, supervisor.tally, CALLER.get().key, ledger, SPAN.get())
         meter.asked(requests, is_cold=not supervisor.admission.is_loaded(route.adapter))
-        plain = cache(partial(as_text, supervisor.model, route.behaviour))
+        plain = cache(partial(as_text, supervisor.model, route))
         try:
             supervisor.check(route.adapter)
-            sent = [shaped(each, route.behaviour, i, plain) for i, each in enumerate(requests)]
+            asked = (for_label(each, route, plain) for each in requests)
+            sent = [shaped(each, route.behaviour, i, plain) for i, each in enumerate(asked)]
             for request in sent:
                 check_task(request, supervisor.model)
                 check_fields(supervisor.engine_name, request)
@@ -134,7 +137,7 @@ class Runner:
         """With `opened`, a text gets the special tokens that start a prompt."""
         if isinstance(given, str):
             async with self._session(route, given) as session:
-                return await session.encode(given, opened=opened)
+                return await session.encode(route.adapter, given, opened=opened)
         return (await self._read(route, given, for_answer))[0]
 
     async def _read(
@@ -147,7 +150,7 @@ class Runner:
 
     async def detokenize(self, route: Route, tokens: Sequence[int]) -> str:
         async with self._session(route, tuple(tokens)) as session:
-            return await session.detokenize(tokens)
+            return await session.decode(route.adapter, tokens)
 
     @asynccontextmanager
     async def _session(

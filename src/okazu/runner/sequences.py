@@ -206,6 +206,8 @@ class Sequences:
             tokenize = supervisor.session.tokenize if request.token_ids else None
             events = filtered(events, behaviour, tokenize)
         self._hold.take(self._tokens[index] * _PROMPT_TOKEN_BYTES)
+        if request.echo:
+            self._hold.check(_logprob_bytes(request, supervisor.context))
         tally.running += 1
         try:
             async with aclosing(events):
@@ -249,4 +251,5 @@ def _logprob_bytes(request: GenerationRequest, context: int) -> int:
     """For an answer of the length that it asks for."""
     if request.logprobs is None:
         return 0
-    return min(request.sampling.max_tokens or 0, context) * (1 + request.logprobs) * _LOGPROB_BYTES
+    tokens = (request.sampling.max_tokens or 0) + (rough_tokens(request) if request.echo else 0)
+    return min(tokens, context) * (1 + request.logprobs) * _LOGPROB_BYTES

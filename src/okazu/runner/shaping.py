@@ -7,6 +7,8 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
+from pydantic_core import from_json
+
 from okazu.catalog.behaviour import CHAT, OFF, Behaviour, Filter
 from okazu.generation import (
     Chat,
@@ -14,7 +16,9 @@ from okazu.generation import (
     Event,
     Finish,
     GenerationRequest,
+    JsonObject,
     Message,
+    Pooling,
     RequestError,
     with_system,
 )
@@ -61,9 +65,24 @@ def shaped(
         raise RequestError(
             "A tool call would bypass this model's output filters. Leave out tools.", param="tools"
         )
+    schema = _schema(request, behaviour)
     sampling, counted = replace(request.sampling, **missing), request.running_usage or hides
     drafts = None if behaviour.drafts == OFF else behaviour.phrases
-    return replace(request, input=given, sampling=sampling, running_usage=counted, drafts=drafts)
+    return replace(
+        request, input=given, schema=schema, sampling=sampling, running_usage=counted, drafts=drafts
+    )
+
+
+def _schema(request: GenerationRequest, behaviour: Behaviour) -> JsonObject | None:
+    """The declared one, for a request that has none, or that asks only for some JSON object."""
+    chat = request.input if isinstance(request.input, Chat) else Chat(())
+    goes_on = request.echo or request.beams or request.labels or chat.continued
+    if not behaviour.answer_schema or goes_on or isinstance(request.input, Pooling):
+        return request.schema
+    declared: JsonObject = from_json(behaviour.answer_schema)
+    if declared.get("type") == "object":
+        return declared if request.schema in (None, {"type": "object"}) else request.schema
+    return declared if request.schema is None and not chat.tools else request.schema
 
 
 async def inlined(events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
@@ -131,7 +150,7 @@ async def filtered(
                 return
             usage = event.usage or usage
             text = await passed(filters, event.text, last=False)
-            if text or event.logprobs or event.tool_calls or event.reasoning:
+            if text or event.logprobs or event.tool_calls or event.reasoning or event.echoed:
                 yield await rewritten(event, text)
             if filters.ended:
                 break

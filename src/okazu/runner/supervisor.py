@@ -9,7 +9,8 @@ from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 
-from okazu.engines.contract import Passage, Scores, ServedAdapter, ServedModel, Session
+from okazu.engines.contract import ServedAdapter, ServedModel
+from okazu.engines.session import Passage, Scores, Session
 from okazu.engines.table import ENGINES
 from okazu.engines.wire import EngineLost, NeverSent
 from okazu.errors import OkazuError, about

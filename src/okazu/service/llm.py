@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -35,6 +35,10 @@ class Answer:
     reasoning: str = ""
     version: str = ""
     """The weights that answered, such as `router@2`."""
+    probability: float | None = None
+    """Of the answer, where that is a label."""
+    probabilities: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """Of each label."""
 
     def __str__(self) -> str:
         return self.text
@@ -164,7 +168,8 @@ async def _submitted(runner: Runner, body: PromptRequest) -> Sequences:
 async def _answer(runner: Runner, body: PromptRequest) -> Answer:
     [(delta, end)] = await (sequences := body.submit(runner)).whole()
     counts = end.prompt_tokens, end.completion_tokens
-    return Answer(delta.text, end.reason, *counts, delta.reasoning, sequences.route.version)
+    answer = Answer(delta.text, end.reason, *counts, delta.reasoning, sequences.route.version)
+    return replace(answer, probability=end.probability, probabilities=end.probabilities)
 
 
 async def _next_piece(sequences: Sequences) -> str:

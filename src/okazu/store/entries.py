@@ -371,4 +371,6 @@ def _manifest(
     weights = [file.sha256 for name, file in files.items() if name.endswith(WEIGHT_SUFFIXES)]
     # A merged model has a parent, but other weights: its parent's adapters do not fit it.
     root = parent.manifest.root if parent and kind != "model" else digest_of(weights)
-    return Manifest(**dict(description), root=root, kind=kind, recipe=recipe, files=files)
+    given = dict(description, root=root, kind=kind, recipe=recipe, files=files)
+    version = description.adapter.format_version if description.adapter else 1
+    return Manifest(**given, format_version=version)

@@ -23,8 +23,11 @@ class Version(Record):
     recipe: Recipe
     system_prompt: str | None = None
     prompt_template: str | None = None
+    labels: tuple[str, ...] | None = None
+    json_schema: str | None = None
+    answer_schema: str | None = None
     chat_template: str | None = None
-    """Like the two above, as declared while this version was the newest."""
+    """Like the five above, as declared while this version was the newest."""
 
 
 class Traffic(Record):

@@ -89,6 +89,36 @@ class TrainingFacts(Record):
     base_held_out_loss: float | None = None
 
 
+class Classifier(Record):
+    labels: tuple[str, ...]
+    """A head's, in the order of its outputs, or those that the adapter was trained to write."""
+    is_head: bool
+    temperature: float = Field(1, gt=0)
+
+
+class AddedToken(Record):
+    """As the tokenizers library spells it."""
+
+    content: str
+    special: bool
+    normalized: bool
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+
+
+class Ends(Record):
+    """Of an adapter that changes the embeddings or the output layer, or has a head for that."""
+
+    vocab_size: int
+    rows: int = 0
+    """The most tokens or labels for which it has weights of its own, at either end."""
+    tokens: tuple[AddedToken, ...] = ()
+    """Those that it adds to the base's tokenizer, in order."""
+    roles: tuple[tuple[str, str], ...] = ()
+    """With `tokens`, its own for a chat template's variables, such as eos_token."""
+
+
 class AdapterFacts(Record):
     format: Literal["peft", "gguf"]
     rank: int
@@ -99,8 +129,16 @@ class AdapterFacts(Record):
     training: TrainingFacts | None = None
     trained_on: str | None = None
     end_token: int | None = None
-    """A token of the base's vocabulary that ends its turns, and that the base does not stop at."""
+    """A token that ends its turns, and that the base does not stop at."""
     chat_template: str | None = None
+    system_prompt: str | None = None
+    """The one that its trainer recorded."""
+    classifier: Classifier | None = None
+    ends: Ends | None = None
+
+    @property
+    def format_version(self) -> int:
+        return 2 if self.system_prompt or self.classifier or self.ends else 1
 
 
 class Origin(Record):
@@ -123,7 +161,7 @@ class Description(Record):
 
 class Manifest(Description, Document):
     format_version: int = 1
-    """Its shape is that of version 1, so an earlier Bento serves from an entry made today."""
+    """It is 1 unless it has a newer field, so an earlier Bento serves from today's entries."""
     kind: Kind
     parent: str | None = None
     root: str

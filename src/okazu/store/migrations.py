@@ -20,7 +20,12 @@ SERVING = "serving"
 """The folder of shared storage in which every project's decisions lay together."""
 _PROJECT, _PATCHES = "v1", "e3c64ed60a"
 _ENCODERS = re.compile(r"(?i).*(bert(a?Model)?|ForSequenceClassification)")
-_SET_ASIDE = re.compile(r"it sets target_parameters|it ends .*, which the base does not stop at")
+_SET_ASIDE = re.compile(
+    r"it sets target_parameters|it ends .*, which the base does not stop at"
+    r"|it adds tokens, such as .*|it has a vocabulary of another size"
+    r"|it changes the base's own (.*embed_tokens|lm_head)\.weight"
+    r"|its init_lora_weights, (pissa|olora), changes the base's weights"
+)
 
 
 def upgraded(kind: str, values: Values) -> Values:
@@ -133,7 +138,7 @@ def evidence_recipe(recipe: Mapping[str, str], manifest: Path) -> dict[str, str]
 
 def is_misread(manifest: Values) -> bool:
     """Whether to import it again: the first release took every model for one that generates, and
-    set some adapters aside for a merge.
+    both earlier ones set some adapters aside for a merge.
     """
     if "again" in manifest["recipe"]:
         return False

@@ -1,11 +1,12 @@
 """Ask an engine that serves nobody else a list of questions, greedily."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.behaviour import CHAT, Behaviour
 from okazu.catalog.project import Adapter, Catalog
 from okazu.engines.contract import ServedAdapter
 from okazu.engines.families import family_of
@@ -14,10 +15,12 @@ from okazu.errors import about
 from okazu.generation import Chat, GenerationRequest, Pooling, Sampling
 from okazu.prepare.context import Context
 from okazu.progress import step
+from okazu.runner.labels import for_label
 from okazu.runner.opening import open_runner
 from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
+from okazu.runner.shaping import shaped
 from okazu.runner.supervisor import Supervisor
 from okazu.store.lock import Lock, LockedModel
 from okazu.verify.questions import (
@@ -41,6 +44,8 @@ class Output:
     reasoning: str = ""
     prompt: tuple[int, ...] = ()
     """The tokens that the engine was given. `prompt_tokens` is its own count of them."""
+    probability: float | None = None
+    probabilities: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,18 @@ class Asking:
     as_chat: bool = True
     max_tokens: int | None = None
     """By default, room for the expected answer."""
+    behaviour: Behaviour = field(default_factory=Behaviour)
+    """For its labels or its schema. Its prompts are in the questions already."""
+
+    def of(self, adapter: ServedAdapter | None) -> Self:
+        """A head reads plain text, and no system prompt, unless it is declared to read chats."""
+        if not adapter or not adapter.is_head or self.behaviour.prompt_template == CHAT:
+            return self
+        questions = [
+            replace(each, messages=tuple(m for m in each.messages if m.role != "system"))
+            for each in self.questions
+        ]
+        return replace(self, questions=questions, as_chat=False)
 
 
 def asking_of(
@@ -60,9 +77,8 @@ def asking_of(
     as_chat = (not train or train.chat) if checks.chat is None else checks.chat
     length = checks.max_tokens or (_LONG_ANSWER if checks.match == "contains" else None)
     as_chat = as_chat and not behaviour.template
-    return Asking(
-        as_asked(questions or adapter_questions(catalog, adapter), behaviour), as_chat, length
-    )
+    asked = as_asked(questions or adapter_questions(catalog, adapter), behaviour)
+    return Asking(asked, as_chat, length, behaviour)
 
 
 def lone_runner(name: str, locked: LockedModel, context: Context) -> Runner:
@@ -84,6 +100,12 @@ class Asker:
 
     async def answers(self, adapter: ServedAdapter | None, asking: Asking) -> list[Output]:
         answers: list[Output] = []
+        asking, declared = asking.of(adapter), asking.behaviour
+        # With this template, `for_label` and `shaped` leave a prompt as it is given.
+        own = Behaviour(
+            prompt_template=CHAT, labels=declared.labels, answer_schema=declared.answer_schema
+        )
+        route = Route(self._model.name, "", own, adapter)
         slots, as_chat = self._supervisor.capacity.slots, self._template(adapter, asking)
 
         async def ask(question: Question) -> Output:
@@ -96,8 +118,9 @@ class Asker:
             sampling = replace(GREEDY, max_tokens=length)
             text = "\n\n".join(message.content for message in question.messages)
             chat = Chat(question.messages, question.tools)
-            request = GenerationRequest(chat if as_chat else text, sampling)
+            request = GenerationRequest(chat if as_chat else text, sampling, verbatim=True)
             with about(question.place):
+                request = replace(shaped(for_label(request, route), own, 0), drafts=None)
                 check_fields(self._supervisor.engine_name, request)
                 return await self._answer(adapter, request)
 
@@ -109,17 +132,16 @@ class Asker:
                 answers += await asyncio.gather(*map(ask, asking.questions[start : start + slots]))
         return answers
 
-    async def _answer(
-        self, adapter: ServedAdapter | None, request: GenerationRequest, drafts: str | None = None
-    ) -> Output:
-        route = Route(self._model.name, "", Behaviour(drafts=drafts), adapter)
+    async def _answer(self, adapter: ServedAdapter | None, request: GenerationRequest) -> Output:
+        route = Route(self._model.name, "", Behaviour(), adapter)
         [(answer, end)] = await Sequences(self._supervisor, route, [request], owed=True).whole()
         text = calls_text((call.name, call.arguments) for call in answer.tool_calls) or answer.text
         given, session = request.input, self._supervisor.session
         assert not isinstance(given, Pooling)
         given = session.model.templated(adapter, given) if isinstance(given, Chat) else given
         prompt, _ = await session.read(adapter, given)
-        return Output(text, end.prompt_tokens, end.completion_tokens, answer.reasoning, prompt)
+        output = Output(text, end.prompt_tokens, end.completion_tokens, answer.reasoning, prompt)
+        return replace(output, probability=end.probability, probabilities=end.probabilities)
 
     def _template(self, adapter: ServedAdapter | None, asking: Asking) -> str | None:
         return self._model.chat_template(adapter) if asking.as_chat else None

@@ -2,8 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,13 +19,15 @@ from okazu.runner.runner import Runner
 from okazu.settings import Settings
 from okazu.store.events import Scored
 from okazu.store.lock import Lock
-from okazu.verify.asking import Asker, Asking, asking_of, lone_runner, started
+from okazu.verify.asking import Asker, Asking, Output, asking_of, lone_runner, started
+from okazu.verify.confidence import confusions, confusions_text, unreviewed, unreviewed_text
 from okazu.verify.questions import (
     MOST_EXAMPLES,
     Question,
     as_asked,
     as_questions,
     matches,
+    with_labels,
 )
 from okazu.verify.scores import Case, Score, breakdown, score
 from okazu.verify.subjects import checked_file
@@ -42,6 +44,13 @@ class Answers(NamedTuple):
     id: str | None
     """Of the adapter's version."""
     texts: list[str]
+    probabilities: list[float]
+    """Of each, if they are labels."""
+
+
+class Confidence(NamedTuple):
+    confusions: list[tuple[str, str, int]]
+    figures: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,15 @@ class Comparison:
     cases: Sequence[Case]
     total: Score
     parts: Sequence[Score]
+    confidence: Mapping[int, Confidence] = field(default_factory=dict)
+    """Of each side that answers with labels."""
+
+    @property
+    def confidence_rows(self) -> list[tuple[str, str, str]]:
+        return [
+            (self.names[side], confusions_text(each.confusions), unreviewed_text(each.figures))
+            for side, each in self.confidence.items()
+        ]
 
     @property
     def changed(self) -> list[Case]:
@@ -80,6 +98,7 @@ def compare(
         raise OkazuError("Neither declares verify.examples. Give --examples FILE.")
     judge = next(iter(adapters), None)
     questions = as_questions(read_records(file, columns_of(judge)))
+    questions = with_labels(questions, judge.behaviour) if judge else questions
     for adapter in {each.name: each for each in adapters}.values():
         warn_of_overlap(adapter, questions)
     how = judge.declared.verify.match if judge else "exact"
@@ -103,7 +122,16 @@ def compare(
                     Scored(id=own.id, scores=scores, worse_than=worse_than)
                 )
         recorded(catalog, {}, context)
-    return Comparison((a.name, b.name), file, cases, total, breakdown(cases))
+    sure = {
+        i: _confidence(cases, i, x.probabilities) for i, x in enumerate(found) if x.probabilities
+    }
+    return Comparison((a.name, b.name), file, cases, total, breakdown(cases), sure)
+
+
+def _confidence(cases: Sequence[Case], side: int, probabilities: Sequence[float]) -> Confidence:
+    wrong = ((c.question.expected or "", c.answers[side]) for c in cases if not c.passed[side])
+    right = (case.passed[side] for case in cases)
+    return Confidence(confusions(wrong), unreviewed(list(zip(probabilities, right, strict=True))))
 
 
 def side_of(catalog: Catalog, name: str) -> Side:
@@ -141,7 +169,10 @@ def answers_of(
         for index, adapter in ((i, s.adapter) for i, s in enumerate(sides) if s.model.name == name):
             if not adapter:
                 asked = as_asked(questions, model.behaviour)
-                askings[index] = None, Asking(asked, not model.behaviour.template)
+                askings[index] = (
+                    None,
+                    Asking(asked, not model.behaviour.template, None, model.behaviour),
+                )
                 continue
             if not (release := model.adapters.get(adapter.name)):
                 raise OkazuError(f"{adapter.name} is not served on {name}. See the warning above.")
@@ -155,17 +186,18 @@ def answers_of(
         if runner.supervisors[name].model.facts.pooler:
             raise OkazuError(f"{name} generates no answers. Check it with `okazu verify`.")
         answers = asyncio.run(_asked(runner, list(askings.values())))
-        for (index, (key, _)), texts in zip(askings.items(), answers, strict=True):
+        for (index, (key, _)), outputs in zip(askings.items(), answers, strict=True):
             label = f"{name}:" * (len(models) > 1) + key if key else name
-            found[index] = Answers(label, ids.get(index), texts)
+            sure = [each.probability for each in outputs if each.probability is not None]
+            found[index] = Answers(label, ids.get(index), [each.text for each in outputs], sure)
     return [found[index] for index in range(len(sides))]
 
 
-async def _asked(runner: Runner, askings: list[tuple[str | None, Asking]]) -> list[list[str]]:
+async def _asked(runner: Runner, askings: list[tuple[str | None, Asking]]) -> list[list[Output]]:
     async with started(runner) as supervisor:
         asker = Asker(supervisor)
         return [
-            [each.text for each in await asker.answers(supervisor.adapters.get(key or ""), asking)]
+            await asker.answers(supervisor.adapters.get(key or ""), asking)
             for key, asking in askings
         ]
 
@@ -180,6 +212,7 @@ def held_out_rates(catalog: Catalog, name: str, settings: Settings) -> tuple[int
         warn_of_overlap(adapter, as_questions(read_records(file, columns_of(adapter))))
     random.Random(train.seed).shuffle(records)  # as jobs/training.py does
     questions = as_questions(records[: min(int(len(records) * train.held_out), MOST_EXAMPLES)])
+    questions = with_labels(questions, adapter.behaviour)
     with open_context(catalog.folder, settings) as context:
         history, release = (
             context.histories[name],
@@ -191,7 +224,7 @@ def held_out_rates(catalog: Catalog, name: str, settings: Settings) -> tuple[int
         numbers = history.versions[history.newest].number, *earlier[-1:]
         sides = [Side(side.model, catalog.adapter(f"{name}@{number}")) for number in numbers]
         rates, how = {}, adapter.declared.verify.match
-        for who, _, texts in answers_of(
+        for who, _, texts, _ in answers_of(
             catalog, [*sides, Side(side.model, None)], questions, context
         ):
             pairs = zip(questions, texts, strict=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from okazu.engines.contract import Scores
+from okazu.engines.session import Scores
 
 SCALES = (0, 0.25, 0.5, 1, 2, 4, 8)
 """The multiples of an adapter's strength that PEFT is asked about."""

@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from okazu.catalog.behaviour import OFF
-from okazu.engines.contract import Passage, Scores, ServedAdapter
+from okazu.engines.contract import ServedAdapter
 from okazu.engines.families import in_family_terms
+from okazu.engines.session import Passage, Scores
 from okazu.errors import OkazuError
 from okazu.generation import Chat, GenerationRequest
 from okazu.progress import step
@@ -21,6 +22,7 @@ from okazu.verify.questions import COMPARED, SHOWN, Question
 from okazu.verify.reference import Reference
 
 _WINDOW, _MOST_WINDOWS, _TIMED_TOKENS = 256, 32, 64
+_CLASSIFIED = 32
 
 
 @dataclass
@@ -37,9 +39,12 @@ class Observation:
 
 
 class Observer(Asker):
-    def __init__(self, supervisor: Supervisor, reference: Reference) -> None:
+    def __init__(
+        self, supervisor: Supervisor, reference: Reference, imported: Mapping[str, Path]
+    ) -> None:
+        """`imported` has each adapter's folder as PEFT reads it."""
         super().__init__(supervisor)
-        self._reference = reference
+        self._reference, self._imported = reference, imported
 
     async def observe(
         self, text: str | None, adapters: Mapping[str, Asking], general: Asking
@@ -67,18 +72,27 @@ class Observer(Asker):
         count = min(_TIMED_TOKENS, length // 2)
         timed = replace(GREEDY, max_tokens=count, ignore_eos=True)
         began = time.perf_counter()
-        # Drafts would make the speed depend on how much the answer repeats itself.
-        answer = await self._answer(None, GenerationRequest(tuple(windows[0][:4]), timed), OFF)
+        answer = await self._answer(None, GenerationRequest(tuple(windows[0][:4]), timed))
         seen.tokens_per_second = answer.tokens / (time.perf_counter() - began)
         return seen
 
     async def _adapted(self, adapter: ServedAdapter, asking: Asking) -> Observation:
-        seen, continuations = await self._asked(adapter, asking)
+        seen, continuations = await self._asked(adapter, asking := asking.of(adapter))
+        if adapter.is_head:
+            for prompt, output in zip(seen.prompts, seen.answers, strict=False):
+                seen.passages.append(Passage((*prompt, 0), len(prompt)))
+                shares = enumerate(output.probabilities.values())
+                seen.scores.append([{i: math.log(p) if p else IMPOSSIBLE for i, p in shares}])
+            return seen
         for prompt, answer in zip(seen.prompts, continuations, strict=True):
             tokens = (prompt + answer[:ANSWER_TOKENS])[: self._supervisor.context - 2]
             seen.passages.append(Passage(tuple(tokens), min(len(prompt), len(tokens) - 1)))
         seen.scores = await self._scores(adapter, seen.passages)
-        seen.base_scores = await self._scores(None, seen.passages)
+        size = self._model.facts.vocab_size  # The base has no tokens that the adapter adds.
+        known = [
+            replace(p, tokens=tuple(t if t < size else 0 for t in p.tokens)) for p in seen.passages
+        ]
+        seen.base_scores = await self._scores(None, known)
         shown = [Question(each.messages, tools=each.tools) for each in asking.questions[:SHOWN]]
         for question in shown:
             try:
@@ -92,13 +106,19 @@ class Observer(Asker):
     ) -> tuple[Observation, list[Any]]:
         answers = await self.answers(adapter, asking)
         template, pairs = self._template(adapter, asking), []
-        for question, answer in zip(asking.questions[:COMPARED], answers, strict=False):
+        for question, answer in zip(
+            asking.questions[: _CLASSIFIED if adapter and adapter.is_head else COMPARED],
+            answers,
+            strict=False,
+        ):
             chat = Chat(question.messages, question.tools)
             if template:
-                chat = self._model.vocabulary.plain_chat(in_family_terms(chat, template), template)
+                vocabulary = self._model.vocabulary_of(adapter)
+                chat = vocabulary.plain_chat(in_family_terms(chat, template), template)
             messages, tools = as_json(chat.messages), [t.as_json() for t in chat.tools] or None
             pairs.append((messages, tools, answer.reasoning + answer.text))
-        tokens = await asyncio.to_thread(self._reference.dialogues, template, pairs)
+        own = self._imported[adapter.name] if adapter and adapter.adds_tokens else None
+        tokens = await asyncio.to_thread(self._reference.dialogues, template, pairs, own)
         seen = Observation(asking.questions, answers, [prompt for prompt, _ in tokens])
         return seen, [answer for _, answer in tokens]
 

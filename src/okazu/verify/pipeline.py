@@ -101,10 +101,11 @@ def _by_version(
                 with about(name):
                     version = release.get(each)
                 own = (version.behaviour or Behaviour()).over(locked.behaviour)
-                is_newest = version.id == history.newest
+                own = own.model_copy(update={"phrases": {}})
+                is_same = own == asking.behaviour
                 yield (
                     f"{name}@{each}",
-                    asking if is_newest else asking_of(catalog, catalog.adapters[name], own),
+                    asking if is_same else asking_of(catalog, catalog.adapters[name], own),
                 )
 
 
@@ -151,7 +152,10 @@ class _Lineage:
 
     async def _observed(self, target: _Target) -> dict[str | None, Observation]:
         async with started(self._runner(target)) as supervisor:
-            observer, general = Observer(supervisor, self._reference), Asking(general_questions())
+            releases, store = self._locked[target.model.name].adapters, self._context.store
+            imported = {key: store.get(r.stable.weights.tag).path for key, r in releases.items()}
+            observer = Observer(supervisor, self._reference, imported)
+            general = Asking(general_questions())
             return await observer.observe(target.text, target.adapters, general)
 
     def _judge_pooler(self, target: _Target) -> Run:
@@ -174,7 +178,7 @@ class _Lineage:
         seen = [target.seen[name] for target in targets]
         served = [pair for each in seen for pair in zip(each.passages, each.scores, strict=True)]
         prompts = list(dict.fromkeys(tuple(p) for each in seen for p in each.prompts[:SHOWN]))
-        scales = SCALES if adapter else (1,)
+        scales = SCALES if seen[0].base_scores else (1,)
         whole = self._reference.measure(
             name or self._base.name, adapter, scales, served, prompts, ANSWER_TOKENS
         )

@@ -11,6 +11,7 @@ from okazu.catalog.project import Adapter, Catalog
 from okazu.errors import about
 from okazu.generation import Message, Tool
 from okazu.prepare.inputs import columns_of
+from okazu.records.labels import label_for
 from okazu.records.reading import Record, as_served, read_records, read_training_records
 from okazu.verify.subjects import checked_file
 
@@ -58,7 +59,18 @@ def as_questions(records: Iterable[Record]) -> list[Question]:
 
 
 def as_asked(questions: Iterable[Question], behaviour: Behaviour) -> list[Question]:
-    return [replace(each, messages=as_served(each.messages, behaviour)) for each in questions]
+    spelt = with_labels(questions, behaviour)
+    return [replace(each, messages=as_served(each.messages, behaviour)) for each in spelt]
+
+
+def with_labels(questions: Iterable[Question], behaviour: Behaviour) -> list[Question]:
+    """With each expected label as it is declared."""
+    return [
+        replace(
+            each, expected=label_for(each.expected or "", behaviour.labels or ()) or each.expected
+        )
+        for each in questions
+    ]
 
 
 def _expected(record: Record) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from okazu.catalog.declarations import EngineOptions
-from okazu.engines.contract import Passage, Scores
+from okazu.engines.session import Passage, Scores
 from okazu.host.gpus import Gpu
 from okazu.prepare.context import Context, exact_dtype, exact_size
 from okazu.prepare.job_placement import place_job
@@ -31,8 +32,12 @@ class Reference:
     def windows(self, text: str, length: int) -> list[list[int]]:
         return list(self._run("", "windows", text=text, length=length))
 
-    def dialogues(self, template: str | None, pairs: Sequence[object]) -> list[list[list[int]]]:
-        return list(self._run("", "dialogues", template=template, pairs=pairs))
+    def dialogues(
+        self, template: str | None, pairs: Sequence[object], tokenizer: Path | None = None
+    ) -> list[list[list[int]]]:
+        """`tokenizer` is the folder of an adapter that has its own."""
+        own: dict[str, Any] = {"weights": tokenizer} if tokenizer else {}
+        return list(self._run("", "dialogues", template=template, pairs=pairs, **own))
 
     def measure(
         self,
@@ -55,6 +60,7 @@ class Reference:
             self._gpus,
             dtype=exact_dtype(self._root, memory),
             adapter=adapter and adapter.path,
+            facts=adapter and adapter.adapter.model_dump(),
             scales=scales,
             asks=asks,
             prompts=prompts,
@@ -82,7 +88,7 @@ class Reference:
             tools=tools,
             threads=self._options.threads,
             gpus=gpus,
-            weights=self._root.weights,
             trusted=self._options.trust_remote_code,
+            weights=arguments.pop("weights", self._root.weights),
             **arguments,
         )

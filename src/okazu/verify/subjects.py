@@ -56,6 +56,8 @@ def subject_of(
     behaviour = (version.behaviour or Behaviour()).over(model.behaviour) if version else None
     if behaviour and (behaviour.system or behaviour.template):
         checks += [behaviour.system, behaviour.template]
+    if behaviour and (behaviour.labels or behaviour.answer_schema):
+        checks += [behaviour.labels, behaviour.answer_schema]
     options = locked.options.model_dump(include={"dtype", "engine_args"})
     forms = [entries[1].version, version and entries[3].version]
     program = engine.own_program(context.settings)

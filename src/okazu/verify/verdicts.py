@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from okazu.catalog.sections import AdapterChecks, ModelChecks
-from okazu.engines.contract import Scores
+from okazu.engines.session import Scores
 from okazu.prepare.provenance import Verdict
 from okazu.store.evidence import Check, Sample
 from okazu.verify import measures
 from okazu.verify.asking import Output
+from okazu.verify.confidence import unreviewed
 from okazu.verify.limits import Limits
 from okazu.verify.observations import Observation
 from okazu.verify.questions import SHOWN, matches
@@ -72,23 +73,22 @@ def judge_adapter(
 ) -> Findings:
     """Without `measured`, it is a GGUF adapter, which PEFT cannot load."""
     found, served, base = Findings(), _joined(seen.scores), _joined(seen.base_scores)
-    effect = found.figures["effect"] = measures.kl(served, base)
-    fix = "It changes nothing: check that its weights were trained and saved."
-    found.check("effect", effect >= _LEAST_EFFECT, f"KL {effect:.4f} from the base alone", fix)
+    if base:  # It has no head to compare one with.
+        effect = found.figures["effect"] = measures.kl(served, base)
+        fix = "It changes nothing: check that its weights were trained and saved."
+        found.check("effect", effect >= _LEAST_EFFECT, f"KL {effect:.4f} from the base alone", fix)
     answers = {"served": [answer.text or answer.reasoning for answer in seen.answers]}
     if measured:
-        reference = {s: _joined(each[s] for each in measured.scores) for s in measures.SCALES}
-        scale = found.figures["scale"] = measures.served_scale(served, base, reference)
-        finding = (
-            "as strong as under PEFT" if scale == 1 else f"about {scale:g} times PEFT's effect"
-        )
-        found.check("scale", scale == 1, finding, "Try another engine, and check engine_args.")
+        reference = {s: _joined(each[s] for each in measured.scores) for s in measured.scores[0]}
+        if base:
+            _check_scale(found, measures.served_scale(served, base, reference))
         kl = found.figures["kl"] = measures.kl(reference[1], served)
         found.figures["agreement"] = measures.agreement(reference[1], served)
         most = _declared(declared.max_kl, usual.max_kl)
         fix = "Serve it on a variant with more bits, or accept it with verify.max_kl."
         found.check("divergence", kl <= most, f"KL {kl:.4f} from PEFT (at most {most:g})", fix)
-        answers["PEFT"] = measured.answers
+        labels = [] if base else list(seen.answers[0].probabilities)
+        answers["PEFT"] = [labels[int(each)] if labels else each for each in measured.answers]
     else:
         found.check("divergence", None, "not measured: PEFT cannot load a GGUF adapter")
     _check_engine(found, seen)
@@ -96,9 +96,16 @@ def judge_adapter(
     passed = None if verdict == "unknown" or not declared.check_base else verdict == "same"
     found.check("base", passed, finding, "Set base to that model, or verify.check_base to false.")
     _check_examples(found, seen, declared)
-    answers["base"] = [answer.text or answer.reasoning for answer in seen.base_answers]
+    if base:
+        answers["base"] = [answer.text or answer.reasoning for answer in seen.base_answers]
     found.samples = _samples(seen, answers)
     return found
+
+
+def _check_scale(found: Findings, scale: float) -> None:
+    found.figures["scale"] = scale
+    finding = "as strong as under PEFT" if scale == 1 else f"about {scale:g} times PEFT's effect"
+    found.check("scale", scale == 1, finding, "Try another engine, and check engine_args.")
 
 
 def _check_engine(found: Findings, seen: Observation) -> None:
@@ -123,8 +130,11 @@ def _check_examples(found: Findings, seen: Observation, declared: AdapterChecks)
     if not declared.examples:
         found.check("examples", None, "none is declared in verify.examples")
         return
-    pairs = zip(seen.questions, seen.answers, strict=True)
-    wrong = [(q, a) for q, a in pairs if not matches(a.text, q.expected or "", declared.match)]
+    pairs = list(zip(seen.questions, seen.answers, strict=True))
+    right = [matches(a.text, q.expected or "", declared.match) for q, a in pairs]
+    wrong = [pair for pair, is_right in zip(pairs, right, strict=True) if not is_right]
+    if sure := [each.probability for each in seen.answers if each.probability is not None]:
+        found.figures |= unreviewed(list(zip(sure, right, strict=True)))
     found.failures = [
         Sample(
             prompt=q.messages[-1].content, answers={"expected": q.expected or "", "served": a.text}

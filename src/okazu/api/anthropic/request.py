@@ -18,8 +18,8 @@ from okazu.api.chats import (
     with_tools,
 )
 from okazu.api.sampling import Count, SamplingFields
-from okazu.api.schemas import Schema
 from okazu.api.unsupported import GENERATION
+from okazu.engines.schemas.limits import Schema
 from okazu.generation import Chat, Effort, GenerationRequest, JsonObject, Message, Tool, ToolCall
 
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo
 from okazu.api.bodies import Fields
 from okazu.api.chats import FEW_ENOUGH, MAX_TOOLS
 from okazu.api.ignored import ignore
-from okazu.api.schemas import Schema
+from okazu.engines.schemas.limits import Schema
 from okazu.generation import Tool
 
 # The client runs these, but only Anthropic's models know their parameters.

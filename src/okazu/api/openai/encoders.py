@@ -1,6 +1,7 @@
 """Events as OpenAI's completions and chunks."""
 
 import asyncio
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -37,7 +38,8 @@ class Encoder(ABC):
         for index, (delta, finish) in enumerate(answers):
             if index:  # Many logprobs take seconds to write, and others are waiting.
                 await asyncio.sleep(0)
-            choices.append(to_json(self._choice(index, delta, finish.reason, streamed=False)))
+            choice = self._choice(index, delta, finish.reason, streamed=False)
+            choices.append(to_json(_with_probability(choice, finish)))
         head = to_json(self._head | {"object": self.whole_object, "usage": self._usage()})
         yield b'%b,"choices":[%b]}' % (head[:-1], b",".join(choices))
 
@@ -53,6 +55,7 @@ class Encoder(ABC):
                 if isinstance(event, Finish):
                     self._finished[index] = event
                     choice = self._choice(index, _NOTHING, event.reason, streamed=True)
+                    choice = _with_probability(choice, event)
                     so_far: tuple[int, int] | None = event.prompt_tokens, event.completion_tokens
                 else:
                     choice, so_far = self._choice(index, event, None, streamed=True), event.usage
@@ -113,7 +116,7 @@ class TextEncoder(Encoder):
     def _choice(
         self, index: int, delta: Delta, reason: str | None, *, streamed: bool
     ) -> JsonObject:
-        text = self._echoed.pop(index, "") + delta.text
+        text = self._echoed.pop(index, delta.echoed) + delta.text
         logprobs = self._logprobs(index, delta.logprobs) if delta.logprobs else None
         choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
         return choice | {"reasoning_content": delta.reasoning} if delta.reasoning else choice
@@ -125,11 +128,20 @@ class TextEncoder(Encoder):
             self._offsets[index] += len(each.token)
         return {
             "tokens": [each.token for each in tokens],
-            "token_logprobs": [each.logprob for each in tokens],
+            "token_logprobs": [None if math.isnan(t.logprob) else t.logprob for t in tokens],
             # The chosen token is always among them.
-            "top_logprobs": [{t.token: t.logprob for t in (*e.alternatives, e)} for e in tokens],
+            "top_logprobs": [
+                None
+                if math.isnan(e.logprob)
+                else {t.token: t.logprob for t in (*e.alternatives, e)}
+                for e in tokens
+            ],
             "text_offset": offsets,
         }
+
+
+def _with_probability(choice: JsonObject, end: Finish) -> JsonObject:
+    return choice if end.probability is None else {**choice, "probability": end.probability}
 
 
 def _usage(prompt: int, answers: int) -> JsonObject:

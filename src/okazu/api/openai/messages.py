@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from okazu.api.bodies import Fields
 from okazu.api.chats import Arguments, Text
-from okazu.api.schemas import Schema
+from okazu.engines.schemas.limits import Schema
 from okazu.generation import Message, Tool, ToolCall
 
 

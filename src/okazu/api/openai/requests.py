@@ -1,5 +1,6 @@
 """What OpenAI's clients send, checked field by field and turned into generation requests."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -13,8 +14,8 @@ from okazu.api.bodies import Fields
 from okazu.api.chats import FEW_ENOUGH, MAX_MESSAGES, MAX_TOOLS, continued, with_tools
 from okazu.api.openai.messages import ChatMessage, DeclaredTool, NamedTool
 from okazu.api.sampling import Alternatives, Prompt, SeveralFields, read_prompts
-from okazu.api.schemas import Bounded, Schema
 from okazu.api.unsupported import GENERATION
+from okazu.engines.schemas.limits import Bounded, Schema
 from okazu.generation import Chat, Effort, GenerationRequest, JsonObject
 
 
@@ -123,6 +124,7 @@ class CompletionRequest(GenerationFields):
 
     prompt: Annotated[list[Prompt], BeforeValidator(read_prompts)]
     logprobs: Alternatives | None = None
+    max_tokens: int | None = Field(None, ge=0, lt=2**31)
     echo: bool = False
     best_of: int | None = None
 
@@ -136,15 +138,19 @@ class CompletionRequest(GenerationFields):
         self.check_count(len(self.prompt))
         if self.best_of not in (None, 1, self.n):
             raise ValueError("best_of is not supported. Ask for n answers with logprobs instead")
-        has_ids = not all(isinstance(prompt, str) for prompt in self.prompt)
-        if self.echo and (has_ids or self.logprobs is not None):
-            raise ValueError("echo needs a text prompt and no logprobs. Leave echo out")
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens is 0, which goes only with echo. Give 1 or more")
         return self
+
+    @property
+    def echoes_tokens(self) -> bool:
+        """Those take the engine. A text alone is just put before its answer."""
+        is_text = all(isinstance(prompt, str) for prompt in self.prompt)
+        return self.echo and (self.logprobs is not None or not is_text or self.max_tokens == 0)
 
     def generations(self) -> list[GenerationRequest]:
         fields = self.sampling(), self._schema(), self.logprobs
-        requests = (
-            GenerationRequest(each, *fields, usual_length=16, running_usage=self.counted)
-            for each in self.prompt
-        )
+        usual = GenerationRequest("", *fields, usual_length=16, running_usage=self.counted)
+        usual = replace(usual, echo=self.echoes_tokens, verbatim=self.echoes_tokens)
+        requests = (replace(usual, input=each) for each in self.prompt)
         return [copy for request in requests for copy in self.copies(request)]

@@ -44,9 +44,8 @@ def submit(runner: Runner, body: ChatRequest | CompletionRequest) -> tuple[Seque
     sequences = runner.submit(route, body.generations())
     if isinstance(body, ChatRequest):
         return sequences, ChatEncoder(sequences, name, body.n)
-    return sequences, TextEncoder(
-        sequences, name, body.n, list(map(str, body.prompt)) if body.echo else []
-    )
+    echoed = list(map(str, body.prompt)) if body.echo and not body.echoes_tokens else []
+    return sequences, TextEncoder(sequences, name, body.n, echoed)
 
 
 def _reply(runner: Runner, body: ChatRequest | CompletionRequest) -> Response:

@@ -175,6 +175,7 @@ async function ask(model, messages, chosen, into, retry) {
       text.append(choice?.delta?.content ?? choice?.text ?? "");
       if (atEnd && !$("chat").hidden) scrollTo(0, document.documentElement.scrollHeight);
       reason = choice?.finish_reason ?? reason;
+      if (choice?.probability != null) notes.unshift(`probability ${(100 * choice.probability).toFixed(1)}%`);
       const seconds = (performance.now() - first) / 1000;
       if (usage?.completion_tokens > 1 && seconds > 0.005) {
         notes.push(`${Math.round((usage.completion_tokens - 1) / seconds)} tokens/s`);

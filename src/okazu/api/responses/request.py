@@ -16,8 +16,8 @@ from okazu.api.chats import (
 from okazu.api.ignored import MAX_IGNORED, ignore
 from okazu.api.responses.tools import Tools, flat_name, functions
 from okazu.api.sampling import SamplingFields
-from okazu.api.schemas import Bounded, Schema
 from okazu.api.unsupported import GENERATION
+from okazu.engines.schemas.limits import Bounded, Schema
 from okazu.generation import Chat, Effort, GenerationRequest, Message, ToolCall
 
 _STATELESS = "okazu stores no responses. Send the whole conversation in input"

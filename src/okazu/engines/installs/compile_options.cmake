@@ -51,7 +51,7 @@ function(okazu_quick_build)
         llama-common COLD "^(arg|console|debug|download|fit|hf-cache|imatrix|preset)|^parsers/"
         APART "^json.cpp|jinja/value" HOT "^sampling"
     )
-    okazu_group(server-context COLD "server-(tools|mcp)" HOT "server-drafts")
+    okazu_group(server-context COLD "server-(tools|mcp)" HOT "server-(drafts|scores)")
     okazu_group(llama-server-impl COLD "server(-models)?.cpp")
     foreach(name gguf ggml-backend-meta ggml-opt)
         set(source ${CMAKE_SOURCE_DIR}/ggml/src/${name}.cpp)

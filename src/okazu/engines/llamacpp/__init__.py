@@ -64,6 +64,7 @@ ENGINE = Engine(
         "adapters on a mixture of experts": ANYWHERE,
         "an embedding or reranking model": ANYWHERE,
         "a GGUF adapter": ANYWHERE,
+        "an adapter's own tokens or output layer": ANYWHERE,
     },
     install=install,
     installed=installed_server,

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ _SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 _CHECKPOINTS = 2
 # Every running answer waits while a step reads prompts, and by default one step reads 2,048 tokens.
 _PROMPT_TOKENS_PER_THREAD, _MOST_STEP = 32, 2048
+_SPARE_TOKENS = 256
 
 # A grammar can be so ambiguous that following it takes all the memory there is.
 _MOST_GROWTH = 2 * 2**30
@@ -70,10 +72,12 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     cache = cache_plan(model, hardware, declared, value_bytes, copies=1 + _CHECKPOINTS)
     files, threads = template_file(model, socket), options.threads or len(hardware.cores)
     step = min(cache.slots + _PROMPT_TOKENS_PER_THREAD * threads, _MOST_STEP)
+    spare = _spare_tokens(model)
     flags: dict[str, object] = {
         "--model": model.weights,
         "--host": socket,
         "--threads": threads,
+        "--override-kv": f"tokenizer.ggml.spare_token_count=int:{spare}" if spare else None,
         "--parallel": cache.slots,
         "--batch-size": None if hardware.gpus else step,
         "--kv-unified-per-slot": cache.context,
@@ -97,9 +101,16 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     args = _words(flags)
     args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
     args += ["--props", *extra_args(options, _RESERVED)]  # Our patch loads adapters under --props.
-    capacity = Capacity(cache.slots, adapters=1)
+    most = model.facts.vocab_size + spare
+    capacity = Capacity(cache.slots, 1, holds=lambda adapter: model.vocab_size(adapter) <= most)
     growth = _MOST_GROWTH + cache.size + model.size
     return Launch(args, capacity, cache.context, _ENV, files, _SPINNING, most_growth=growth)
+
+
+def _spare_tokens(model: ServedModel) -> int:
+    """For the tokens that adapters add. Each adapter has its own meaning for the same ids."""
+    most = max(map(model.vocab_size, (None, *model.adapters, *model.later)))
+    return math.ceil((most - model.facts.vocab_size) / _SPARE_TOKENS) * _SPARE_TOKENS
 
 
 def _for_pooling(model: ServedModel, pooler: Pooler, hardware: Hardware, socket: Path) -> Launch:

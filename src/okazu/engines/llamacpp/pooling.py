@@ -2,8 +2,9 @@
 
 import asyncio
 
-from okazu.engines.contract import Session, pooling_context
+from okazu.engines.contract import pooling_context
 from okazu.engines.pooling import kept_lengths, token_rows
+from okazu.engines.session import Session
 from okazu.generation import Finish, Pooling, RequestError
 
 _PAIR_TOKENS = 3

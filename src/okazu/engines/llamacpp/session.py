@@ -1,26 +1,21 @@
 """Requests to a running llama-server."""
 
 import math
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 
-from okazu.engines.contract import (
-    SCORED_TOKENS,
-    Capacity,
-    Passage,
-    Scores,
-    ServedAdapter,
-    ServedModel,
-    Session,
-)
+from okazu.engines.contract import Capacity, ServedAdapter, ServedModel
+from okazu.engines.labels import NextTokens, Tokens
 from okazu.engines.llamacpp.pooling import pool
+from okazu.engines.llamacpp.scoring import Read, forced, scored
 from okazu.engines.reasoning import counted, parted, special_tokens
 from okazu.engines.schemas.rewriting import held_soon
+from okazu.engines.session import Passage, Scores, Session
 from okazu.engines.slots import Slots
 from okazu.engines.stops import stopped
 from okazu.engines.vocabulary import ESCAPES
@@ -39,12 +34,13 @@ class LlamaSession(Session):
         self._ids = {adapter: index for index, adapter in enumerate(model.adapters)}
         self._unmixed: set[ServedAdapter] = set()
         """The loaded adapters that share a batch with no other."""
-        self._is_patched = False
+        self._is_patched = self._scores = False
 
     async def learn_capacity(self) -> None:
         """Only a server with our patch reports these."""
         props, facts = await self.wire.call("/props"), self.model.facts
         self._is_patched = bool(props.get("as_trained"))
+        self._scores = bool(props.get("endpoint_score"))
         if props.get("endpoint_lora_load"):
             self.capacity = replace(self.capacity, loads=math.inf)
         elif facts.task == "rerank" and facts.architecture.lower().startswith("bert"):
@@ -67,7 +63,7 @@ class LlamaSession(Session):
 
     async def always_acts(self, adapter: ServedAdapter) -> bool:
         reports = {each["id"]: each for each in await self.wire.call("/lora-adapters")}
-        return "alora_invocation_tokens" not in reports[self._ids[adapter]]
+        return not adapter.ends and "alora_invocation_tokens" not in reports[self._ids[adapter]]
 
     def _count_places(self) -> None:
         mixes = not self._unmixed
@@ -82,7 +78,7 @@ class LlamaSession(Session):
             request.sampling.presence_penalty or request.sampling.frequency_penalty
         ):
             raise _unpatched("counts the prompt in presence_penalty and frequency_penalty")
-        ends, chat = await self._end_tokens(request), request.input
+        ends, chat = await self._end_tokens(adapter, request), request.input
         thought = self.model.family(adapter).thought if isinstance(chat, Chat) else None
         if isinstance(chat, Chat) and await self._goes_as_text(chat, request, ends):
             request, thought = (
@@ -109,13 +105,10 @@ class LlamaSession(Session):
         with self._slots.taken(
             (adapter, request.tenant), to_json(tokens or body["prompt"])
         ) as slot:
-            body["id_slot"], tenants = slot, self._slots.tenants
-            if tenants.get(slot, "") != request.tenant:
-                # Until the engine has begun, the slot may hold either prompt.
-                body["cache_prompt"], tenants[slot] = False, "\0"
+            body |= self._in_slot(slot, request.tenant)
             async with aclosing(events):
                 async for event in events:
-                    tenants[slot] = request.tenant
+                    self._slots.tenants[slot] = request.tenant
                     if isinstance(event, Finish):
                         event = replace(
                             event, prompt_token_ids=tokens * request.token_ids, stop=None
@@ -127,8 +120,14 @@ class LlamaSession(Session):
     async def pool(self, pooling: Pooling) -> Finish:
         return await pool(self, pooling, is_patched=self._is_patched)
 
-    async def _end_tokens(self, request: GenerationRequest) -> list[str]:
-        texts = [await self.detokenize([token]) for token in request.sampling.stop_token_ids or ()]
+    async def _end_tokens(
+        self, adapter: ServedAdapter | None, request: GenerationRequest
+    ) -> list[str]:
+        """It also stops by itself at an end token that the adapter has added."""
+        ids = set(request.sampling.stop_token_ids or ())
+        if adapter and adapter.end_token in ids and not await self.detokenize([adapter.end_token]):
+            ids.remove(adapter.end_token)
+        texts = [await self.decode(adapter, [token]) for token in sorted(ids)]
         return [text for text in texts if text and text not in _END_TOKENS]
 
     async def _goes_as_text(self, chat: Chat, request: GenerationRequest, ends: list[str]) -> bool:
@@ -193,31 +192,41 @@ class LlamaSession(Session):
         return tokens[1:] if is_doubled else tokens
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
-        """It reports on generated tokens only, so each is forced in turn, on the cached prompt."""
+        tokens, start = passage.tokens, passage.start
+        with self._reader(adapter, passage.tenant, tokens) as read:
+            return await read(tokens[:-1], start, tokens[-1:], passage.top)
 
-        async def report(end: int, forced: int, count: int) -> dict[int, float] | None:
-            body = {"prompt": passage.tokens[:end], "n_predict": 1, "n_probs": count, "id_slot": 0}
-            body |= {"logit_bias": [[forced, 1e9]], "top_k": 1, "temperature": 0}
-            reply = await self.wire.call("/completion", body | self._lora(adapter))
-            for step in reply.get("completion_probabilities", ()):
-                listed = [*step["top_logprobs"], step]
-                # JSON has no NaN, so it writes null.
-                return {e["id"]: math.nan if e["logprob"] is None else e["logprob"] for e in listed}
-            return None
+    @contextmanager
+    def after(
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens
+    ) -> Iterator[NextTokens]:
+        with self._reader(adapter, tenant, prompt) as read:
 
-        scores: Scores = []
-        whole = passage.tokens[0]
-        for end in range(passage.start, len(passage.tokens)):
-            token = passage.tokens[end]
-            if step := await report(end, token, SCORED_TOKENS):
-                whole = token
-            else:
-                # The token ends within a character. Ask for all, through another.
-                every = await report(end, whole, self.model.facts.vocab_size) or {}
-                step = {each: every[each] for each in [*every][:SCORED_TOKENS]}
-                step[token] = every[token]
-            scores.append(step)
-        return scores
+            async def ask(begun: Tokens, ids: Sequence[int]) -> list[float]:
+                [step] = await read(prompt + begun, len(prompt + begun), ids, 0)
+                return [step[id] for id in ids]
+
+            yield ask
+
+    @contextmanager
+    def _reader(self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens) -> Iterator[Read]:
+        """It keeps to one slot, and so to one cached prompt."""
+        with self._slots.taken((adapter, tenant), to_json(prompt)) as slot:
+
+            async def call(path: str, body: dict[str, Any]) -> Any:
+                body |= self._lora(adapter) | self._in_slot(slot, tenant)
+                reply = await self.wire.worked(path, body)
+                self._slots.tenants[slot] = tenant
+                return reply
+
+            size = self.model.vocab_size(adapter)
+            yield partial(scored, call) if self._scores else partial(forced, call, size)
+
+    def _in_slot(self, slot: int, tenant: str) -> dict[str, Any]:
+        if self._slots.tenants.get(slot, "") == tenant:
+            return {"id_slot": slot}
+        self._slots.tenants[slot] = "\0"  # Until the engine has begun, it may hold either prompt.
+        return {"id_slot": slot, "cache_prompt": False}
 
     def _lora(self, adapter: ServedAdapter | None) -> dict[str, Any]:
         # With no list, every adapter applies at once. With one, those left out have scale 0.

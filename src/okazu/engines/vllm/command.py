@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from okazu.engines.contract import (
-    SCORED_TOKENS,
     Capacity,
     Launch,
     ServedAdapter,
@@ -18,6 +17,7 @@ from okazu.engines.contract import (
     template_file,
 )
 from okazu.engines.families import family_of
+from okazu.engines.session import SCORED_TOKENS
 from okazu.engines.sizing import cache_plan
 from okazu.engines.vllm.gpu import env_defaults, gpu_args
 from okazu.engines.vllm.limits import check_options

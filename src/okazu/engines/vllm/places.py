@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.vllm.options import declared_number, stages
 from okazu.errors import OkazuError
+from okazu.store.manifest import AdapterFacts, ModelFacts
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # A step reads each adapter at the full rank, so a spare rank costs speed as well as memory.
@@ -29,7 +30,7 @@ _USUAL = {
     "router": (),
     "shared_expert_gate": (),
 }
-_MODULES = _USUAL | {"experts": ()}
+_MODULES = _USUAL | {"experts": (), "embed_tokens": (), "lm_head": ()}
 _MODULE_OF = {name: module for module, parts in _MODULES.items() for name in (module, *parts)}
 
 # vLLM leaves out, with no error, an adapter's module that it knows by a name that was not given.
@@ -42,6 +43,9 @@ KNOWN_ARCHITECTURES = (
     "Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration",
 )  # fmt: skip
 _FUSED_EXPERTS = ("GptOss", "Qwen3_5", "Qwen3VL")
+# It takes a LoRA on the embeddings and the output layer of these, up to a size of vocabulary.
+WITH_ENDS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
+_MOST_TOKENS, MOST_ROWS = 258048, 128
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,15 @@ class Place:
         widths = _widths(model)
         width = sum(widths[name] for name in widths.keys() & (self.modules or widths))
         return int(width * self.rank * value_bytes / stages(model.options))
+
+
+def takes_ends(adapter: AdapterFacts, model: ModelFacts) -> bool:
+    """Each row of the adapter's own, such as a head has for a label, takes one rank."""
+    if not (ends := adapter.ends):
+        return True
+    is_able = model.architecture in WITH_ENDS and model.vocab_size <= _MOST_TOKENS
+    is_lora = ends.rows <= MOST_ROWS and ends.rows + adapter.rank <= _RANKS[-1]
+    return is_able and is_lora and not ends.tokens and ends.vocab_size <= model.vocab_size
 
 
 def places_for(model: ServedModel) -> Iterator[Place]:

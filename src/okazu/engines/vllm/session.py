@@ -1,23 +1,18 @@
 """Requests to a running vLLM."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from okazu.engines.contract import (
-    SCORED_TOKENS,
-    Passage,
-    Scores,
-    ServedAdapter,
-    Session,
-    pooling_context,
-)
+from okazu.engines.contract import ServedAdapter, pooling_context
+from okazu.engines.labels import NextTokens, Tokens
 from okazu.engines.pooling import token_rows
 from okazu.engines.schemas.rewriting import held_soon
+from okazu.engines.session import Passage, Scores, Session
 from okazu.engines.vllm.command import BASE, served_name, tool_parser
 from okazu.engines.vllm.memory import with_real_cache
 from okazu.engines.wire import as_completion, request_body, token_logprob
@@ -35,6 +30,7 @@ from okazu.generation import (
 )
 
 _CACHE_METRIC = "vllm:cache_config_info"
+_MOST_IDS = 128
 
 
 class VllmSession(Session):
@@ -49,9 +45,7 @@ class VllmSession(Session):
         if isinstance(request.input, Chat) and request.input.continued and not request.input.tools:
             request = as_completion(request)  # Its parsers would take the answer for reasoning.
         body = request_body(request)
-        body["model"] = served_name(adapter)
-        if request.tenant:
-            body["cache_salt"] = request.tenant
+        body |= _named(adapter, request.tenant)
         if isinstance(request.input, Chat):
             assert request.prompt
             body |= self._chat_options(adapter, request.input)
@@ -117,10 +111,28 @@ class VllmSession(Session):
         return Finish(choices[0]["finish_reason"], *counts, beams=texts)
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
-        body = {"prompt": passage.tokens, "max_tokens": 1, "prompt_logprobs": SCORED_TOKENS}
-        reply = await self.wire.call("/v1/completions", body | {"model": served_name(adapter)})
+        body = {"prompt": passage.tokens, "max_tokens": 1, "prompt_logprobs": passage.top}
+        reply = await self.wire.worked("/v1/completions", body | _named(adapter, passage.tenant))
         steps = reply["choices"][0]["prompt_logprobs"][passage.start :]
         return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
+
+    @contextmanager
+    def after(
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens
+    ) -> Iterator[NextTokens]:
+        """Its prefix cache keeps the prompt from one question to the next."""
+        given = _named(adapter, tenant) | {"max_tokens": 1, "temperature": 0, "logprobs": 1}
+
+        async def ask(begun: Tokens, ids: Sequence[int]) -> list[float]:
+            found: dict[str, float] = {}
+            for start in range(0, len(ids), _MOST_IDS):
+                body = {"prompt": prompt + begun, "return_tokens_as_token_ids": True}
+                body["logprob_token_ids"] = ids[start : start + _MOST_IDS]
+                reply = await self.wire.worked("/v1/completions", given | body)
+                found |= reply["choices"][0]["logprobs"]["top_logprobs"][0]
+            return [found[f"token_id:{id}"] for id in ids]
+
+        yield ask
 
     async def pool(self, pooling: Pooling) -> Finish:
         assert self.model.facts.pooler
@@ -162,6 +174,10 @@ class VllmSession(Session):
 
     async def unload(self, adapter: ServedAdapter) -> None:
         await self.wire.call("/v1/unload_lora_adapter", {"lora_name": served_name(adapter)})
+
+
+def _named(adapter: ServedAdapter | None, tenant: str) -> dict[str, Any]:
+    return {"model": served_name(adapter)} | ({"cache_salt": tenant} if tenant else {})
 
 
 def cached_sequences(metrics: str) -> float:

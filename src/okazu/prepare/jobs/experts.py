@@ -4,12 +4,9 @@ PEFT keeps two fused tensors for each layer. Here each layer has a pair for `gat
 and `down_proj`: A is [experts, rank, inputs], and B is [experts, outputs, rank].
 """
 
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 Pair = tuple[Any, Any]
 FILE = "experts.safetensors"
@@ -68,28 +65,3 @@ def for_vllm(module: str, pairs: dict[str, Pair], model_type: str) -> dict[str, 
 def flattened(a: Any, b: Any) -> Pair:
     """A stack of experts as PEFT saves it."""
     return (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1, 2)) if a.dim() == 3 else (a, b)
-
-
-def add_to_gguf(plain: str, file: str) -> None:
-    """llama.cpp's converter cannot split a LoRA on fused experts, so they are added after it."""
-    import gguf
-
-    if not Path(plain, FILE).exists():
-        return
-    reader = gguf.GGUFReader(file)
-    architecture = reader.fields["general.architecture"].contents()
-    writer = gguf.GGUFWriter(draft := Path(f"{file}.draft"), architecture)
-    writer.add_type(gguf.GGUFType.ADAPTER)
-    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # A scale of 1, whatever the rank.
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-    for key, tensor in load_file(Path(plain, FILE)).items():
-        [(layer, part, side)] = re.findall(r"layers\.(\d+)\..*\.(\w+)_proj\.lora_([AB])", key)
-        name = f"blk.{layer}.ffn_{part}_exps.weight.lora_{side.lower()}"
-        writer.add_tensor(name, tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    draft.replace(file)

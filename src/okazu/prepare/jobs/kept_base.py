@@ -5,11 +5,13 @@ import gc
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 
 from .checkpoints import read_json
+from .ends import without_head
 from .loading import load_model
-from .lora_options import changes_base
+from .lora_config import changes_base
+from .lora_options import known_options
 from .lora_tensors import base_name_of, read_tensors
 from .text_model import tail
 
@@ -17,8 +19,13 @@ _kept: dict[tuple[str, bool, str], Any] = {}
 """At most one base, which itself never runs and never gets an adapter."""
 
 
-def adapted(weights: str, trusted: bool, dtype: str, adapter: str | None) -> Any:
-    """The model as a fresh load would give it, with the adapter if there is one."""
+def adapted(
+    weights: str, trusted: bool, dtype: str, adapter: str | None, size: int | None = None
+) -> Any:
+    """The model as a fresh load would give it, with the adapter if there is one, but for its head.
+
+    `size` is that of the adapter's vocabulary.
+    """
     key = weights, trusted, dtype
     if key not in _kept:
         _kept.clear()
@@ -26,12 +33,20 @@ def adapted(weights: str, trusted: bool, dtype: str, adapter: str | None) -> Any
     if not _kept:
         _kept[key] = load_model(*key).eval()
     config = read_json(Path(adapter, "adapter_config.json")) if adapter else {}
-    if changes_base(config) or _is_offloaded(_kept[key]):
+    is_resized = size not in (None, known := len(_kept[key].get_input_embeddings().weight))
+    if is_resized or changes_base(config) or _is_offloaded(_kept[key]):
         model = _kept.pop(key)  # A copy would take twice the memory.
     else:
         saved = read_tensors(Path(adapter)).keys() if adapter else ()
         model = _twin(_kept[key], {tail(base_name_of(name)) for name in saved})
-    return PeftModel.from_pretrained(model, adapter).eval() if adapter else model
+    if is_resized:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[known:] = 0
+    if not adapter:
+        return model
+    options = LoraConfig(**known_options(without_head(config, {})[0] | {"inference_mode": True}))
+    return PeftModel.from_pretrained(model, adapter, config=options).eval()
 
 
 def _is_offloaded(model: Any) -> bool:

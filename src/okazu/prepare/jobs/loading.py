@@ -48,9 +48,11 @@ def load_model(weights: str, trusted: bool, dtype: str = "auto", **options: Any)
     return _class_of(config).from_pretrained(**place, dtype=dtype, **options)
 
 
-def skeleton(folder: str, trusted: bool) -> Any:
+def skeleton(folder: str, trusted: bool, vocab_size: int | None = None) -> Any:
     """The model's modules, with shapes and no weights."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    if vocab_size:
+        config.get_text_config().vocab_size = vocab_size
     with torch.device("meta"):
         return _class_of(config).from_config(config, trust_remote_code=trusted)
 

@@ -16,10 +16,6 @@ _ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 _SELECTORS = ("exclude_modules", "layers_to_transform", "layers_pattern")
 
 
-def is_mlx(config: Config) -> bool:
-    return "peft_type" not in config and ("lora_parameters" in config or "fine_tune_type" in config)
-
-
 def from_mlx(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     """MLX multiplies by `scale` itself, and stores both matrices transposed, but for experts."""
     kind, options = config.get("fine_tune_type", "lora"), config.get("lora_parameters") or {}
@@ -52,7 +48,8 @@ def from_mlx(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
 
 def under_own_names(config: Config, tensors: Tensors, text: TextModel) -> tuple[Config, Tensors]:
     """Match each tensor by its module, and leave out those of the parts that never run."""
-    given = {key: key.removeprefix(PREFIX) for key in tensors}
+    # Tinker has a name of its own for the output layer.
+    given = {k: k.removeprefix(PREFIX).replace("unembed_tokens", "lm_head") for k in tensors}
     keys = {key: PREFIX + text.own_name(name) for key, name in given.items() if is_text(name)}
     if not keys:
         raise Refusal("it has no weights for the text model, and okazu serves only text.")

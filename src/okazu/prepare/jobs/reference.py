@@ -2,13 +2,16 @@
 
 from contextlib import nullcontext
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft.helpers import rescale_adapter_scale
 
+from .ends import HEAD
 from .kept_base import adapted
 from .loading import show_progress
+from .lora_tensors import read_tensors
 from .prompts import Chat, Tools, prompt_text, text_tokens
 from .vocabulary import reading_escapes
 
@@ -49,18 +52,27 @@ def measure(
     asks: list[dict[str, Any]],
     prompts: list[list[int]],
     answer_tokens: int,
+    facts: dict[str, Any] | None,
 ) -> dict[str, Any]:
     """Score each ask at each scale of the adapter, 0 being the base. Answer each prompt.
 
     An ask has `tokens`, `start`, and for each step the `ids` to report beside the likeliest.
+    `facts` are the adapter's. A head has one step, whose ids are the places of its labels.
     """
-    model = adapted(weights, trusted, dtype, adapter)
+    ends, classifier = (facts and facts[key] for key in ("ends", "classifier"))
+    model = adapted(weights, trusted, dtype, adapter, ends["vocab_size"] if ends else None)
+    head = None
+    if adapter and classifier and classifier["is_head"]:
+        head = read_tensors(Path(adapter))[HEAD].float() / classifier["temperature"]
 
     @lru_cache(maxsize=1)
     def logprobs(tokens: tuple[int, ...], start: int, scale: float) -> Any:
         inputs = torch.tensor([tokens], device=model.device)
         with _scaled(model, scale) if adapter else nullcontext():
-            if model.config.is_encoder_decoder:
+            if head is not None:
+                states = model(input_ids=inputs[:, :start], output_hidden_states=True).hidden_states
+                logits = states[-1][0, -1:].float().cpu() @ head.T
+            elif model.config.is_encoder_decoder:
                 logits = model(input_ids=inputs[:, :start], labels=inputs[:, start:]).logits[0]
             else:
                 logits = model(input_ids=inputs).logits[0, start - 1 : -1]
@@ -74,7 +86,10 @@ def measure(
         ask = asks[index]
         rows = logprobs(tuple(ask["tokens"]), ask["start"], scale)
         scores[index].append([_report(*pair) for pair in zip(rows, ask["ids"], strict=True)])
-    tokenizer = _tokenizer(weights, trusted)
+    if head is not None:
+        places = [int(logprobs(tuple(each), len(each), 1).argmax()) for each in prompts]
+        return {"scores": scores, "answers": list(map(str, places))}
+    tokenizer = _tokenizer(adapter if ends and ends["tokens"] else weights, trusted)
     return {
         "scores": scores,
         "answers": [_answer(model, tokenizer, p, answer_tokens) for p in prompts],

@@ -62,7 +62,10 @@ def apply(source: str, target: str, factors: str | None) -> None:
     tensors = read_tensors(Path(source))
     if factors and (left := _rescale(tensors, load_file(factors))):
         raise Refusal(f"its {left[0]} cannot be rescaled. Use a variant that okazu quantizes.")
-    shutil.copy(Path(source, "adapter_config.json"), target)
+    has_tokenizer = Path(source, "tokenizer.json").exists()
+    for file in Path(source).glob("*.json" if has_tokenizer else "adapter_config.json"):
+        if file.name != "okazu.json":
+            shutil.copy(file, target)
     write_tensors(tensors, Path(target))
 
 

@@ -61,6 +61,11 @@ def has_adapter(names: Collection[str]) -> bool:
     return ADAPTER_CONFIG in names and any(name in names for name in _ADAPTER_WEIGHTS)
 
 
+def is_beside_its_base(names: Collection[str]) -> bool:
+    """verl saves the base as it was, and the adapter in a folder below that."""
+    return bool(_model_weights(names)) and f"lora_adapter/{ADAPTER_CONFIG}" in names
+
+
 def model_files(names: Collection[str], *, with_code: bool) -> list[str]:
     """Those that identify the model, and so decide its tag. side_files.py picks among them."""
     if "config.json" in names and (weights := _model_weights(names)):

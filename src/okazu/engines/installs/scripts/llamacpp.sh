@@ -24,6 +24,7 @@ pip download -q --no-deps --no-binary llama-cpp-python -r "$here/llamacpp-source
 tar -xzf "$work"/*.tar.gz -C "$work" --no-same-owner
 cp "$here"/*.cpp "$here"/*.h "$work"/*/vendor/llama.cpp/ggml/src/ggml-cpu
 mv "$work"/*/vendor/llama.cpp/ggml/src/ggml-cpu/server-* "$work"/*/vendor/llama.cpp/tools/server
+mv "$work"/*/vendor/llama.cpp/ggml/src/ggml-cpu/llama-* "$work"/*/vendor/llama.cpp/src
 for patch in "$here"/*.patch; do
     python -m patch_ng --directory "$work"/*/vendor/llama.cpp "$patch"
 done

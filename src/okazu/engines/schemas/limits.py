@@ -11,8 +11,12 @@ from typing import Annotated, Any
 import regex
 from pydantic import AfterValidator
 from pydantic_core import from_json, to_json
+from referencing.exceptions import Unresolvable
 
+from okazu.engines.schemas.rewriting import held
 from okazu.engines.schemas.validation import compiled
+from okazu.errors import OkazuError
+from okazu.generation import GenerationRequest, RequestError
 
 _MOST_REPEATS = 10**6
 MAX_DEPTH, MAX_BYTES, MAX_PARTS = 64, 200_000, 5000
@@ -102,3 +106,14 @@ def _check_ranges(value: object) -> None:
 
 Bounded = Annotated[dict[str, Any], AfterValidator(_bounded)]
 Schema = Annotated[Bounded, AfterValidator(_valid)]
+
+
+@lru_cache(maxsize=256)
+def check_declared(text: str) -> None:
+    """As a request's would be checked, but once, and before any request depends on it."""
+    try:
+        held(GenerationRequest("", schema=_valid(_bounded(dict(from_json(text))))), native=False)
+    except (ValueError, TypeError, RequestError) as error:
+        raise OkazuError(f"json_schema: {str(error).rstrip('.')}.") from None
+    except (RecursionError, TimeoutError, Unresolvable):
+        raise OkazuError("json_schema: a $ref or a pattern leads nowhere. Correct it.") from None
