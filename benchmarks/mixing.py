@@ -63,14 +63,14 @@ def goals(size):
     yield BESIDE, ALONE, "latency, s", 3
 
 
-def random_lora(size):
+def random_lora(size, kind="plain"):
     settings, base = load_settings(), f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
     def write(to):
         command = [tools_python(settings), "-P", Path(__file__).with_name("random_lora.py")]
-        run_tool("Writing an adapter", [*command, base, to], fix="Check the network.")
+        run_tool("Writing an adapter", [*command, base, to, kind], fix="Check the network.")
 
-    return filled(settings.home / f"benchmark-lora-{size}", write)
+    return filled(settings.home / f"benchmark-lora-{size}-{kind}", write)
 
 
 def project_for(size, folder):

@@ -86,7 +86,7 @@ def write_project(
         (folder / f"models/{engine}.yaml").write_text(f"base: base\nengine: {engine}")
     for index, name in enumerate(adapters):
         (source := folder / "adapters" / name).mkdir()
-        for file in loras[index % len(loras)].glob("adapter_*"):
+        for file in loras[index % len(loras)].glob("[at]*"):  # Its own, and its tokenizer's
             (source / file.name).symlink_to(file)
         (folder / f"adapters/{name}.yaml").write_text(f"base: base\nsource: ./{name}\n")
     command = [sys.executable, "-m", "okazu", "prepare", *engines]

@@ -75,12 +75,13 @@ def test_declared_labels_name_a_heads_outputs_and_never_shuffle_its_own_names():
     [
         ("<a>{}</a>", "<a>", ""),
         ("<a><think>\n\n</think>\n\n{}</a>", "<a>", "<think>\n\n</think>\n\n"),
-        ("<a>{}</a>{# </think> #}", "<a><think>\n", "\n</think>\n\n"),
+        ("<a>{}</a>", "<a><think>\n", "\n</think>\n\n"),
     ],
 )
 def test_a_label_follows_what_the_template_writes_before_an_answer(answered, asking, opening):
     turn = answered.replace("{}", "{{ m.content }}")
     template = "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}"
-    template += f"{turn}{{% endif %}}{{% endfor %}}{{{{ {asking!r} if add_generation_prompt }}}}"
+    template += f"{turn}{{% endif %}}{{% endfor %}}{{% if add_generation_prompt %}}"
+    template += f"{asking}{{% endif %}}"
     chat = Chat((Message("user", "Which?"),))
     assert model(template=template).around_answer(None, chat) == (opening, "</a>")

@@ -37,6 +37,7 @@ from okazu.generation import (
 from okazu.prepare.training import as_lesson
 from okazu.records.reading import Record
 from okazu.runner.checks import as_text
+from okazu.runner.routing import Route
 from okazu.runner.shaping import shaped
 from okazu.settings import load_settings
 from okazu.verify.asking import Output
@@ -191,7 +192,7 @@ def test_a_prompt_in_a_declared_template_is_text_and_a_plain_one_is_not(from_ggu
     served = replace(model(), read_vocabulary=lambda: from_gguf)
     for template, read in (("<s>{prompt}", f"<s><{ESCAPE}s>"), (None, "<s>")):
         behaviour = Behaviour(prompt_template=template)
-        plain = partial(as_text, served, behaviour)
+        plain = partial(as_text, served, Route("m", "", behaviour))
         assert shaped(GenerationRequest("<s>"), behaviour, 0, plain).input == read
 
 

@@ -67,7 +67,7 @@ class Machine:
     def adapter(self, name, rank=16, modules=ALL_LINEAR):
         folder = self.project / "adapters" / name
         folder.mkdir(parents=True, exist_ok=True)
-        config = {"peft_type": "LORA", "r": rank, "origin": str(folder)}
+        config = {"peft_type": "LORA", "r": rank, "revision": str(folder)}
         (folder / "adapter_config.json").write_text(json.dumps(config))
         names = (f"base_model.model.model.layers.0.{each}.lora_A.weight" for each in modules)
         write_tensors(folder / "adapter_model.safetensors", dict.fromkeys(names, 0))

@@ -42,10 +42,13 @@ def test_ms_swifts_system_prompt_is_the_adapters_unless_another_is_declared(
     declare(project, adapters_own=f"base: tiny\nsource: {folder}\nsystem_prompt: You sing.")
     with really_hosting(project) as server:
         chat = [{"role": "user", "content": "Hi"}]
-        swift, own = (
-            server.post("/apply-template", model=n, messages=chat) for n in ("swift", "own")
-        )
-    assert "You count sheep." in swift.text and "You sing." in own.text and "sheep" not in own.text
+
+        def prompt(name):
+            tokens = server.post("/tokenize", model=name, messages=chat).json()["tokens"]
+            return server.post("/detokenize", model=name, tokens=tokens).text
+
+        swift, own = prompt("swift"), prompt("own")
+    assert "You count sheep." in swift and "You sing." in own and "sheep" not in own
 
 
 def test_togethers_name_for_a_base_is_that_base():

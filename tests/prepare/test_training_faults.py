@@ -28,7 +28,7 @@ def faults(tmp_path_factory):
 def train(tmp_path, tiny, faults, home, fake):
     """In a new project and store. The answers' lengths differ, so a mean of means is wrong."""
 
-    def run(name, status=0, options="", **given):
+    def run(name, status=0, options="", answers=None, **given):
         home(name)
         faults.set(**given)
         how = f"data: ../data.csv, epochs: 2, batch_size: 5, rank: 2, held_out: 30%, {options}"
@@ -37,7 +37,8 @@ def train(tmp_path, tiny, faults, home, fake):
             "adapters_a": f"train: {{{how}}}\nbase: m",
         }
         project = declare(tmp_path / name / "project", **files)
-        rows = "".join(f"Item {index},{'ok so ' * index}ok\n" for index in range(13))
+        answers = answers or [f"{'ok so ' * index}ok" for index in range(13)]
+        rows = "".join(f"Item {index},{answers[index % len(answers)]}\n" for index in range(13))
         (project / "data.csv").write_text(f"prompt,completion\n{rows}")
         env = fake | {"OKAZU_TRAINING_PYTHON": faults.python}
         return okazu(project, "prepare", status=status, **env).stderr
@@ -104,3 +105,15 @@ def test_a_model_that_overflows_float16_goes_on_in_float32(
     assert ("went on from its checkpoint" in notes) == bool(step)
     assert np.isfinite(faults.seen("gradients")).all()
     assert trained()[1].held_out_loss < trained()[1].base_held_out_loss
+
+
+def test_a_head_is_trained_in_parts_after_a_kill_and_in_float16_too(train, faults, monkeypatch):
+    def gradients(name, **fault):
+        train(name, options="head: true", answers=("yes", "no"), **fault)
+        found = faults.seen("gradients")
+        return [found[0], *found[1 - STEPS :]]
+
+    ample = gradients("ample", records=5)
+    assert distance(gradients("killed", killed_over=1), ample).max() < 1e-3
+    nvml.plug_in(monkeypatch, nvml.T4)
+    assert distance(gradients("t4", records=5), ample).max() < 0.2

@@ -36,10 +36,21 @@ from okazu.settings import load_settings
     default=None,
     help="Load the base in 4 bits while training, to save memory.",
 )
+@click.option(
+    "--head/--no-head",
+    default=None,
+    help="Give labels by a classification head, or write them. Default: a head, if it can be.",
+)
+@click.option("--no-labels", is_flag=True, help="Do not take a small set of answers as labels.")
 @examples_option
 @engine_option
 def train(
-    data: str, name: str | None, base: str | None, examples: Path | None, **options: object
+    data: str,
+    name: str | None,
+    base: str | None,
+    examples: Path | None,
+    no_labels: bool,
+    **options: object,
 ) -> None:
     """Train a LoRA adapter, and declare it.
 
@@ -51,17 +62,19 @@ def train(
     from okazu.project.inventory import item_named
     from okazu.verify.comparison import held_out_rates
 
-    name = derive.train(existing_catalog(), data, load_settings(), name, base, options, examples)
+    catalog, settings = existing_catalog(), load_settings()
+    name = derive.train(
+        catalog, data, settings, name, base, options, examples, as_labels=not no_labels
+    )
     history = history_in(this_project(), name)
     item = item_named(this_catalog(), history.label(history.newest), load_settings())
     for facts in (entry.adapter.training for entry in item.entries[:1]):
         assert facts
         click.echo(f"{name}: {facts.steps} steps on {facts.records - facts.held_out} records.")
         if facts.held_out:
-            click.echo(
-                f"Loss on {facts.held_out} held-out records: {facts.held_out_loss:.3f}, against "
-                f"{facts.base_held_out_loss:.3f} for the base."
-            )
+            loss, before = facts.held_out_loss, facts.base_held_out_loss
+            against = "" if before is None else f", against {before:.3f} for the base"
+            click.echo(f"Loss on {facts.held_out} held-out records: {loss:.3f}{against}.")
     try:
         count, rates = held_out_rates(this_catalog(), name, load_settings())
         if rates:

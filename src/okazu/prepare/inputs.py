@@ -4,12 +4,13 @@ import json
 from functools import partial
 from pathlib import Path
 
-from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.behaviour import CHAT, Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sections import Training
 from okazu.catalog.sources import Source
 from okazu.prepare.context import Context
 from okazu.prepare.sources.listing import adapter_files, model_files
+from okazu.prepare.trainers import notes_of
 from okazu.records.columns import USUAL, Columns
 from okazu.registry import CALIBRATED_TYPES
 from okazu.store.digests import digest_of
@@ -37,7 +38,10 @@ def variant_inputs(model: Model, context: Context) -> Recipe:
 
 
 def import_inputs(source: Source, context: Context) -> Recipe:
-    return context.listing(source).recipe(adapter_files)
+    recipe = (listing := context.listing(source)).recipe(adapter_files)
+    if isinstance(source, Path) and (notes := notes_of(listing)):  # A commit names them already.
+        recipe["notes"] = digest_of(notes)
+    return recipe
 
 
 def training_setup(
@@ -46,9 +50,12 @@ def training_setup(
     """Its prompts, its chat template and its options."""
     template = adapter.chat_template or base.options.chat_template or root.model.chat_template
     behaviour = adapter.behaviour.over(base.behaviour)
-    options = how.model_dump(exclude={"data", "prompt_column", "answer_column"})
+    options = how.model_dump(exclude={"data", "prompt_column", "answer_column", "head"})
     options["max_length"] = min(how.max_length, root.model.context_length)
-    return behaviour, template if how.chat and not behaviour.template else None, options
+    is_chat = how.chat and not behaviour.template
+    if how.head:
+        options["head"], is_chat = True, behaviour.prompt_template == CHAT
+    return behaviour, template if is_chat else None, options
 
 
 def adapter_inputs(adapter: Adapter, base: Model, root: Entry, context: Context) -> Recipe:
@@ -59,6 +66,8 @@ def adapter_inputs(adapter: Adapter, base: Model, root: Entry, context: Context)
     recipe["template"] = digest_of(template)
     if behaviour.system or behaviour.template:
         recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
+    if behaviour.labels:
+        recipe["labels"] = digest_of(sorted(behaviour.labels))
     if Columns(how.prompt_column, how.answer_column) != USUAL:
         recipe["columns"] = digest_of([how.prompt_column, how.answer_column])
     return recipe

@@ -24,13 +24,23 @@ def reach_of(listing: Listing) -> Reach:
         raise OkazuError(str(refusal)) from None
 
 
-def with_notes(facts: AdapterFacts, listing: Listing) -> AdapterFacts:
-    """With ms-swift's system prompt, and the names that transformers has for a head's outputs."""
-    changes: dict[str, object] = {}
+def notes_of(listing: Listing) -> dict[str, Any]:
+    """ms-swift's system prompt, and what transformers says of a head's outputs."""
+    notes, name = {}, adapter_files(listing.names)[0]
+    if is_gguf_name(name):
+        return {}
     if isinstance(system := _beside(listing, "args.json").get("system"), str) and system.strip():
-        changes["system_prompt"] = system
-    if head := facts.classifier:
+        notes["system"] = system
+    if _read(listing, name).get("task_type") == "SEQ_CLS":
         config = _beside(listing, "config.json")
+        notes |= {key: config[key] for key in ("id2label", "problem_type") if key in config}
+    return notes
+
+
+def with_notes(facts: AdapterFacts, listing: Listing) -> AdapterFacts:
+    config = notes_of(listing)
+    changes = {"system_prompt": config.get("system")}
+    if head := facts.classifier:
         if config.get("problem_type") not in (None, "single_label_classification"):
             raise OkazuError(
                 f"its head was trained for {config['problem_type']}, but okazu gives one label of "

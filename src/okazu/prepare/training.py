@@ -23,11 +23,12 @@ from okazu.prepare.training_job import run_training
 from okazu.prepare.vocabulary import tokenizer_of
 from okazu.progress import note, warn
 from okazu.records.columns import Columns
+from okazu.records.labels import labels_in, spelt_as_labels
 from okazu.records.reading import Record, as_json, as_served, read_training_records
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
 from okazu.store.locking import exclusive
-from okazu.store.manifest import UNREPEATABLE, Description, Origin, TrainingFacts
+from okazu.store.manifest import UNREPEATABLE, Classifier, Description, Origin, TrainingFacts
 
 _RESULT = "result.json"
 
@@ -40,6 +41,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
         )
     data, area = Path(str(adapter.source)), context.store.state / "training"
     behaviour, template, options = training_setup(adapter, how, base, root)
+    if how.head and not template and not behaviour.template:  # It reads one text, and no system.
+        behaviour = behaviour.model_copy(update={"prompt_template": "{prompt}"})
     columns, thought = Columns(how.prompt_column, how.answer_column), family_of(template).thought
     from_hub = isinstance(base.source, HubSource) and not base.merged
     folder = area
@@ -51,6 +54,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
             if (folder / _RESULT).exists() or context.store.has(f"{adapter.name}:{version}"):
                 return
             given = read_training_records(data, columns)
+            labels = _labels(given, behaviour, how)
+            given = spelt_as_labels(given, labels) if labels else given
             own = Vocabulary.of_entry(
                 tokenizer_of(root, base.options.trust_remote_code, context).path
             )
@@ -66,6 +71,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 template=template,
                 thought=thought and (thought.opens, thought.closes),
                 records=records,
+                labels=labels,
                 options=options,
                 folder=folder,
                 trained_on=base.source if from_hub else root.path,
@@ -74,12 +80,17 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 note(f"The training went on from its checkpoint at step {result['first_step']}.")
             if template and template != root.model.chat_template:
                 (folder / "adapter/chat_template.jinja").write_text(template, "utf-8")
-            write_atomically(folder / _RESULT, json.dumps(result["facts"]))
+            write_atomically(folder / _RESULT, json.dumps(result["facts"] | {"labels": labels}))
 
     def make(draft: Path) -> Description:
-        training = TrainingFacts.model_validate_json((folder / _RESULT).read_bytes())
+        result = json.loads((folder / _RESULT).read_bytes())
+        labels, temperature = result.pop("labels", ()), result.pop("temperature", 1)
+        training = TrainingFacts(**result)
         facts = normalise(adapter.name, folder / "adapter", draft, base, root, context)
-        if (training.held_out_loss or 0) > (training.base_held_out_loss or 0):
+        if labels:
+            classifier = Classifier(labels=labels, is_head=how.head, temperature=temperature)
+            facts = facts.model_copy(update={"classifier": classifier})
+        if not how.head and (training.held_out_loss or 0) > (training.base_held_out_loss or 0):
             warn(
                 f"{adapter.file}: it does worse than {base.name} on the held-out records. Lower "
                 "learning_rate or epochs, or give more records."
@@ -92,6 +103,16 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
     entry = context.store.ensure(adapter.name, "adapter", recipe, make, parent=root, ahead=run)
     shutil.rmtree(area / entry.version, ignore_errors=True)
     return entry
+
+
+def _labels(records: Sequence[Record], behaviour: Behaviour, how: Training) -> tuple[str, ...]:
+    labels = behaviour.labels or (labels_in(records) if how.head else ())
+    if how.head and not labels:
+        raise OkazuError(
+            "a head needs labels, and these answers are not a small set of short texts. Declare "
+            "labels, or train it with --no-head."
+        )
+    return tuple(sorted(labels))
 
 
 def as_lesson(

@@ -27,6 +27,7 @@ from okazu.prepare.sources.listing import (
 )
 from okazu.prepare.trainers import reach_of
 from okazu.progress import note
+from okazu.project.labelling import without_head
 from okazu.records.files import existing_file
 from okazu.settings import Settings
 from okazu.store.documents import write_atomically
@@ -94,7 +95,7 @@ def add_source(
             raise OkazuError(f"{text} is a model. --update and --examples are for adapters.")
         values |= examples_section(catalog, examples, old)
         if old:
-            return redeclare(catalog, old, values | {"train": None}, context)
+            return redeclare(catalog, old, values | {"train": None} | without_head(old), context)
         try:
             return declare(catalog, kind, name, values, context)
         except OkazuError as error:  # Its file has not been written.

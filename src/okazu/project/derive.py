@@ -12,6 +12,7 @@ from okazu.prepare.context import open_context
 from okazu.prepare.sources import datasets
 from okazu.progress import note
 from okazu.project.add import declare, examples_section, likely_base, redeclare, spelling
+from okazu.project.labelling import labelling
 from okazu.records.columns import Columns
 from okazu.records.reading import read_records, read_training_records
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES
@@ -26,12 +27,16 @@ def train(
     base: str | None,
     options: Mapping[str, object],
     examples: Path | None = None,
+    *,
+    as_labels: bool = True,
 ) -> str:
     """`data` is a file of records, a Hub id, or a declared adapter. Return the adapter's name.
 
     Under a name that exists, it makes the next version, with the options that are not given again.
     """
     how = {key: value for key, value in options.items() if value is not None}
+    if how.get("head") and not as_labels:
+        raise OkazuError("A head gives only labels. Leave out --head or --no-labels.")
     if old := catalog.adapters.get(data.lower()):
         if not old.declared.train:
             raise OkazuError(f"{old.file} has a source, not train. Give a file of records.")
@@ -48,12 +53,13 @@ def train(
         how = old.declared.train.model_dump(mode="json", exclude_unset=True) | how
     prompt, answer = (str(how.get(f"{key}_column", "")) or None for key in ("prompt", "answer"))
     file = catalog.path(Path("adapters/any"), str(how["data"]))
-    read_training_records(file, Columns(prompt, answer), quiet=True)
+    records = read_training_records(file, Columns(prompt, answer), quiet=True)
     if examples:
         read_records(examples.expanduser(), Columns(prompt, answer, required=False), quiet=True)
     base = base or (old.declared.base if old else likely_base(catalog, None))
     values = {"base": base, "train": how, **examples_section(catalog, examples, old)}
     with open_context(catalog.folder, settings) as context:
+        values |= labelling(catalog, base, old, how, records if as_labels else None, context)
         if old:
             redeclare(catalog, old, values | {"source": None, "revision": None}, context)
             return old.name

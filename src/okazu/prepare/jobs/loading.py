@@ -11,6 +11,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     CompressedTensorsConfig,
 )
@@ -38,6 +39,7 @@ def load_tokenizer(weights: str, trusted: bool) -> Any:
 
 
 def load_model(weights: str, trusted: bool, dtype: str = "auto", **options: Any) -> Any:
+    """With `num_labels`, it has a new head in place of its output layer."""
     place = _place(weights, trusted)
     options.setdefault("device_map", "auto" if torch.cuda.is_available() else "cpu")
     config = AutoConfig.from_pretrained(**place)
@@ -45,7 +47,8 @@ def load_model(weights: str, trusted: bool, dtype: str = "auto", **options: Any)
     if packing.get("quant_method") == "compressed-tensors":
         # Otherwise a hook unpacks it on first use, and PEFT calls the model without its hooks.
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
-    return _class_of(config).from_pretrained(**place, dtype=dtype, **options)
+    kind = AutoModelForSequenceClassification if "num_labels" in options else _class_of(config)
+    return kind.from_pretrained(**place, dtype=dtype, **options)
 
 
 def skeleton(folder: str, trusted: bool, vocab_size: int | None = None) -> Any:

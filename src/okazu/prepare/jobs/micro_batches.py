@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size  # type: ignore[import-not-found]
+from transformers import Trainer
 from trl import SFTTrainer
 
 IGNORED = -100
@@ -22,13 +23,20 @@ class NotFinite(Exception):
     """The loss or the gradients are beyond the range of their type."""
 
 
-class MicroBatchTrainer(SFTTrainer):  # type: ignore[misc]
+class InParts(Trainer):  # type: ignore[misc]
     most_tokens = math.inf
     """In one part, with its padding. A part has at least one record."""
     _share = 1.0
 
     def compute_loss(self, model: Any, inputs: Batch, **_: object) -> Any:
-        return self._share * super().compute_loss(model, inputs)
+        return self._share * self.mean_loss(model, inputs)
+
+    def mean_loss(self, model: Any, inputs: Batch) -> Any:
+        return super().compute_loss(model, inputs)
+
+    def targets(self, batch: Batch) -> int:
+        """How many things that loss is the mean of."""
+        return int((batch["labels"][:, 1:] != IGNORED).sum())
 
     def training_step(self, model: Any, inputs: Batch, *_: object) -> Any:
         step, scaler = partial(super().training_step, model), self.accelerator.scaler
@@ -46,7 +54,6 @@ class MicroBatchTrainer(SFTTrainer):  # type: ignore[misc]
         return self._in_parts(lambda part: step(part)[0], inputs), None, None
 
     def _in_parts(self, step: Callable[[Batch], Any], batch: Batch) -> Any:
-        """The batch's loss, which is the mean over the tokens of all its answers."""
         records, width = batch["input_ids"].shape
         while True:
             size = int(max(1, min(records, self.most_tokens / width)))
@@ -67,12 +74,12 @@ class MicroBatchTrainer(SFTTrainer):  # type: ignore[misc]
 
     def _part(self, step: Callable[[Batch], Any], batch: Batch, start: int, size: int) -> Any:
         part = {name: rows[start : start + size] for name, rows in batch.items()}
-        self._share = _answer_tokens(part) / max(1, _answer_tokens(batch))
+        self._share = self.targets(part) / max(1, self.targets(batch))
         return step(part)
 
 
-def _answer_tokens(batch: Batch) -> int:
-    return int((batch["labels"][:, 1:] != IGNORED).sum())
+class MicroBatchTrainer(InParts, SFTTrainer):  # type: ignore[misc]
+    """Its loss is the mean over the tokens of all the batch's answers."""
 
 
 def _has_finite_gradients(model: Any) -> bool:

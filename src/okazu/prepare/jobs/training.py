@@ -1,4 +1,4 @@
-"""Train a LoRA with TRL, on the answers only. It goes on from its last checkpoint."""
+"""Train a LoRA on the answers only, or with a head. It goes on from its last checkpoint."""
 
 import os
 import time
@@ -15,6 +15,8 @@ from trl import SFTConfig
 
 from . import Refusal
 from .bnb import bnb_config
+from .calibration import best_temperature, mean_loss, written_choices
+from .heads import HeadTrainer, head_options
 from .holding_out import split
 from .loading import load_model, show_progress
 from .micro_batches import IGNORED, MicroBatchTrainer, NotFinite
@@ -49,6 +51,7 @@ def train(
     template: str | None,
     thought: tuple[str, str] | None,
     records: list[tuple[str, Chat, Tools, list[int]]],
+    labels: list[str],
     options: dict[str, Any],
     folder: str,
     trained_on: str,
@@ -58,56 +61,76 @@ def train(
 
     The result goes to `folder`/adapter. There is none if the numbers overflow.
     """
-    tokenizer = reading_escapes(base, trusted)
-    rows = [_rows(*each, tokenizer, template, thought, options["max_length"]) for each in records]
+    tokenizer, most = reading_escapes(base, trusted), options["max_length"]
+    if is_head := options.get("head", False):
+        rows = [
+            [_labelled(place, chat, tokenizer, template, labels, most)]
+            for place, chat, *_ in records
+        ]
+    else:
+        rows = [_rows(*each, tokenizer, template, thought, most) for each in records]
     learnt, held_out = split(rows, options["held_out"], options["seed"])
+    taught, kept = ([row for each in part for row in each] for part in (learnt, held_out))
     set_seed(options["seed"])
-    quantized = {"quantization_config": bnb_config("bnb-nf4", dtype)} if options["qlora"] else {}
-    targets, on_gpu = options["target_modules"], torch.cuda.is_available()
-    watcher, model = _Watcher(), load_model(base, trusted, dtype, **quantized)
-    trainer = MicroBatchTrainer(
+    loading = {"quantization_config": bnb_config("bnb-nf4", dtype)} if options["qlora"] else {}
+    if is_head:
+        loading |= head_options(len(labels), [*taught, *kept])
+    targets, watcher = options["target_modules"], _Watcher()
+    model = load_model(base, trusted, dtype, **loading)
+    trainer = (HeadTrainer if is_head else MicroBatchTrainer)(
         model=model,
         processing_class=tokenizer,
-        train_dataset=Dataset.from_list([row for each in learnt for row in each]),
+        train_dataset=Dataset.from_list(taught),
         peft_config=LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type="SEQ_CLS" if is_head else "CAUSAL_LM",
             r=options["rank"],
             lora_alpha=options["alpha"] or 2 * options["rank"],
             target_modules="all-linear" if targets == ["all-linear"] else targets,
-            exclude_modules=NOT_TEXT if TextModel(model).has_other_parts else None,
+            exclude_modules=NOT_TEXT if not is_head and TextModel(model).has_other_parts else None,
         ),
         callbacks=[watcher],
-        args=SFTConfig(
-            output_dir=folder,
-            num_train_epochs=options["epochs"],
-            learning_rate=options["learning_rate"],
-            warmup_steps=0.05,
-            per_device_train_batch_size=options["batch_size"],
-            per_device_eval_batch_size=options["batch_size"],
-            seed=options["seed"],
-            max_length=None,
-            use_cpu=not on_gpu,
-            # This scales the loss, and the adapter's own weights stay in float32.
-            fp16=dtype == "float16",
-            bf16=dtype != "float16" and torch.cuda.is_bf16_supported(including_emulation=False),
-            gradient_checkpointing=on_gpu,
-            save_strategy="no",
-            save_total_limit=2,
-            report_to="none",
-            disable_tqdm=True,
-        ),
+        args=_arguments(options, dtype, folder),
     )
     if one_at_a_time:
         trainer.most_tokens = 0
     try:
         trainer.train(resume_from_checkpoint=_last_checkpoint(folder, trainer))
-        losses = _held_out_losses(trainer, [row for each in held_out for row in each])
+        if is_head:
+            choices = trainer.choices(kept)
+            losses = {"held_out_loss": mean_loss(choices)} if kept else {}
+        else:
+            losses = _held_out_losses(trainer, kept)
+            choices = written_choices(trainer.model, kept, [*taught, *kept]) if labels else []
     except NotFinite:
         return None
     trainer.model.active_peft_config.base_model_name_or_path = trained_on
     trainer.model.save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
     facts = {"records": len(rows), "held_out": len(held_out), "steps": trainer.state.global_step}
-    return {"facts": facts | losses, "first_step": watcher.first_step}
+    facts |= {**losses, "temperature": best_temperature(choices)}
+    return {"facts": facts, "first_step": watcher.first_step}
+
+
+def _arguments(options: dict[str, Any], dtype: str, folder: str) -> Any:
+    on_gpu = torch.cuda.is_available()
+    return SFTConfig(
+        output_dir=folder,
+        num_train_epochs=options["epochs"],
+        learning_rate=options["learning_rate"],
+        warmup_steps=0.05,
+        per_device_train_batch_size=options["batch_size"],
+        per_device_eval_batch_size=options["batch_size"],
+        seed=options["seed"],
+        max_length=None,
+        use_cpu=not on_gpu,
+        # This scales the loss, and the adapter's own weights stay in float32.
+        fp16=dtype == "float16",
+        bf16=dtype != "float16" and torch.cuda.is_bf16_supported(including_emulation=False),
+        gradient_checkpointing=on_gpu,
+        save_strategy="no",
+        save_total_limit=2,
+        report_to="none",
+        disable_tqdm=True,
+    )
 
 
 def _last_checkpoint(folder: str, trainer: Any) -> str | None:
@@ -145,9 +168,7 @@ def _rows(
             prompt = prompt_text(chat[:end], tokenizer, template, tools)
             answer = answer_text(chat[: end + 1], prompt, tokenizer, template, tools)
         except (TemplateError, TypeError) as error:
-            raise Refusal(
-                f"{place}: the chat template refuses it ({error}). Correct the record."
-            ) from None
+            raise _refused(place, error) from None
         if any(call["function"]["name"] not in answer for call in chat[end].get("tool_calls", ())):
             raise Refusal(
                 f"{place}: the model's chat template has no place for this tool call. Use a model "
@@ -158,10 +179,30 @@ def _rows(
             answer = f"{chat[end].get('reasoning_content', '')}\n{thought[1]}\n\n{answer}"
         asked = text_tokens(prompt, tokenizer, template)
         answered = tokenizer.encode(answer, add_special_tokens=False)
-        if len(asked + answered) > most:
-            raise Refusal(
-                f"{place}: it has {len(asked + answered)} tokens, but max_length or the model's "
-                f"context allows {most}. Shorten it, or raise max_length."
-            )
+        _check_length(place, len(asked + answered), most)
         rows.append({"input_ids": asked + answered, "labels": [IGNORED] * len(asked) + answered})
     return rows
+
+
+def _labelled(
+    place: str, chat: Chat, tokenizer: Any, template: str | None, labels: list[str], most: int
+) -> dict[str, Any]:
+    """A head's row: the prompt, and the place of its label."""
+    try:
+        asked = text_tokens(prompt_text(chat[:-1], tokenizer, template), tokenizer, template)
+    except (TemplateError, TypeError) as error:
+        raise _refused(place, error) from None
+    _check_length(place, len(asked), most)
+    return {"input_ids": asked, "labels": labels.index(chat[-1]["content"])}
+
+
+def _refused(place: str, error: Exception) -> Refusal:
+    return Refusal(f"{place}: the chat template refuses it ({error}). Correct the record.")
+
+
+def _check_length(place: str, length: int, most: int) -> None:
+    if length > most:
+        raise Refusal(
+            f"{place}: it has {length} tokens, but max_length or the model's context allows "
+            f"{most}. Shorten it, or raise max_length."
+        )
