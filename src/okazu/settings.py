@@ -77,6 +77,7 @@ class Settings(BaseSettings):
     engine: EngineName | None = None
     api_key: _List = Field((), repr=False)
     admin_key: _List = Field((), repr=False)
+    judge_key: str | None = Field(None, repr=False)
     rate_limit: Annotated[Rate | None, NoDecode, BeforeValidator(parse_rate)] = None
     keys_file: _Path | None = None
     allow_anonymous: bool = False

@@ -18,7 +18,6 @@ def test_filtered_answers_and_their_feedback_become_training_records(stub):
         for body in ({"id": ids["a"], "rating": "bad"}, {"id": ids["b"], "rating": 1}):
             server.post("/v1/feedback", **body)
         server.post("/v1/feedback", id=ids["c"], correction="Right")
-        server.call("POST", "/v1/feedback", {"id": ids["d"], "correction": "Not mine"}, "two")
         assert (
             "no answer's id" in server.call("POST", "/v1/feedback", {"id": "x", "rating": 1}).text
         )
@@ -79,7 +78,7 @@ def test_nothing_is_kept_unless_asked_and_a_broken_folder_fails_no_request(stub,
 def test_the_files_keep_within_their_size_and_hold_the_newest(tmp_path):
     writer = CaptureWriter(tmp_path, 10_000)
     for number in range(1000):
-        writer.put("requests", {"number": number, "text": json.dumps(["x"] * 10)})
+        writer.put({"number": number, "text": json.dumps(["x"] * 10)})
     writer.close()
-    assert 7000 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 9000
+    assert 6000 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 8000
     assert [*read_captured(tmp_path, "requests")][-1]["number"] == 999

@@ -306,7 +306,7 @@ def test_no_request_fails_through_a_promotion_and_an_update(deployment):
     folder = deployment.env["OKAZU_CAPTURE"]
     until(lambda: len(list(read_captured(folder, "requests"))) > len(results))
     assert len(list(folder.glob("requests-*"))) == 4, "one for each replica of each image"
-    until(lambda: list(read_captured(folder, "feedback")))
+    until(lambda: list(read_captured(folder, "corrections")))
     deployment.okazu("dataset", "support", dataset := folder.with_name("a.jsonl"), "--reviewed")
     assert "Hello" in dataset.read_text()
 

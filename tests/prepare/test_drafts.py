@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from okazu.prepare.jobs.holding_out import split
 from okazu.prepare.phrases import common_phrases
 from okazu.store.lock import Lock
 from tests.bundle.conftest import built
@@ -120,7 +119,8 @@ def test_each_trained_version_keeps_the_phrases_of_its_own_data(okazu, stub, mon
     (stub / "adapters/mail.yaml").write_text("base: stub\ntrain: {data: mail.jsonl, held_out: 0.5}")
     for greeting in ("Dear", "Hello"):
         answers = letters(greeting)
-        for index in split(range(40), 0.5, 0)[1]:
+        random.Random(0).shuffle(order := list(range(40)))  # As every release has held them out
+        for index in order[:20]:
             answers[index] = "Held out"
         write(stub / "adapters/mail.jsonl", answers)
         okazu("prepare", "stub")

@@ -13,7 +13,7 @@ import pytest
 from okazu.batch.rows import read_prompts
 from okazu.errors import OkazuError
 from okazu.records.columns import Columns
-from okazu.records.reading import read_records, read_texts
+from okazu.records.reading import columns_in, read_records, read_texts
 from tests.harness.hub import hub
 from tests.harness.processes import refusal, run
 from tests.harness.projects import declare
@@ -103,7 +103,7 @@ def test_a_column_that_is_missing_is_named_and_none_is_taken_in_its_place(tmp_pa
     file.write_text("prompt,completion,team\na,b,c")
     with pytest.raises(OkazuError, match=r"no column teem\. Did you mean team"):
         pairs(file, None, "teem")
-    assert pairs(file, None, "teem", False) == [("a", "b")]
+    assert columns_in(file, [Columns(None, "teem")]) == Columns()
     file.write_text("body,team\na,b")
     with pytest.raises(OkazuError, match="--prompt-column and --answer-column"):
         pairs(file)

@@ -108,7 +108,7 @@ def test_query_shows_the_probability_apart_from_the_label(server):
 def test_a_classification_is_captured_and_can_be_corrected(server, tmp_path):
     reply = server.post("/classify", model="router", input=["other", "billing please"]).json()
     server.post("/v1/feedback", id=reply["id"], index=1, correction="card late")
-    until(lambda: list(read_captured(server.project / "captures", "feedback")))
+    until(lambda: list(read_captured(server.project / "captures", "corrections")))
     file, captures = tmp_path / "next.jsonl", server.project / "captures"
     okazu(server.project, "dataset", "router", file, "--reviewed", OKAZU_CAPTURE=captures)
     [record] = map(json.loads, file.read_text().splitlines())

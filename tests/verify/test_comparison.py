@@ -7,7 +7,7 @@ from scipy import stats
 
 from okazu.catalog.project import Catalog
 from okazu.records.reading import read_records
-from okazu.verify.comparison import warn_of_overlap
+from okazu.verify.held_out import warn_of_overlap
 from okazu.verify.questions import Question, as_questions
 from okazu.verify.scores import Case, breakdown, score
 from tests.harness import commands
@@ -54,7 +54,9 @@ def test_scores_go_by_field_or_by_label():
         cases = [
             Case(Question((), right), (a, b), (a == right, b == right)) for right, a, b in rows
         ]
-        return {each.name: each.passes for each in breakdown(cases)}
+        return {
+            each.name: tuple(mean * each.count for mean in each.means) for each in breakdown(cases)
+        }
 
     assert parts(('{"a": 1, "b": 2}', '{"a": 1}', "[")) == {"field a": (1, 0), "field b": (0, 0)}
     assert parts(*["xxy", "xxx", "yxy", "yyy"]) == {"label x": (2, 1), "label y": (1, 2)}
@@ -74,8 +76,10 @@ def test_compare_reports_what_changed_and_fails_on_a_regression(stub, fake):
     ).stdout
     assert "cron@1 is worse than support@1" in worse and "-100.0" in worse
     page = (stub / "out/a.html").read_text()
-    assert page.count("<td>&lt;script&gt;") == 12 and "<script" not in page and "//" not in page
-    same = json.loads(okazu("compare", "stub", "stub-q4:cron", *options, "--json").stdout)
+    assert (
+        page.count('"Prompt">&lt;script&gt;') == 12 and "<script" not in page and "//" not in page
+    )
+    same = json.loads(okazu("compare", "stub", "stub-q4:cron", *options, "--json", status=3).stdout)
     assert same["names"] == ["stub", "stub-q4:cron@1"] and not same["regression"]
     assert "Give --examples" in okazu("compare", "stub", "cron", status=1).stderr
 

@@ -10,7 +10,6 @@ from starlette.responses import JSONResponse, Response
 from okazu.api.bodies import Fields, read_body
 from okazu.api.endpoints import Endpoint, runner_of
 from okazu.api.sampling import MAX_SEQUENCES
-from okazu.generation import RequestError
 
 _RATINGS = {
     "good": True,
@@ -51,12 +50,8 @@ class FeedbackRequest(Fields):
 
 
 async def _feedback(request: Request) -> Response:
-    capture, body = runner_of(request).capture, await read_body(request, FeedbackRequest)
-    if not capture:
-        message = "This server keeps no requests, and so no feedback. Start it with OKAZU_CAPTURE."
-        raise RequestError(message, status=409, code="capture_is_off")
-    if not capture.feedback(body.id, body.index, body.rating, body.correction):
-        raise RequestError("The feedback could not be kept. See the server's log.", status=503)
+    runner, body = runner_of(request), await read_body(request, FeedbackRequest)
+    await runner.feedback(body.id, body.index, body.rating, body.correction)
     return JSONResponse({"id": body.id, "object": "feedback"})
 
 

@@ -72,11 +72,7 @@ def digested_fields(row: Row) -> Line:
     return fields | ({"history": {"turns": turns}} if (turns := _history(row)) else {})
 
 
-async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
-    if row.problem:
-        raise RequestError(row.problem)
-    if is_openai(row):
-        return await _openai_answer(runner, row, defaults)
+def prompt_fields(row: Row, defaults: Mapping[str, Any]) -> Line:
     fields = {key: value for key, value in row.fields.items() if key in _OPTIONS}
     texts = [row.fields[key] for key in _prompt_keys(row.fields)]
     if len(texts) == 1 and isinstance(texts[0], list) and "messages" not in fields:
@@ -94,7 +90,23 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
     if turns := _history(row):
         fields |= _after(turns, fields["prompt"], fields.get("messages"))
     fields["model"] = model_of(row) or defaults.get("model")
-    sequences = checked({**defaults, **fields}, PromptRequest).submit(runner)
+    return {**defaults, **fields}
+
+
+def route_of(row: Row) -> str:
+    """Of a row in OpenAI's format."""
+    usual = "/v1/chat/completions" if "messages" in row.fields["body"] else "/v1/completions"
+    if (route := str(row.fields.get("url", usual))) not in _ROUTES:
+        raise RequestError(f"This row's url is not supported. Use {' or '.join(_ROUTES)}.")
+    return route
+
+
+async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
+    if row.problem:
+        raise RequestError(row.problem)
+    if is_openai(row):
+        return await _openai_answer(runner, row, defaults)
+    sequences = checked(prompt_fields(row, defaults), PromptRequest).submit(runner)
     [(delta, end)] = await sequences.whole()
     return {
         "model": runner.routes.name_of(sequences.route),
@@ -119,11 +131,8 @@ def _after(turns: list[dict[str, str]], prompt: str | None, messages: object) ->
 
 
 async def _openai_answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
-    given = row.fields["body"]
-    usual = "/v1/chat/completions" if "messages" in given else "/v1/completions"
-    if not (kind := _ROUTES.get(str(row.fields.get("url", usual)))):
-        raise RequestError(f"This row's url is not supported. Use {' or '.join(_ROUTES)}.")
-    sequences, reply = submit(runner, checked({**defaults, **given}, kind))
+    body = checked({**defaults, **row.fields["body"]}, _ROUTES[route_of(row)])
+    sequences, reply = submit(runner, body)
     return {
         "response": {"status_code": 200, "body": json.loads(await anext(reply.whole(sequences)))}
     }

@@ -5,11 +5,12 @@ import fcntl
 import json
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from okazu.batch.answering import (
     Line,
@@ -20,6 +21,7 @@ from okazu.batch.answering import (
     line_of,
     model_of,
 )
+from okazu.batch.remote import RemoteAnswers
 from okazu.batch.rows import read_prompts
 from okazu.catalog.project import Catalog
 from okazu.engines.wire import EngineLost
@@ -27,6 +29,7 @@ from okazu.errors import OkazuError
 from okazu.generation import RequestError
 from okazu.progress import note, step, warn
 from okazu.records.row import Row
+from okazu.remote import Remote
 from okazu.runner.runner import Runner
 from okazu.service.llm import local_runner
 from okazu.settings import load_settings
@@ -44,7 +47,13 @@ class Totals:
     resumed: int = 0
 
 
-def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[str, Any]) -> Totals:
+def run_batch(
+    catalog: Catalog,
+    source: Path,
+    target: Path,
+    defaults: Mapping[str, Any],
+    remote: Remote | None = None,
+) -> Totals:
     if target.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise OkazuError(
             f"The answers are written as JSON lines. Name the output {target.stem}.jsonl."
@@ -54,24 +63,30 @@ def run_batch(catalog: Catalog, source: Path, target: Path, defaults: Mapping[st
             f"{target} is not a regular file, so the batch could not resume from it. Name a file "
             "as the output."
         )
-    totals, names = _survey(catalog, source, defaults)
+    totals, names = _survey(catalog, source, defaults, is_remote=bool(remote))
     touch_private(target)
     with target.open("a+b") as output:
         try:
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise OkazuError(f"Another batch is writing {target}. Wait for it to end.") from None
-        rows, runner = read_prompts(source), local_runner(catalog.folder, names)
-        digest = partial(_digest, runner, defaults, {})
+        rows, running = read_prompts(source), cast(AbstractAsyncContextManager[object], remote)
+        if remote:
+            digest, slots = partial(_remote_digest, remote.url, defaults), 0
+            line = partial(_remote_line, RemoteAnswers(remote, defaults), digest)
+        else:
+            runner = local_runner(catalog.folder, names)
+            digest, running = partial(_digest, runner, defaults, {}), runner.running()
+            line = partial(_line, runner, defaults, digest, asyncio.Lock())
+            slots = sum(each.capacity.sequences for each in runner.supervisors.values())
         _skip_answered(output, rows, digest, totals)
         if totals.done < totals.rows:
-            line = partial(_line, runner, defaults, digest, asyncio.Lock())
-            asyncio.run(_answer_all(runner, map(line, rows), source, output, totals))
+            asyncio.run(_answer_all(running, slots, map(line, rows), source, output, totals))
     return totals
 
 
 def _survey(
-    catalog: Catalog, source: Path, defaults: Mapping[str, Any]
+    catalog: Catalog, source: Path, defaults: Mapping[str, Any], *, is_remote: bool
 ) -> tuple[Totals, list[str]]:
     """Count the rows, and find the models that they name."""
     named: dict[str, None] = {}
@@ -96,6 +111,10 @@ def _survey(
         names = ", ".join(f"`{name}`" for name in columns)
         subject = f"The column {names} is" if len(columns) == 1 else f"The columns {names} are"
         note(f"{subject} copied to the output, and not sent to the model.")
+    if is_remote:
+        if unnamed and "model" not in defaults:
+            raise OkazuError("A row names no model for that server. Give --model.")
+        return totals, []
     given = defaults["model"].lower().split(":") if "model" in defaults else load_settings().models
     # A bare adapter means the default variant of its base, as it does on the server.
     bare = (name.partition("@")[0] for name in (*given, *named))
@@ -118,6 +137,16 @@ def _digest(runner: Runner, defaults: Mapping[str, Any], setups: dict[str, str],
         )
     setup = route and setups[route.tag + route.full_name]
     return digest_of([digested_fields(row), row.problem, defaults, setup])[:16]
+
+
+def _remote_digest(url: str, defaults: Mapping[str, Any], row: Row) -> str:
+    return digest_of([digested_fields(row), row.problem, defaults, url])[:16]
+
+
+async def _remote_line(
+    answers: RemoteAnswers, digest: Callable[[Row], str], row: Row
+) -> tuple[Row, Line]:
+    return row, line_of(row, digest(row), await answers.answer(row))
 
 
 def _skip_answered(
@@ -149,15 +178,15 @@ def _skip_answered(
 
 
 async def _answer_all(
-    runner: Runner,
+    running: AbstractAsyncContextManager[object],
+    slots: int,
     lines: Iterator[Coroutine[Any, Any, tuple[Row, Line]]],
     source: Path,
     output: IO[bytes],
     totals: Totals,
 ) -> None:
-    slots = sum(each.capacity.sequences for each in runner.supervisors.values())
     window: deque[asyncio.Task[tuple[Row, Line]]] = deque()
-    async with runner.running():
+    async with running:
         with step(f"Answering {totals.rows - totals.done} rows") as report:
             try:
                 while True:

@@ -267,7 +267,7 @@ class Behaviour(DeclaredBehaviour):
         )
 
 
-def _file(name: str, folders: tuple[Path, ...]) -> Path:
+def file_among(name: str, folders: tuple[Path, ...]) -> Path:
     paths = [folder / Path(name.replace("\\", "/")).expanduser() for folder in folders]
     return next(filter(Path.is_file, paths), paths[0])
 
@@ -275,7 +275,7 @@ def _file(name: str, folders: tuple[Path, ...]) -> Path:
 def _schema(name: str, folders: tuple[Path, ...]) -> str:
     """It may be wrapped as OpenAI's `response_format` wraps it."""
     try:
-        schema = json.loads(_file(name.strip(), folders).read_bytes())
+        schema = json.loads(file_among(name.strip(), folders).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise OkazuError(
             f"cannot read the json_schema {name[:100]} ({error}). Give the path of a JSON file."
@@ -288,7 +288,7 @@ def _schema(name: str, folders: tuple[Path, ...]) -> str:
 
 
 def _code(function: str, folders: tuple[Path, ...]) -> str:
-    path = _file(function.rpartition(":")[0].removesuffix(".py") + ".py", folders)
+    path = file_among(function.rpartition(":")[0].removesuffix(".py") + ".py", folders)
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

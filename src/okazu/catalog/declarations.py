@@ -141,7 +141,7 @@ class ModelDeclaration(EngineOptions, DeclaredBehaviour):
 
 
 def _data_alone(value: object) -> object:
-    return {"data": value} if isinstance(value, str) else value
+    return {"data": value} if isinstance(value, str | list) else value
 
 
 class AdapterDeclaration(DeclaredBehaviour):

@@ -33,10 +33,12 @@ class Adapter:
     declared: AdapterDeclaration
     root: str
     source: Source
-    """For one that okazu trains, the data."""
+    """For one that okazu trains, the first of `data`."""
     chat_template: str | None
     behaviour: Behaviour
     """Its own, to be laid over its model's."""
+    data: tuple[Path, ...] = ()
+    """The files that it is trained on."""
     version: int | None = None
     """Where a command or a merge has named one, as in `router@2`."""
 
@@ -118,7 +120,8 @@ class Catalog:
     def merges_of(self, name: str) -> list[Model]:
         target = self.adapters.get(name)
         merges = [(model, model.merged) for model in self.models.values() if model.merged]
-        return [model for model, merged in merges if target and merged.source == target.source]
+        own = target and (target.source, target.data)
+        return [model for model, merged in merges if (merged.source, merged.data) == own]
 
     def lock_keys(self, without: str | None = None) -> set[str]:
         """The names and Hub revisions that the lock should keep."""
@@ -168,13 +171,11 @@ class Catalog:
     def _adapter(self, name: str, file: Path, declared: AdapterDeclaration) -> Adapter:
         folder, root = self.folder / file.parent, self._base(declared.base).root
         template = declared.chat_template and template_text(declared.chat_template, folder)
-        source: Source
-        if declared.train:
-            source = self.path(file, declared.train.data)
-        else:
-            source = parse_source(declared.source or "", declared.revision, folder)
+        files = declared.train.files if declared.train else ()
+        data = tuple(self.path(file, each.file) for each in files)
+        source = data[0] if data else parse_source(declared.source or "", declared.revision, folder)
         behaviour = Behaviour.of(declared, (folder, self.folder))
-        return Adapter(name, file, declared, root, source, template, behaviour)
+        return Adapter(name, file, declared, root, source, template, behaviour, data)
 
     def _model(self, name: str, file: Path, declared: ModelDeclaration) -> Model:
         folder = self.folder / file.parent

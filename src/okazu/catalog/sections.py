@@ -1,10 +1,13 @@
 """The `verify` and `train` sections of a declaration."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from okazu.catalog.fields import Strict, lowered
+from okazu.catalog.fields import Strict
+
+_MATCHES = ("exact", "contains", "loss", "overlap", "judge")
 
 
 def _share(value: object) -> object:
@@ -29,9 +32,25 @@ class ModelChecks(Strict):
     min_cosine: _Share | None = None
 
 
+def match_named(text: str) -> str:
+    if text.strip().lower() in _MATCHES:
+        return text.strip().lower()
+    if not re.fullmatch(r".+\.py:\w+", text.strip()):
+        raise ValueError(f"give one of {', '.join(_MATCHES)}, or a function as FILE.py:NAME.")
+    return text.strip()
+
+
+class Judging(Strict):
+    url: str
+    model: str
+    rubric: str = "Prefer the answer that is more correct, and that does more of what was asked."
+    """A text, or the name of a .md or .txt file that holds one."""
+
+
 class AdapterChecks(Strict):
     examples: str | None = None
-    match: Annotated[Literal["exact", "contains"], BeforeValidator(lowered)] = "exact"
+    match: Annotated[str, AfterValidator(match_named)] | None = None
+    judge: Judging | None = None
     min_pass_rate: _Share = 0.5
     max_kl: _Limit | None = None
     check_base: bool = True
@@ -39,8 +58,20 @@ class AdapterChecks(Strict):
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
 
 
+class DataFile(Strict):
+    file: str
+    prompt_column: str | None = None
+    answer_column: str | None = None
+
+
+def _data_files(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        return [value] if isinstance(value, dict) else value
+    return [{"file": each} if isinstance(each, str) else each for each in value]
+
+
 class Training(Strict):
-    data: str
+    data: Annotated[str | list[DataFile], BeforeValidator(_data_files), Field(min_length=1)]
     prompt_column: str | None = None
     answer_column: str | None = None
     epochs: float = Field(3, gt=0, le=1000)
@@ -55,3 +86,7 @@ class Training(Strict):
     head: bool = False
     chat: bool = True
     seed: int = Field(0, ge=0, lt=2**32)
+
+    @property
+    def files(self) -> list[DataFile]:
+        return [DataFile(file=self.data)] if isinstance(self.data, str) else self.data

@@ -7,6 +7,7 @@ import click
 from okazu.cli import (
     batch,
     bench,
+    compare,
     doctor,
     keys,
     live,
@@ -39,7 +40,7 @@ class _Commands(click.Group):
         *(weights.train, weights.merge, verify.verify, weights.export),
         *(
             versions.history,
-            versions.compare,
+            compare.compare,
             versions.promote,
             versions.rollback,
             versions.dataset,

@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 import httpx
 
-from okazu.cli.home import KEY_FIX, LOOPBACK, key_for
+from okazu.cli.home import KEY_FIX, key_for
 from okazu.errors import OkazuError
+from okazu.remote import LOOPBACK
 from okazu.settings import load_settings
 from okazu.sse import DONE, EventParser
 

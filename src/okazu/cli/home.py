@@ -7,13 +7,13 @@ import httpx
 
 from okazu.cli.options import LOCAL_URL
 from okazu.errors import OkazuError
+from okazu.remote import LOOPBACK, Remote
 from okazu.settings import load_settings
 
 KEY_FIX = (
     "OKAZU_API_KEY goes only to OKAZU_URL and to this machine's port 3000. For another server, "
     "give --key-env with the name of the variable that holds its key."
 )
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 key_option = click.option(
     "--key-env",
@@ -35,6 +35,10 @@ def key_for(url: str, variable: str | None) -> str | None:
     homes = (LOCAL_URL, os.environ.get("OKAZU_URL") or LOCAL_URL)
     is_home = _server(url) in {_server(home) for home in homes} - {None}
     return next(iter(load_settings().api_key), None) if is_home else None
+
+
+def remote(url: str, variable: str | None, at_once: int = 8) -> Remote:
+    return Remote(url, key_for(url, variable), KEY_FIX, at_once)
 
 
 def _server(url: str) -> tuple[object, ...] | None:

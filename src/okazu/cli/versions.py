@@ -1,4 +1,4 @@
-"""Commands for an adapter's versions: history, compare, promote, rollback, dataset."""
+"""Commands for an adapter's versions: history, promote, rollback, dataset."""
 
 from datetime import datetime
 from pathlib import Path
@@ -10,7 +10,6 @@ from okazu.cli.live import tell_servers
 from okazu.cli.options import (
     allow_failed_option,
     engine_option,
-    examples_option,
     json_option,
     print_json,
     print_table,
@@ -18,16 +17,13 @@ from okazu.cli.options import (
     settings_with,
     this_catalog,
 )
-from okazu.cli.verify import one_line, printable
+from okazu.cli.traffic import add_live, print_live
 from okazu.errors import OkazuError
 from okazu.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from okazu.store.events import Traffic
     from okazu.store.history import History
-    from okazu.verify.comparison import Comparison
-
-_SHOWN_CASES = 20
 
 
 def history_in(project: Path, name: str) -> "History":
@@ -50,12 +46,20 @@ def next_steps(project: Path, name: str) -> str:
 
 @click.command()
 @click.argument("name")
+@click.option(
+    "--url", envvar="OKAZU_URL", show_envvar=True, help="A server to get live figures from."
+)
 @json_option
-def history(name: str, as_json: bool) -> None:
-    """Show an adapter's versions, their scores, which are served, and its promotions."""
+def history(name: str, url: str | None, as_json: bool) -> None:
+    """Show an adapter's versions, their scores, which are served, and its promotions.
+
+    With OKAZU_STORAGE or --url, it also shows how they do on live requests.
+    """
     from okazu.project.inventory import versions_of
 
-    found, versions = versions_of(this_catalog(), name, load_settings())
+    found, versions = versions_of(this_catalog(), name, settings := load_settings())
+    if versions:
+        add_live(found, versions, url, settings)
     if as_json:
         print_json(versions)
         return
@@ -82,94 +86,17 @@ def history(name: str, as_json: bool) -> None:
         when = f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}" if moment > 1 else "earlier"
         failed = ", though it failed" if what.traffic.accepted else ""
         click.echo(f"{when}: {what.kind}, with {_shares(found, what.traffic)}{failed}")
+    print_live(found.name, versions)
 
 
 def _score(name: str, value: float) -> str:
     name = {"held_out": "held-out", "held_out_loss": "held-out loss"}.get(name, name)
-    return f"{name} {value:.3f}" if name == "held-out loss" else f"{name} {value:.0%}"
+    is_number = name.startswith(("held-out loss", "loss of ", "score of "))
+    return f"{name} {value:.3f}" if is_number else f"{name} {value:.0%}"
 
 
 def _shares(found: "History", traffic: "Traffic") -> str:
     return " and ".join(f"{found.label(id)} for {100 * s:.4g}%" for id, s in traffic.shares.items())
-
-
-@click.command()
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="B")
-@examples_option
-@click.option(
-    "--report",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="An HTML file to write, with every case that changed.",
-)
-@engine_option
-@json_option
-def compare(
-    first: str, second: str, examples: Path | None, report: Path | None, as_json: bool
-) -> None:
-    """Score two versions, adapters or variants on the same examples.
-
-    It exits with 1 if B is worse than A by more than chance would explain.
-    """
-    from okazu.verify import comparison
-    from okazu.verify.report import write_report
-
-    found = comparison.compare(this_catalog(), (first, second), examples, load_settings())
-    if report:
-        write_report(found, report)
-    if as_json:
-        print_json(_as_json(found))
-    else:
-        _print_comparison(found)
-    if found.is_regression:
-        raise click.exceptions.Exit(1)
-
-
-def _as_json(found: "Comparison") -> dict[str, object]:
-    scores = [
-        {"name": each.name, "count": each.count, "pass_rates": each.rates}
-        | {"difference": each.difference, "interval": [each.low, each.high]}
-        for each in (found.total, *found.parts)
-    ]
-    changed = [
-        {"place": c.question.place, "prompt": c.question.messages[-1].content}
-        | {"expected": c.question.expected, "answers": c.answers, "passed": c.passed}
-        for c in found.changed
-    ]
-    return {
-        "names": found.names,
-        "regression": found.is_regression,
-        "scores": scores,
-        "changed": changed,
-        "confidence": [
-            {"name": found.names[side], "confusions": each.confusions, **each.figures}
-            for side, each in found.confidence.items()
-        ],
-    }
-
-
-def _print_comparison(found: "Comparison") -> None:
-    for case in found.changed[:_SHOWN_CASES]:
-        click.echo(f"> {one_line(case.question.messages[-1].content)}")
-        sides = zip(found.names, case.passed, case.answers, strict=True)
-        rows = [(name, "right" if passed else "wrong", text) for name, passed, text in sides]
-        rows.insert(0, ("expected", "", case.question.expected or ""))
-        print_table(("", name, mark, one_line(text)) for name, mark, text in rows)
-    if (more := len(found.changed) - _SHOWN_CASES) > 0:
-        click.echo(f"{more} more case(s) changed. --report and --json have them all.")
-    scores = [
-        (
-            *(one_line(each.name), each.count, *(f"{rate:.1%}" for rate in each.rates)),
-            *(f"{100 * each.difference:+.1f}", f"{100 * each.low:+.1f} to {100 * each.high:+.1f}"),
-        )
-        for each in (found.total, *found.parts)
-    ]
-    click.echo()
-    print_table([("EXAMPLES", "COUNT", *found.names, "POINTS", "95% INTERVAL"), *scores])
-    for name, confusions, unreviewed in found.confidence_rows:
-        click.echo(f"\n{name}")
-        print_table([("", "confusions", printable(confusions)), ("", "unreviewed", unreviewed)])
-    click.echo(f"\n{found.verdict}")
 
 
 def _share(_: click.Context, __: click.Parameter, text: str | None) -> float | None:

@@ -18,13 +18,21 @@ from okazu.settings import load_settings
 
 
 @click.command()
-@click.argument("data")
+@click.argument("data", metavar="DATA...", nargs=-1, required=True)
 @click.option(
-    "--name", help="The adapter's name. Default: DATA's file name, without its extension."
+    "--name", help="The adapter's name. Default: the first file's name, without its extension."
 )
 @click.option("--base", help="The declared model to train on. Default: the only one.")
-@click.option("--prompt-column", metavar="NAME", help="The column that holds the prompts.")
-@click.option("--answer-column", metavar="NAME", help="The column that holds the answers.")
+@click.option(
+    "--prompt-column",
+    "prompts",
+    metavar="NAME",
+    multiple=True,
+    help="The column that holds the prompts. Repeat it for files that differ.",
+)
+@click.option(
+    "--answer-column", "answers", metavar="NAME", multiple=True, help="The same, for the answers."
+)
 @click.option("--epochs", type=float, help="Passes over the data. Default: 3.")
 @click.option("--rank", type=int, help="The LoRA's rank. Default: 16.")
 @click.option("--learning-rate", type=float, help="The peak learning rate. Default: 0.0005.")
@@ -45,7 +53,9 @@ from okazu.settings import load_settings
 @examples_option
 @engine_option
 def train(
-    data: str,
+    data: tuple[str, ...],
+    prompts: tuple[str, ...],
+    answers: tuple[str, ...],
     name: str | None,
     base: str | None,
     examples: Path | None,
@@ -54,18 +64,17 @@ def train(
 ) -> None:
     """Train a LoRA adapter, and declare it.
 
-    DATA is a JSONL, JSON, CSV, Parquet or Excel file of records, the id of a data set on the Hub,
-    or the name of an adapter that declares `train`. Under a name that exists, it makes the next
+    Each DATA is a JSONL, JSON, CSV, Parquet or Excel file of records or of a hosted model's logs,
+    or the id of a data set on the Hub. The first may be the name of an adapter that declares
+    `train`, to whose files the others are added. Under a name that exists, it makes the next
     version. After an interruption, run it again to resume.
     """
     from okazu.project import derive
     from okazu.project.inventory import item_named
-    from okazu.verify.comparison import held_out_rates
+    from okazu.verify.held_out import held_out_scores
 
-    catalog, settings = existing_catalog(), load_settings()
-    name = derive.train(
-        catalog, data, settings, name, base, options, examples, as_labels=not no_labels
-    )
+    wishes = derive.Wishes(name, base, options, examples, prompts, answers, as_labels=not no_labels)
+    name = derive.train(existing_catalog(), data, wishes, load_settings())
     history = history_in(this_project(), name)
     item = item_named(this_catalog(), history.label(history.newest), load_settings())
     for facts in (entry.adapter.training for entry in item.entries[:1]):
@@ -76,10 +85,11 @@ def train(
             against = "" if before is None else f", against {before:.3f} for the base"
             click.echo(f"Loss on {facts.held_out} held-out records: {loss:.3f}{against}.")
     try:
-        count, rates = held_out_rates(this_catalog(), name, load_settings())
+        how, count, rates = held_out_scores(this_catalog(), name, load_settings())
         if rates:
             shown = ", ".join(f"{rate:.0%} for {who}" for who, rate in rates.items())
-            click.echo(f"Right answers on {count} held-out records: {shown}.")
+            what = "Overlap with the answers" if how == "overlap" else "Right answers"
+            click.echo(f"{what} on {count} held-out records: {shown}.")
         if len(rates) > 2:
             click.echo("The earlier version may have been trained on some of those records.")
     except OkazuError as error:

@@ -16,12 +16,14 @@ import psutil
 
 from okazu.errors import DISK_FIX, OkazuError
 from okazu.host.tether import GRACE_SECONDS
-from okazu.progress import Report, step
+from okazu.progress import Report, note, step
 
 _log = logging.getLogger("bentoml.okazu")
 _TETHER = Path(__file__).with_name("tether.py")
 # As ninja, llama-quantize and LLM Compressor print it.
-_COUNTER = re.compile(r"[\[(] *(\d+)/ *(\d+)[\])]")
+_COUNTER = re.compile(r"[\[(] *(\d+)/ *(\d+)[\])](?: okazu: (.*))?")
+_NOTE = "[okazu] "
+"""It starts a job's line for the user, which may quote their text, and so goes to no log."""
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(ERROR [\d:\- ]+\[\S+\] )?")
 _CAUSE = re.compile(
     r"^\S*(Error|Exception)\b|^[\w.]+\.(?-i:[A-Z])\w+: |\berror\b|^[\d.]+ E |\u00d7|╰"
@@ -168,11 +170,13 @@ class Child:
         assert self._process.stdout
         with self._process.stdout as output:
             for line in output:
-                if line := line.rstrip():
+                if self.report and line.startswith(_NOTE):
+                    note(line.removeprefix(_NOTE).rstrip())
+                elif line := line.rstrip():
                     self.lines.append(line)
                     _log.debug("%s", line)
                     if self.report and (counter := _COUNTER.match(line)):
-                        self.report(int(counter[1]), int(counter[2]))
+                        self.report(int(counter[1]), int(counter[2]), counter[3] or "")
 
 
 def explain(what: str, lines: Sequence[str], fix: str, known: Fixes = ()) -> OkazuError:

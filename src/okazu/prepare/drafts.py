@@ -1,17 +1,20 @@
 """Which records each version of an adapter drafts from. Only their common phrases are kept."""
 
 import json
+import random
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from okazu.catalog.behaviour import OFF, ON, Behaviour
 from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
-from okazu.prepare.inputs import columns_of, examples_of
-from okazu.prepare.jobs.holding_out import split
+from okazu.prepare.data import data_digest, named_columns, read_beside, training_records
+from okazu.prepare.inputs import examples_of
 from okazu.prepare.phrases import common_phrases
-from okazu.records.reading import Record, read_records, read_training_records
+from okazu.records.reading import Record, columns_in, read_training_records
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
 from okazu.store.events import Version
@@ -41,11 +44,11 @@ def _current(
 ) -> dict[str, int]:
     """The lock's stand where the records are a later version's now, or cannot be read."""
     named = _named_file(catalog, adapter)
-    file = named or Path(str(adapter.source))
-    if not named and not (adapter.declared.train and _is_data_of(version, file, context)):
+    files = (named,) if named else adapter.data
+    if not named and not _is_data_of(version, files, context):
         return locked.get(version.id, {}) if "data" in version.recipe else {}
     try:
-        phrases = _remembered(catalog, adapter, version, file, context)
+        phrases = _remembered(catalog, adapter, version, files, context)
     except OkazuError as error:
         if not locked:
             raise
@@ -54,7 +57,7 @@ def _current(
         return locked.get(version.id, {})
     if named and not phrases:
         context.warn(
-            f"{adapter.file}: the answers in {file} have too little in common to draft from. Give "
+            f"{adapter.file}: the answers in {named} have too little in common to draft from. Give "
             "more records, or remove drafts."
         )
     return phrases
@@ -70,8 +73,9 @@ def _named_file(catalog: Catalog, adapter: Adapter) -> Path | None:
     return file
 
 
-def _is_data_of(version: Version, file: Path, context: Context) -> bool:
-    return file.is_file() and version.recipe.get("data") == context.digest(file)
+def _is_data_of(version: Version, files: Sequence[Path], context: Context) -> bool:
+    is_there = bool(files) and all(file.is_file() for file in files)
+    return is_there and version.recipe.get("data") == data_digest(files, context)
 
 
 def _locked(adapter: Adapter, context: Context) -> _ByVersion:
@@ -84,21 +88,29 @@ def _locked(adapter: Adapter, context: Context) -> _ByVersion:
 
 
 def _remembered(
-    catalog: Catalog, adapter: Adapter, version: Version, file: Path, context: Context
+    catalog: Catalog, adapter: Adapter, version: Version, files: Sequence[Path], context: Context
 ) -> dict[str, int]:
-    columns, examples = columns_of(adapter), examples_of(catalog, adapter)
-    is_trained = _is_data_of(version, file, context)
+    columns, examples = named_columns(adapter.declared.train), examples_of(catalog, adapter)
+    is_trained = len(files) == len(adapter.data) and _is_data_of(version, files, context)
     options = json.loads(version.recipe["options"]) if is_trained else {}
-    share, seed = options.get("held_out", 0), options.get("seed", 0)
-    files = [context.digest(file), examples and examples.is_file() and context.digest(examples)]
-    key = digest_of([_METHOD, files, columns.prompt, columns.answer, share, seed])
+    split = options.get("held_out", 0), options.get("seed", 0)
+    given = [
+        data_digest(files, context),
+        examples and examples.is_file() and context.digest(examples),
+    ]
+    key = digest_of([_METHOD, given, list(map(astuple, columns)), split])
     kept = context.store.cache / "phrases" / key
     with suppress(OSError, ValueError):
         return dict(json.loads(kept.read_bytes()))
 
-    records, held_out = split(read_training_records(file, columns, quiet=True), share, seed)
+    if is_trained:
+        records, held_out = training_records(replace(adapter, data=tuple(files)), held_out=split)
+    else:
+        records = read_training_records(files[0], columns_in(files[0], columns), quiet=True)
+        random.Random(0).shuffle(records)
+        held_out = []
     with suppress(OkazuError):  # `okazu verify` says what is wrong with them.
-        held_out += read_records(examples, columns, quiet=True) if examples else ()
+        held_out += read_beside(adapter, examples, quiet=True) if examples else ()
     asked = {_opening(record) for record in held_out}
     # One chat counts once, however often it is repeated, or stored again as it grows.
     answers = {_opening(record): _answer(record) for record in records}

@@ -9,9 +9,9 @@ from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sections import Training
 from okazu.catalog.sources import Source
 from okazu.prepare.context import Context
+from okazu.prepare.data import data_digest, named_columns
 from okazu.prepare.sources.listing import adapter_files, model_files
 from okazu.prepare.trainers import notes_of
-from okazu.records.columns import USUAL, Columns
 from okazu.registry import CALIBRATED_TYPES
 from okazu.store.digests import digest_of
 from okazu.store.entries import Entry
@@ -62,21 +62,18 @@ def adapter_inputs(adapter: Adapter, base: Model, root: Entry, context: Context)
     if not (how := adapter.declared.train):
         return import_inputs(adapter.source, context)
     behaviour, template, options = training_setup(adapter, how, base, root)
-    recipe = {"data": context.digest(Path(str(adapter.source))), "options": json.dumps(options)}
+    recipe = {"data": data_digest(adapter.data, context), "options": json.dumps(options)}
     recipe["template"] = digest_of(template)
     if behaviour.system or behaviour.template:
         recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
     if behaviour.labels:
         recipe["labels"] = digest_of(sorted(behaviour.labels))
-    if Columns(how.prompt_column, how.answer_column) != USUAL:
-        recipe["columns"] = digest_of([how.prompt_column, how.answer_column])
+    if named_columns(how):
+        own = [[each.prompt_column, each.answer_column] for each in how.files]
+        recipe["columns"] = digest_of(
+            [how.prompt_column, how.answer_column, *own * any(map(any, own))]
+        )
     return recipe
-
-
-def columns_of(adapter: Adapter | None) -> Columns:
-    """For its other files of records, which may have its training data's columns."""
-    train = adapter and adapter.declared.train
-    return Columns(train.prompt_column, train.answer_column, required=False) if train else USUAL
 
 
 def examples_of(catalog: Catalog, adapter: Adapter) -> Path | None:

@@ -11,6 +11,7 @@ from okazu.errors import OkazuError, about
 from okazu.prepare import convert
 from okazu.prepare.cache_layout import cache_layout
 from okazu.prepare.context import Context, open_context
+from okazu.prepare.data import data_digest
 from okazu.prepare.engine_choice import engine_for, likely_engine
 from okazu.prepare.plan import gone_source
 from okazu.prepare.recording import record
@@ -82,7 +83,7 @@ def _find_sources(catalog: Catalog, model: Model, context: Context) -> None:
             if gone_source(catalog, each, context) and context.store.versions(each.name):
                 continue  # The store may have what came from there.
             if isinstance(each, Adapter) and each.declared.train:
-                context.digest(Path(str(each.source)))
+                data_digest(each.data, context)
             else:
                 context.listing(each.source)
     if model.calibration:

@@ -114,7 +114,9 @@ def kept_adapter(catalog: Catalog, adapter: Adapter, root: Entry, context: Conte
 
 def gone_source(catalog: Catalog, declared: Model | Adapter, context: Context) -> Path | None:
     """The path that it names, if nothing is there, as in a clone or after a clean-up."""
-    spelt = spelt_source(declared) if isinstance(declared, Adapter) else declared.declared.source
+    if isinstance(declared, Adapter) and declared.data:
+        return next((file for file in declared.data if not file.exists()), None)
+    spelt = declared.declared.source
     if not spelt or (isinstance(declared.source, HubSource) and _is_pinned(declared, context)):
         return None
     return None if (path := catalog.path(declared.file, spelt)).exists() else path

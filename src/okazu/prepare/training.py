@@ -17,14 +17,14 @@ from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Message
 from okazu.prepare.context import Context
+from okazu.prepare.data import training_records
 from okazu.prepare.importing import normalise
 from okazu.prepare.inputs import adapter_inputs, training_setup
 from okazu.prepare.training_job import run_training
 from okazu.prepare.vocabulary import tokenizer_of
 from okazu.progress import note, warn
-from okazu.records.columns import Columns
 from okazu.records.labels import labels_in, spelt_as_labels
-from okazu.records.reading import Record, as_json, as_served, read_training_records
+from okazu.records.reading import Record, as_json, as_served
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
 from okazu.store.locking import exclusive
@@ -39,11 +39,11 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
             f"okazu trains on unquantized decoder-only models, which {base.name} is not. Set base "
             "to one; `qlora: true` quantizes it for the training."
         )
-    data, area = Path(str(adapter.source)), context.store.state / "training"
+    area = context.store.state / "training"
     behaviour, template, options = training_setup(adapter, how, base, root)
     if how.head and not template and not behaviour.template:  # It reads one text, and no system.
         behaviour = behaviour.model_copy(update={"prompt_template": "{prompt}"})
-    columns, thought = Columns(how.prompt_column, how.answer_column), family_of(template).thought
+    thought = family_of(template).thought
     from_hub = isinstance(base.source, HubSource) and not base.merged
     folder = area
 
@@ -53,7 +53,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
         with exclusive(area / f"{version}.lock", f"training {adapter.name}"):
             if (folder / _RESULT).exists() or context.store.has(f"{adapter.name}:{version}"):
                 return
-            given = read_training_records(data, columns)
+            learnt, held_out = training_records(adapter, quiet=False)
+            given = [*learnt, *held_out]
             labels = _labels(given, behaviour, how)
             given = spelt_as_labels(given, labels) if labels else given
             own = Vocabulary.of_entry(
@@ -71,6 +72,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 template=template,
                 thought=thought and (thought.opens, thought.closes),
                 records=records,
+                held_out=len(held_out),
                 labels=labels,
                 options=options,
                 folder=folder,
@@ -96,7 +98,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 "learning_rate or epochs, or give more records."
             )
         facts = facts.model_copy(update={"training": training})
-        return Description(origin=Origin(source=str(data)), adapter=facts)
+        return Description(origin=Origin(source=str(adapter.source)), adapter=facts)
 
     recipe = adapter_inputs(adapter, base, root, context) | {"tool": TRAINING.version("trl")}
     recipe |= UNREPEATABLE

@@ -55,7 +55,8 @@ def as_it_was(adapter: Adapter, version: Version) -> Adapter:
 
 
 def spelt_source(adapter: Adapter) -> str | None:
-    return adapter.declared.train.data if adapter.declared.train else adapter.declared.source
+    how = adapter.declared.train
+    return ", ".join(each.file for each in how.files) if how else adapter.declared.source
 
 
 def source_of(version: Version, project: Path) -> Source | None:

@@ -26,7 +26,7 @@ from okazu.prepare.sources.listing import (
     is_peft,
 )
 from okazu.prepare.trainers import reach_of
-from okazu.progress import note
+from okazu.progress import note, warn
 from okazu.project.labelling import without_head
 from okazu.records.files import existing_file
 from okazu.settings import Settings
@@ -58,7 +58,9 @@ def add_source(
             raise OkazuError(f"--update needs --name, with a declared adapter's name. {known}")
         base = base or old.declared.base
     if calibration:
-        values["calibration"] = spelling(calibration.resolve(), catalog.folder, "models")
+        values["calibration"] = spelling(
+            calibration.resolve(), catalog.folder, "models", calibration
+        )
     with open_context(catalog.folder, settings) as context:
         if text.lower() in catalog.models:
             if not quantize or base:
@@ -72,7 +74,10 @@ def add_source(
             with about(text):
                 listing = context.listing(source)
             if is_beside_its_base(listing.names) and not catalog.models:
-                given = {"source": spelling(source, catalog.folder, "models"), "default": True}
+                given = {
+                    "source": spelling(source, catalog.folder, "models", text),
+                    "default": True,
+                }
                 given |= {"revision": revision, "trust_remote_code": trust_remote_code}
                 file = declare(
                     catalog, "models", name_from(f"{(name or stem)[:51]}-base"), given, context
@@ -85,7 +90,11 @@ def add_source(
                     raise OkazuError("an adapter is not quantized. Leave out --quantize.")
                 if kind == "adapters" and (cause := reach_of(listing).merge_only):
                     raise OkazuError(f"{cause}. {merge_offer(shlex.quote(text), base or '')}")
-            values = {"base": base, "source": spelling(source, catalog.folder, kind), **values}
+            values = {
+                "base": base,
+                "source": spelling(source, catalog.folder, kind, text),
+                **values,
+            }
             if isinstance(source, HubSource):
                 values["revision"] = source.revision
             values["default"] = not catalog.models
@@ -95,7 +104,15 @@ def add_source(
             raise OkazuError(f"{text} is a model. --update and --examples are for adapters.")
         values |= examples_section(catalog, examples, old)
         if old:
-            return redeclare(catalog, old, values | {"train": None} | without_head(old), context)
+            file = redeclare(catalog, old, values | {"train": None} | without_head(old), context)
+            if old.declared.train:
+                recipe = {"train": old.declared.train.model_dump(mode="json", exclude_unset=True)}
+                text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+                warn(
+                    f"{file} now has a source in place of its recipe. To train it as before, put "
+                    f"this back:\n{text.strip()}"
+                )
+            return file
         try:
             return declare(catalog, kind, name, values, context)
         except OkazuError as error:  # Its file has not been written.
@@ -190,7 +207,7 @@ def examples_section(catalog: Catalog, file: Path | None, old: Adapter | None) -
         return {}
     kept = old.declared.verify.model_dump(exclude_unset=True) if old else {}
     path = existing_file(file.expanduser().resolve())
-    return {"verify": kept | {"examples": spelling(path, catalog.folder, "adapters")}}
+    return {"verify": kept | {"examples": spelling(path, catalog.folder, "adapters", file)}}
 
 
 def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:
@@ -221,9 +238,10 @@ def likely_base(catalog: Catalog, listing: Listing | None) -> str:
     return roots[0].name
 
 
-def spelling(source: Source, project: Path, kind: str) -> str:
-    """A path inside the project is written relative, so that the project can move."""
-    if isinstance(source, Path) and source.is_relative_to(project):
+def spelling(source: Source, project: Path, kind: str, typed: str | Path) -> str:
+    """A path that is inside the project, or was typed as relative, moves with the project."""
+    is_relative = not Path(typed).expanduser().is_absolute()
+    if isinstance(source, Path) and (is_relative or source.is_relative_to(project)):
         relative = os.path.relpath(source, project / kind)
         return relative if relative.startswith("..") else f"./{relative}"
     return str(source)

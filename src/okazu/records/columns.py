@@ -13,8 +13,6 @@ from okazu.records.shapes import ANSWER_NAMES, CHAT_NAMES, PROMPT_NAMES, holds_c
 class Columns:
     prompt: str | None = None
     answer: str | None = None
-    required: bool = True
-    """If not, a file without them may have the usual names."""
 
     def fits(self, names: Set[str]) -> bool:
         named = set(self._named())
@@ -22,6 +20,9 @@ class Columns:
             bool(named) and named <= names and is_header(self._renamed(dict.fromkeys(names)).keys())
         )
         return is_named or _is_usual(names) or ("contents" in names and not named)
+
+    def are_in(self, names: Set[str]) -> bool:
+        return self._named().keys() <= names
 
     def applied(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
         """The record, under names that `turns_of` reads."""
@@ -33,7 +34,7 @@ class Columns:
             names = set(map(key_spelling, record))
         if not (missing := [name for name in self._named() if name not in names]) and self._named():
             return self._renamed(record)
-        if missing and (self.required or not _is_usual(names)):
+        if missing:
             raise OkazuError(f"It has no column {missing[0]}. {did_you_mean(missing[0], names)}")
         return record if is_header(names) or not _is_usual(names) else _LABELLED._renamed(record)
 

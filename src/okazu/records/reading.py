@@ -1,7 +1,12 @@
 """A whole file of records, or the places of the bad ones."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +17,7 @@ from okazu.generation import Message, Tool, with_system
 from okazu.progress import warn
 from okazu.records.columns import USUAL, Columns
 from okazu.records.files import NOT_UTF8, read_text, small_file
+from okazu.records.logs import NoAnswer, is_log_header, logged_chat
 from okazu.records.marks import UNCLEAR_LABEL, MarkedBad, value_of
 from okazu.records.row import is_empty
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Layout, read_rows
@@ -22,7 +28,7 @@ _RECORDS = Layout(
     is_header,
     "No header names a prompt column and an answer column. Start the file with the line "
     "`prompt,completion` or `instruction,input,output`, or name its columns with --prompt-column "
-    "and --answer-column.",
+    "and --answer-column, which `okazu train` and `okazu compare` take.",
 )
 _TEXTS = replace(_RECORDS, fits=lambda names: "text" in names or is_header(names))
 
@@ -45,9 +51,16 @@ class _LeftOut:
     blanks: list[str] = field(default_factory=list)
     records: list[str] = field(default_factory=list)
     answers: list[str] = field(default_factory=list)
+    calls: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """Of a log, by why they have no answer."""
 
     def report(self, kept: int) -> None:
-        total = kept + len(self.blanks) + len(self.records)
+        total = kept + len(self.blanks) + len(self.records) + sum(map(len, self.calls.values()))
+        for cause, places in self.calls.items():
+            warn(
+                f"Left out {len(places)} of {total} calls, which {cause}. "
+                f"The first is at {places[0]}."
+            )
         for places, what in (
             (self.blanks, f"Skipped {{}} of {total} records for a blank prompt or answer"),
             (self.records, f"Skipped {{}} of {total} records that are marked as bad"),
@@ -69,10 +82,27 @@ def read_training_records(
     return _read(path, columns, quiet=quiet, skips_blanks=True)
 
 
+def columns_in(path: Path, candidates: Sequence[Columns]) -> Columns:
+    """The first of them that the file has, or else the usual ones. It reads only the start."""
+    if named := [each for each in candidates if each != USUAL]:
+        layout = replace(
+            _RECORDS, fits=lambda names: any(_fits(each, names) for each in (*named, USUAL))
+        )
+        with suppress(OkazuError):  # Reading it says what is wrong.
+            rows = islice(read_rows(small_file(path), layout), _MOST_REPORTED)
+            names = {key_spelling(name) for row in rows for name in row.given}
+            return next((each for each in named if each.are_in(names)), USUAL)
+    return USUAL
+
+
+def _fits(columns: Columns, names: Set[str]) -> bool:
+    return columns.fits(names) or is_log_header(names)
+
+
 def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> list[Record]:
     records, problems, left_out = [], [], _LeftOut()
     labels: dict[object, str] = {}
-    layout = replace(_RECORDS, fits=columns.fits)
+    layout = replace(_RECORDS, fits=partial(_fits, columns))
     if named := " and ".join(filter(None, (columns.prompt, columns.answer))):
         cause = f"No header has {named} among its prompt and answer columns. Check the names."
         layout = replace(layout, no_header=cause)
@@ -81,9 +111,14 @@ def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> l
             try:
                 if row.problem:
                     raise OkazuError(row.problem)
+                if chat := logged_chat(row.given, columns):
+                    records.append(_logged(chat, row.place(path)))
+                    continue
                 given = columns.applied(row.given)
                 _note_label(given, row.place(path), labels)
                 records.append(_record(given, row.place(path), left_out))
+            except NoAnswer as error:
+                left_out.calls[str(error)].append(row.place(path))
             except MarkedBad:
                 left_out.records.append(row.place(path))
             except OkazuError as error:
@@ -104,6 +139,9 @@ def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> l
             f"{path}: Every record is marked as bad, as by a false label or train, or a weight of "
             "0. Add good ones, or rename that field."
         )
+    if left_out.calls and not records:
+        cause, [first, *_] = max(left_out.calls.items(), key=lambda each: len(each[1]))
+        raise OkazuError(f"{path}: No call has a whole answer. Most {cause}, as at {first}.")
     if left_out.blanks and not records:
         raise OkazuError(f"{path}: Every record has a blank prompt or answer. Fill them in.")
     if not records:
@@ -118,6 +156,19 @@ def _note_label(given: Mapping[str, Any], place: str, labels: dict[object, str])
     for cell in (cell for name, cell in given.items() if key_spelling(name) == "label"):
         if not is_empty(cell) and not isinstance(label := value_of(cell), bool):
             labels.setdefault(label, place)
+
+
+def _logged(chat: Mapping[str, Any], place: str) -> Record:
+    """Earlier answers are only context, since each has a call of its own in the log."""
+    try:
+        messages, tools = tuple(turn.message for turn in turns_of(chat)), tools_of(chat)
+    except Blank:
+        raise NoAnswer("have a blank prompt or answer") from None
+    except OkazuError as error:
+        cause = re.sub(r"^Message \d+|^This record", "one", str(error).partition(". ")[0])
+        raise NoAnswer(f"cannot be read ({cause})") from None
+    earlier = (index for index, each in enumerate(messages[:-1]) if each.role == "assistant")
+    return Record(place, messages, tools, frozenset(earlier))
 
 
 def _record(given: Mapping[str, Any], place: str, left_out: _LeftOut) -> Record:

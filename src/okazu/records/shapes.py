@@ -149,7 +149,8 @@ def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Turn]:
         raise OkazuError(
             f"This record has no {lacks}{has}. "
             "Give it messages, or prompt and completion, or instruction and output; or name "
-            "its columns with --prompt-column and --answer-column."
+            "its columns with --prompt-column and --answer-column, which `okazu train` and "
+            "`okazu compare` take."
         )
     reply = _reply(fields[answer])
     if reply and isinstance(fields[answer], str):  # Both are cells of a table.

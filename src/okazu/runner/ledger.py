@@ -26,6 +26,7 @@ class Ledger:
 
     def add(self, subject: Subject, counts: Mapping[str, int]) -> None:
         if (day := today()) not in self._days:
+            self.forget_past()
             self._days[day] = defaultdict(Counter)
         self._days[day][subject].update(counts)
         self.unwritten.add(day)
@@ -33,6 +34,13 @@ class Ledger:
     def report(self, day: date) -> Report:
         rows = self._days.get(day, {}).items()
         return Report(rows=[Row(subject=subject, counts=counts) for subject, counts in rows])
+
+    def totals(self) -> Counts:
+        """Of a server that has no shared storage, and so keeps each day until it is too old."""
+        counts: Counts = defaultdict(Counter)
+        for subject, own in (each for day in self._days.values() for each in day.items()):
+            counts[subject].update(own)
+        return counts
 
     def forget_past(self) -> None:
         """Yesterday stays, for a clock that is set back."""

@@ -11,7 +11,9 @@ from okazu.runner.ledger import Ledger
 from okazu.runner.metrics import ModelTally
 from okazu.runner.routing import Route
 from okazu.runner.tracing import trace_answer, trace_error, trace_request
-from okazu.store.reports import Subject
+from okazu.store.reports import Subject, timed
+
+_NOBODY = Subject(key="", model="")
 
 
 class Meter:
@@ -19,15 +21,15 @@ class Meter:
         self,
         route: Route,
         model: ModelTally,
-        key: str = "",
+        subject: Subject = _NOBODY,
         ledger: Ledger | None = None,
         span: Span = INVALID_SPAN,
     ) -> None:
         name = route.adapter_name
         self._route, self._ledger, self._span = route, ledger, span
         self._tally = model.adapters[name].versions[route.version if name else ""]
-        self._usage = model.usage[key, name]
-        self._subject = Subject(key=key, model=route.model, adapter=name, version_id=route.id)
+        self._usage = model.usage[subject.key, name]
+        self._subject = subject
         self._arrived = time.monotonic()
 
     def asked(self, requests: Sequence[GenerationRequest], *, is_cold: bool) -> None:
@@ -64,7 +66,8 @@ class Meter:
 
     def answered(self, answer_id: str, ends: Sequence[Finish]) -> None:
         """All of its sequences have ended well."""
-        self._tally.request_duration_seconds.observe(time.monotonic() - self._arrived)
+        self._tally.request_duration_seconds.observe(seconds := time.monotonic() - self._arrived)
+        self._count(**timed(seconds))
         trace_answer(self._span, self._route, answer_id, ends)
 
     def failed(self, error: Exception) -> None:

@@ -55,6 +55,7 @@ class Tally:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     errors: Counter[str] = field(default_factory=Counter)
+    feedback: Counter[str] = field(default_factory=Counter)
     queue_wait_seconds: Histogram = field(default_factory=partial(Histogram, _WAITS))
     time_to_first_token_seconds: Histogram = field(default_factory=partial(Histogram, _WAITS))
     request_duration_seconds: Histogram = field(default_factory=partial(Histogram, _DURATIONS))
@@ -191,6 +192,12 @@ class _Tallies:
             for code, count in tally.errors.items():
                 errors.add_metric([*labels, code], count)
         yield errors
+        text = "Answers that got this rating. A correction counts as bad."
+        feedback = CounterMetricFamily("okazu_feedback", text, labels=[*_VERSION_LABELS, "rating"])
+        for labels, tally in self._versions:
+            for rating in ("good", "bad"):
+                feedback.add_metric([*labels, rating], tally.feedback[rating])
+        yield feedback
 
     def _times(self) -> Iterator[Metric]:
         for name, text in (

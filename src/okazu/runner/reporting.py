@@ -34,8 +34,8 @@ class Totals:
 
 
 class Reporter:
-    def __init__(self, storage: Storage) -> None:
-        self._storage, self._server, self.ledger = storage, secrets.token_hex(8), Ledger()
+    def __init__(self, storage: Storage, ledger: Ledger) -> None:
+        self._storage, self._server, self.ledger = storage, secrets.token_hex(8), ledger
         self.is_failing = False
         self._writing, self._reading = asyncio.Lock(), asyncio.Lock()
         self._read: dict[str, tuple[object, Report | None]] = {}

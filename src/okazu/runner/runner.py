@@ -18,6 +18,7 @@ from okazu.runner.capture import Capture, capturing
 from okazu.runner.checks import as_text, check_request, check_task
 from okazu.runner.following import Follower
 from okazu.runner.labels import for_label
+from okazu.runner.ledger import Ledger
 from okazu.runner.meter import Meter
 from okazu.runner.metrics import metrics_text, reporting_text, storage_text, traffic_text
 from okazu.runner.plan import plan_models, plan_routes
@@ -32,6 +33,7 @@ from okazu.settings import Settings
 from okazu.store.claims import Claims
 from okazu.store.entries import Store
 from okazu.store.lock import Lock
+from okazu.store.reports import Subject
 from okazu.store.shared import Storage
 from okazu.threads import in_background
 
@@ -60,7 +62,8 @@ class Runner:
         self.capture: Capture | None = None
         self.table = AdapterTable(lock, self.routes, self.supervisors, store, settings)
         self.follower = Follower(self.table, storage, lasting=bool(settings.storage))
-        self.reporter = Reporter(storage) if storage and settings.storage else None
+        self.ledger = Ledger()
+        self.reporter = Reporter(storage, self.ledger) if storage and settings.storage else None
         self._is_current = False
 
     @property
@@ -108,8 +111,15 @@ class Runner:
 
     def submit(self, route: Route, requests: Sequence[GenerationRequest]) -> Sequences:
         supervisor = self.supervisors[route.model]
-        ledger = self.reporter.ledger if self.reporter else None
-        meter = Meter(route, supervisor.tally, CALLER.get().key, ledger, SPAN.get())
+        versions = self.routes.versions(route.model, route.adapter_name or None)
+        subject = Subject(
+            key=CALLER.get().key,
+            model=route.model,
+            adapter=route.adapter_name,
+            version_id=route.id,
+            canary=next((each.id for each in versions if each.share), ""),
+        )
+        meter = Meter(route, supervisor.tally, subject, self.ledger, SPAN.get())
         meter.asked(requests, is_cold=not supervisor.admission.is_loaded(route.adapter))
         plain = cache(partial(as_text, supervisor.model, route))
         try:
@@ -125,8 +135,24 @@ class Runner:
             meter.failed(error)
             raise
         if self.capture and route.task == "generate":
-            self.capture.watch(sequences, requests)
+            self.capture.watch(sequences, requests, subject)
         return sequences
+
+    async def feedback(
+        self, id: str, index: int, good: bool | None, correction: str | None
+    ) -> None:
+        """An answer counts once, by the rating that it has in the end."""
+        if not self.capture:
+            message = (
+                "This server keeps no requests, and so no feedback. Start it with OKAZU_CAPTURE."
+            )
+            raise RequestError(message, status=409, code="capture_is_off")
+        subject, version, before, after = await self.capture.feedback(id, index, good, correction)
+        if after and after != before:
+            self.ledger.add(subject, {after: 1} | ({before: -1} if before else {}))
+            if supervisor := self.supervisors.get(subject.model):
+                tally = supervisor.tally.adapters[subject.adapter]
+                tally.versions[version if subject.adapter else ""].feedback[after] += 1
 
     async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
         return (await self._read(route, chat, for_answer))[1]

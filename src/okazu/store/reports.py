@@ -1,5 +1,6 @@
 """What one server has counted in one day. Shared storage holds these, to be summed."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from okazu.store.documents import Document
 
 COUNTS = ("requests", "errors", "prompt_tokens", "completion_tokens")
+LOG_SCALE = 1000
 
 
 class Subject(BaseModel):
@@ -19,6 +21,8 @@ class Subject(BaseModel):
     model: str
     adapter: str = ""
     version_id: str = ""
+    canary: str = ""
+    """The id of the canary that was out then, so that both versions count the same hours."""
 
 
 class Row(BaseModel):
@@ -29,6 +33,12 @@ class Row(BaseModel):
 
 class Report(Document):
     rows: list[Row]
+
+
+def timed(seconds: float) -> dict[str, int]:
+    """For a geometric mean and its interval, which one very long answer hardly moves."""
+    logarithm = round(LOG_SCALE * math.log(max(seconds, 1e-6)))
+    return {"timed": 1, "log_time": logarithm, "log_time_2": logarithm**2}
 
 
 def usage_rows(used: Mapping[tuple[str, str, str], Counter[str]]) -> list[dict[str, object]]:

@@ -256,6 +256,8 @@ class Storage:
         """Each with its file's state, or None if it is unreadable. `known` is an earlier result."""
         with opened(self.url, _FIX) as (files, root):
             files.invalidate_cache()
+            if not files.exists(f"{root}/{self._own}/reports"):
+                return {}
             states = {
                 file["name"]: file
                 for file in files.ls(f"{root}/{self._own}/reports", detail=True)

@@ -1,17 +1,20 @@
 """Ask an engine that serves nobody else a list of questions, greedily."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from okazu.catalog.behaviour import CHAT, Behaviour
-from okazu.catalog.project import Adapter, Catalog
+from okazu.catalog.project import Adapter
+from okazu.catalog.sections import AdapterChecks
 from okazu.engines.contract import ServedAdapter
 from okazu.engines.families import family_of
+from okazu.engines.session import Passage
 from okazu.engines.table import check_fields
-from okazu.errors import about
+from okazu.errors import OkazuError, about
 from okazu.generation import Chat, GenerationRequest, Pooling, Sampling
 from okazu.prepare.context import Context
 from okazu.progress import step
@@ -23,13 +26,9 @@ from okazu.runner.sequences import Sequences
 from okazu.runner.shaping import shaped
 from okazu.runner.supervisor import Supervisor
 from okazu.store.lock import Lock, LockedModel
-from okazu.verify.questions import (
-    COMPARED,
-    Question,
-    adapter_questions,
-    as_asked,
-    calls_text,
-)
+from okazu.verify.measures import IMPOSSIBLE
+from okazu.verify.questions import COMPARED, Question, as_asked, calls_text, without_thought
+from okazu.verify.scoring import Scoring
 
 ANSWER_TOKENS, _LONG_ANSWER = 32, 512
 _REASONING_TOKENS, _CALL_TOKENS = 1024, 64
@@ -58,6 +57,7 @@ class Asking:
     """By default, room for the expected answer."""
     behaviour: Behaviour = field(default_factory=Behaviour)
     """For its labels or its schema. Its prompts are in the questions already."""
+    scoring: Scoring = field(default_factory=Scoring)
 
     def of(self, adapter: ServedAdapter | None) -> Self:
         """A head reads plain text, and no system prompt, unless it is declared to read chats."""
@@ -71,14 +71,29 @@ class Asking:
 
 
 def asking_of(
-    catalog: Catalog, adapter: Adapter, behaviour: Behaviour, questions: Sequence[Question] = ()
+    adapter: Adapter, behaviour: Behaviour, questions: Sequence[Question], scoring: Scoring
 ) -> Asking:
+    length = answer_limit(adapter.declared.verify, scoring)
+    asked = as_asked(questions, behaviour)
+    return Asking(asked, takes_chats(adapter, behaviour), length, behaviour, scoring)
+
+
+def takes_chats(adapter: Adapter, behaviour: Behaviour) -> bool:
     checks, train = adapter.declared.verify, adapter.declared.train
     as_chat = (not train or train.chat) if checks.chat is None else checks.chat
-    length = checks.max_tokens or (_LONG_ANSWER if checks.match == "contains" else None)
-    as_chat = as_chat and not behaviour.template
-    asked = as_asked(questions or adapter_questions(catalog, adapter), behaviour)
-    return Asking(asked, as_chat, length, behaviour)
+    return as_chat and not behaviour.template
+
+
+def answer_limit(checks: AdapterChecks, scoring: Scoring) -> int | None:
+    return checks.max_tokens or (_LONG_ANSWER if "contains" in scoring.measures else None)
+
+
+def answer_length(question: Question, scoring: Scoring, *, reasons: bool) -> int:
+    """No token is shorter than a byte, so this leaves room for the expected answer."""
+    least = _LONG_ANSWER if scoring.judge or scoring.function else ANSWER_TOKENS
+    length = max(least, len((question.expected or "").encode()) + 16)
+    length += _REASONING_TOKENS * bool(question.expected and reasons)
+    return length + _CALL_TOKENS * bool(question.tools)
 
 
 def lone_runner(name: str, locked: LockedModel, context: Context) -> Runner:
@@ -109,11 +124,9 @@ class Asker:
         slots, as_chat = self._supervisor.capacity.slots, self._template(adapter, asking)
 
         async def ask(question: Question) -> Output:
-            # No token is shorter than a byte, so this leaves room for any right answer.
-            length = max(ANSWER_TOKENS, len((question.expected or "").encode()) + 16)
-            if question.expected and family_of(as_chat).thought:
-                length += _REASONING_TOKENS
-            length += _CALL_TOKENS * bool(question.tools)
+            length = answer_length(
+                question, asking.scoring, reasons=bool(family_of(as_chat).thought)
+            )
             length = min(asking.max_tokens or length, self._supervisor.context // 2)
             sampling = replace(GREEDY, max_tokens=length)
             text = "\n\n".join(message.content for message in question.messages)
@@ -131,6 +144,40 @@ class Asker:
                 report(start, len(asking.questions))
                 answers += await asyncio.gather(*map(ask, asking.questions[start : start + slots]))
         return answers
+
+    async def losses(self, adapter: ServedAdapter | None, asking: Asking) -> list[float]:
+        """On each expected answer, in bits for each byte, so that any two tokenizers compare."""
+        if not asking.scoring.needs_losses:
+            return []
+        if adapter and adapter.is_head:
+            raise OkazuError(f"{adapter.name} has a head, and so no loss on a text. Use `exact`.")
+        losses: list[float] = []
+        with step(f"Measuring the loss of {self._name(adapter)}") as report:
+            for question in asking.questions:
+                report(len(losses), len(asking.questions))
+                with about(question.place):
+                    losses.append(await self._loss(adapter, asking, question))
+        return losses
+
+    async def _loss(
+        self, adapter: ServedAdapter | None, asking: Asking, question: Question
+    ) -> float:
+        session, room = self._supervisor.session, self._supervisor.context - 2
+        given: str | Chat = "\n\n".join(message.content for message in question.messages)
+        opening, expected = "", without_thought(question.expected or "")
+        if self._template(adapter, asking):
+            given = session.model.templated(adapter, Chat(question.messages, question.tools))
+            opening, expected = session.model.around_answer(adapter, given)[0], expected.strip()
+        prompt, _ = await session.read(adapter, given)
+        if opening.strip():
+            prompt, opening = prompt + await session.encode(adapter, opening, opened=False), ""
+        answer = await session.encode(adapter, opening + expected, opened=False)
+        if not (kept := answer[: max(0, room - len(prompt))]):
+            raise OkazuError("the context has no room for its answer. Shorten the example.")
+        steps = await self._supervisor.score(adapter, Passage(prompt + kept, len(prompt), 0))
+        logprobs = (found[token] for found, token in zip(steps, kept, strict=True))
+        nats = -sum(each if each > IMPOSSIBLE else IMPOSSIBLE for each in logprobs)
+        return nats / math.log(2) / (len((opening + expected).encode()) * len(kept) / len(answer))
 
     async def _answer(self, adapter: ServedAdapter | None, request: GenerationRequest) -> Output:
         route = Route(self._model.name, "", Behaviour(), adapter)

@@ -1,51 +1,46 @@
-"""Ask versions, adapters or variants the same questions, each as it would be served."""
+"""Two versions, adapters or variants, or one and the logged answers, on the same examples."""
 
-import asyncio
-import random
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from okazu.catalog.behaviour import Behaviour
-from okazu.catalog.project import Adapter, Catalog, Model
-from okazu.errors import OkazuError, about
+from okazu.catalog.project import Adapter, Catalog
+from okazu.catalog.sections import AdapterChecks
+from okazu.errors import OkazuError
 from okazu.prepare.context import Context, open_context
-from okazu.prepare.inputs import columns_of
-from okazu.prepare.pipeline import prepare_with, recorded
-from okazu.progress import warn
-from okazu.records.reading import read_records, read_training_records
-from okazu.runner.runner import Runner
+from okazu.prepare.data import read_beside
+from okazu.prepare.pipeline import recorded
+from okazu.records.columns import USUAL, Columns
+from okazu.records.reading import read_records
+from okazu.remote import Remote
 from okazu.settings import Settings
 from okazu.store.events import Scored
-from okazu.store.lock import Lock
-from okazu.verify.asking import Asker, Asking, Output, asking_of, lone_runner, started
+from okazu.verify.asking import answer_limit, takes_chats
 from okazu.verify.confidence import confusions, confusions_text, unreviewed, unreviewed_text
-from okazu.verify.questions import (
-    MOST_EXAMPLES,
-    Question,
-    as_asked,
-    as_questions,
-    matches,
-    with_labels,
-)
-from okazu.verify.scores import Case, Score, breakdown, score
+from okazu.verify.held_out import warn_of_overlap
+from okazu.verify.questions import Question, as_questions, with_labels
+from okazu.verify.scores import Case, Outcome, Score, breakdown, outcome_of, score
+from okazu.verify.scoring import BY_TEXT, Answers, Scoring, overlap, scoring_of
+from okazu.verify.served import served_answers
+from okazu.verify.sides import Side, answers_of, side_of
 from okazu.verify.subjects import checked_file
+
+LOGGED = "logged"
+_LEGEND = {
+    "overlap": "The overlap is chrF with the expected answers. Higher is better.",
+    "loss": "The loss is on the expected answers, in bits for each byte. Lower is better.",
+    "judge": "The judge's score is the share of examples that each side won in both orders.",
+}
+_OTHER_MEASURE = "Give more examples, or another measure with --match."
 
 
 @dataclass(frozen=True)
-class Side:
-    model: Model
-    adapter: Adapter | None
-
-
-class Answers(NamedTuple):
-    name: str
-    id: str | None
-    """Of the adapter's version."""
-    texts: list[str]
-    probabilities: list[float]
-    """Of each, if they are labels."""
+class Options:
+    examples: Path | None = None
+    columns: Columns = USUAL
+    match: str | None = None
+    server: Callable[[], Remote] | None = None
 
 
 class Confidence(NamedTuple):
@@ -58,10 +53,22 @@ class Comparison:
     names: tuple[str, str]
     examples: Path
     cases: Sequence[Case]
-    total: Score
+    totals: Sequence[Score]
+    """One for each measure."""
     parts: Sequence[Score]
+    outcome: Outcome
+    verdict: str
     confidence: Mapping[int, Confidence] = field(default_factory=dict)
     """Of each side that answers with labels."""
+
+    @property
+    def rows(self) -> list[tuple[str, Score]]:
+        totals = [("all" if each.name in BY_TEXT else each.name, each) for each in self.totals]
+        return totals + [(each.name, each) for each in self.parts]
+
+    @property
+    def legend(self) -> list[str]:
+        return [_LEGEND[each.name] for each in self.totals if each.name in _LEGEND]
 
     @property
     def confidence_rows(self) -> list[tuple[str, str, str]]:
@@ -72,179 +79,175 @@ class Comparison:
 
     @property
     def changed(self) -> list[Case]:
-        """What broke, then what was mended, then what is wrong in another way."""
-        cases = (c for c in self.cases if c.answers[0] != c.answers[1] and not all(c.passed))
-        return sorted(cases, key=lambda case: case.passed, reverse=True)
+        """The second side's greatest losses first. Two right answers are no change."""
+        first = self.totals[0]
 
-    @property
-    def is_regression(self) -> bool:
-        return self.total.high < 0
+        def gain(case: Case) -> float:
+            change = first.sign * (case.values[1] - case.values[0]) if case.values else 0
+            return change or (2 if first.unit in ("passes", "wins") else 0)
 
-    @property
-    def verdict(self) -> str:
-        first, second = self.names
-        if self.is_regression or self.total.low > 0:
-            return f"{second} is {'worse' if self.is_regression else 'better'} than {first}."
-        return f"These examples show no real difference between {first} and {second}."
+        cases = (case for case in self.cases if case.answers[0] != case.answers[1])
+        return sorted((c for c in cases if self.marks(c) != ("right", "right")), key=gain)
+
+    def marks(self, case: Case) -> tuple[str, ...]:
+        """What the first measure makes of each answer."""
+        first = self.totals[0]
+        if not case.values:
+            return "not judged", "not judged"
+        if first.unit == "passes":
+            return tuple("right" if each else "wrong" for each in case.values)
+        if first.unit == "wins":
+            return tuple("won" if v else "lost" if any(case.values) else "tie" for v in case.values)
+        return tuple(map(first.shown, case.values))
 
 
 def compare(
-    catalog: Catalog, names: tuple[str, str], file: Path | None, settings: Settings
+    catalog: Catalog, names: tuple[str, str], options: Options, settings: Settings
 ) -> Comparison:
-    sides = [side_of(catalog, name) for name in names]
-    adapters = [side.adapter for side in sides[::-1] if side.adapter]
-    file = file or next(filter(None, (checked_file(catalog, each) for each in adapters)), None)
-    if not file:
+    is_declared = LOGGED in catalog.lock_keys()
+    asked = [name for name in names if name.lower() != LOGGED or is_declared]
+    if not asked:
+        raise OkazuError("Both sides are the logged answers. Name a model or an adapter for one.")
+    sides = {} if options.server else {name: side_of(catalog, name) for name in asked}
+    adapters = {name: catalog.adapter(name.rpartition(":")[2]) for name in asked}
+    file, questions, lead = _examples(catalog, list(filter(None, adapters.values())), options)
+    scoring = scoring_of(catalog, lead, questions, settings, options.match)
+    if len(asked) < len(names) or options.server:
+        scoring = _without_loss(scoring)
+    checks = lead.declared.verify if lead else AdapterChecks()
+    logged = Answers(LOGGED, [each.expected or "" for each in questions])
+    if options.server:
+        chats = {name: not a or _is_chatted(catalog, a) for name, a in adapters.items()}
+        found = served_answers(
+            options.server, chats, questions, scoring, answer_limit(checks, scoring)
+        )
+        a, b = (found.get(name, logged) for name in names)
+        return _compared(file, questions, a, b, scoring, checks, logged)
+    with open_context(catalog.folder, settings) as context:
+        answers = answers_of(catalog, list(sides.values()), questions, scoring, context)
+        found = dict(zip(sides, answers, strict=True))
+        a, b = (found.get(name, logged) for name in names)
+        comparison = _compared(file, questions, a, b, scoring, checks, logged)
+        _record(comparison, [sides.get(name) for name in names], (a, b), context)
+        recorded(catalog, {}, context)
+    return comparison
+
+
+def _examples(
+    catalog: Catalog, adapters: Sequence[Adapter], options: Options
+) -> tuple[Path, list[Question], Adapter | None]:
+    """With the adapter whose declaration says how to score them, which is B by preference."""
+    declared = (checked_file(catalog, each) for each in adapters[::-1])
+    if not (file := options.examples or next(filter(None, declared), None)):
         raise OkazuError("Neither declares verify.examples. Give --examples FILE.")
-    judge = next(iter(adapters), None)
-    questions = as_questions(read_records(file, columns_of(judge)))
-    questions = with_labels(questions, judge.behaviour) if judge else questions
+    says_how = [
+        each for each in adapters if each.declared.verify.judge or each.declared.verify.match
+    ]
+    lead = next(reversed(says_how or adapters), None)
+    is_named = options.columns != USUAL
+    records = (
+        read_beside(lead, file) if lead and not is_named else read_records(file, options.columns)
+    )
+    questions = (
+        with_labels(as_questions(records), lead.behaviour) if lead else as_questions(records)
+    )
     for adapter in {each.name: each for each in adapters}.values():
         warn_of_overlap(adapter, questions)
-    how = judge.declared.verify.match if judge else "exact"
-    with open_context(catalog.folder, settings) as context:
-        a, b = found = answers_of(catalog, sides, questions, context)
-        cases = [
-            Case(q, (x, y), (matches(x, q.expected or "", how), matches(y, q.expected or "", how)))
-            for q, x, y in zip(questions, a.texts, b.texts, strict=True)
-        ]
-        total = score("all", [case.passed for case in cases])
-        is_worse = total.low > 0, total.high < 0
-        for index, (side, own, other) in enumerate(zip(sides, found, found[::-1], strict=True)):
-            if side.adapter and own.id:
-                # On two models, the difference may be the models'.
-                rival = (
-                    other.id if sides[0].model is sides[1].model and other.id != own.id else None
-                )
-                scores = {f"{file.name} on {side.model.name}": total.rates[index]}
-                worse_than = {rival: is_worse[index]} if rival else {}
-                context.histories[side.adapter.name].add(
-                    Scored(id=own.id, scores=scores, worse_than=worse_than)
-                )
-        recorded(catalog, {}, context)
+    return file, questions, lead
+
+
+def _is_chatted(catalog: Catalog, adapter: Adapter) -> bool:
+    return takes_chats(adapter, adapter.behaviour.over(catalog.models[adapter.root].behaviour))
+
+
+def _without_loss(scoring: Scoring) -> Scoring:
+    if not (others := tuple(name for name in scoring.measures if name != "loss")):
+        raise OkazuError(
+            "The loss needs the weights of both sides, on this machine. Give --match overlap."
+        )
+    return replace(scoring, measures=others)
+
+
+def _compared(
+    file: Path,
+    questions: Sequence[Question],
+    a: Answers,
+    b: Answers,
+    scoring: Scoring,
+    checks: AdapterChecks,
+    logged: Answers,
+) -> Comparison:
+    measured = scoring.measure(questions, a, b)
+    has_labels = a.probabilities or b.probabilities
+    if scoring == Scoring() and measured[0].score.blind and not has_labels:
+        measured += Scoring(("overlap",)).measure(questions, a, b)
+    cases = list(map(Case, questions, zip(a.texts, b.texts, strict=True), measured[0].pairs))
+    totals = [each.score for each in measured]
+    parts = breakdown(cases) if totals[0].name in BY_TEXT else []
+    outcome, cause = outcome_of(totals)
+    if (a is logged or b is logged) and totals[0].name in (*BY_TEXT, "overlap"):
+        side = int(a is logged)
+        outcome, verdict = _nearness(totals[0], (a, b)[side], side, logged, checks.min_pass_rate)
+    elif outcome in ("better", "worse"):
+        verdict = f"{b.name} is {outcome} than {a.name}."
+    elif a.texts == b.texts and outcome == "unclear":
+        outcome, verdict = "same", f"{a.name} and {b.name} give the same answers."
+    elif outcome == "unclear":
+        verdict = f"This cannot tell {a.name} from {b.name}, because {cause}. {_OTHER_MEASURE}"
+    else:
+        verdict = f"These examples show no real difference between {a.name} and {b.name}."
     sure = {
-        i: _confidence(cases, i, x.probabilities) for i, x in enumerate(found) if x.probabilities
+        index: _confidence(cases, index, side.probabilities)
+        for index, side in enumerate((a, b))
+        if side.probabilities and totals[0].unit == "passes"
     }
-    return Comparison((a.name, b.name), file, cases, total, breakdown(cases), sure)
+    return Comparison((a.name, b.name), file, cases, totals, parts, outcome, verdict, sure)
+
+
+def _nearness(
+    total: Score, own: Answers, side: int, logged: Answers, least: float
+) -> tuple[Outcome, str]:
+    """The logged answers are this measure's own yardstick, so nothing can do better than they."""
+    caveat = "This measure cannot say which of the two is better. For that, name a judge."
+    if total.unit == "passes":
+        said = f"{own.name} gives the logged answer to {total.means[side]:.1%} of the examples"
+        is_near, said = total.means[side] >= least, f"{said} (at least {least:.0%})"
+    else:
+        others = [*logged.texts[1:], logged.texts[0]]
+        cases = zip(own.texts, others, logged.texts, strict=True)
+        found = score("", [(overlap(x, other), overlap(x, y)) for x, other, y in cases], "share")
+        is_near = found.outcome == "better"
+        chance, near, *_ = found.cells
+        said = (
+            f"The answers of {own.name} have an overlap of {near} with the logged ones, and of "
+            f"{chance} with those to other prompts"
+        )
+    return ("unranked", f"{said}. {caveat}") if is_near else ("worse", f"{said}, which is too low.")
 
 
 def _confidence(cases: Sequence[Case], side: int, probabilities: Sequence[float]) -> Confidence:
-    wrong = ((c.question.expected or "", c.answers[side]) for c in cases if not c.passed[side])
-    right = (case.passed[side] for case in cases)
-    return Confidence(confusions(wrong), unreviewed(list(zip(probabilities, right, strict=True))))
+    right = [bool(case.values and case.values[side]) for case in cases]
+    wrong = (case for case, is_right in zip(cases, right, strict=True) if not is_right)
+    pairs = ((case.question.expected or "", case.answers[side]) for case in wrong)
+    return Confidence(confusions(pairs), unreviewed(list(zip(probabilities, right, strict=True))))
 
 
-def side_of(catalog: Catalog, name: str) -> Side:
-    """An adapter alone runs on the model that would serve it: a prepared one, by preference."""
-    *named, last = (catalog.get(part) for part in name.split(":", 1))
-    if isinstance(last, Model) and not named:
-        return Side(last, None)
-    if not isinstance(last, Adapter) or any(
-        not isinstance(m, Model) or m.root != last.root for m in named
-    ):
-        raise OkazuError(f"{name} is not a model with one of its adapters. See `okazu list`.")
-    locked = Lock.of(catalog.folder).models
-    models = [
-        m
-        for m in (named or catalog.models.values())
-        if isinstance(m, Model) and m.root == last.root
-    ]
-    ranked = max(
-        models, key=lambda m: (m.name in locked, m.declared.default, m.name == last.declared.base)
-    )
-    return Side(ranked, last)
-
-
-def answers_of(
-    catalog: Catalog, sides: Sequence[Side], questions: Sequence[Question], context: Context
-) -> list[Answers]:
-    """Each engine starts once, and runs alone."""
-    models = {side.model.name: side.model for side in sides}
-    context.wanted |= {(side.adapter.name, side.adapter.version) for side in sides if side.adapter}
-    locked, found = prepare_with(catalog, list(models.values()), context).models, {}
-    context.jobs.close()
-    for name, model in locked.items():
-        askings: dict[int, tuple[str | None, Asking]] = {}
-        ids: dict[int, str] = {}
-        for index, adapter in ((i, s.adapter) for i, s in enumerate(sides) if s.model.name == name):
-            if not adapter:
-                asked = as_asked(questions, model.behaviour)
-                askings[index] = (
-                    None,
-                    Asking(asked, not model.behaviour.template, None, model.behaviour),
-                )
-                continue
-            if not (release := model.adapters.get(adapter.name)):
-                raise OkazuError(f"{adapter.name} is not served on {name}. See the warning above.")
-            with about(adapter.name):
-                used = release.stable if adapter.version is None else release.get(adapter.version)
-            own, ids[index] = (used.behaviour or Behaviour()).over(model.behaviour), used.id
-            asking = asking_of(catalog, adapter, own, questions)
-            askings[index] = f"{adapter.name}@{used.number}", asking
-        keys = [key for key, _ in askings.values() if key]
-        runner = lone_runner(name, model.with_only(keys), context)
-        if runner.supervisors[name].model.facts.pooler:
-            raise OkazuError(f"{name} generates no answers. Check it with `okazu verify`.")
-        answers = asyncio.run(_asked(runner, list(askings.values())))
-        for (index, (key, _)), outputs in zip(askings.items(), answers, strict=True):
-            label = f"{name}:" * (len(models) > 1) + key if key else name
-            sure = [each.probability for each in outputs if each.probability is not None]
-            found[index] = Answers(label, ids.get(index), [each.text for each in outputs], sure)
-    return [found[index] for index in range(len(sides))]
-
-
-async def _asked(runner: Runner, askings: list[tuple[str | None, Asking]]) -> list[list[Output]]:
-    async with started(runner) as supervisor:
-        asker = Asker(supervisor)
-        return [
-            await asker.answers(supervisor.adapters.get(key or ""), asking)
-            for key, asking in askings
-        ]
-
-
-def held_out_rates(catalog: Catalog, name: str, settings: Settings) -> tuple[int, dict[str, float]]:
-    """The newest version, the one before it and the base, on the records that it never saw."""
-    adapter, side = catalog.adapters[name], side_of(catalog, name)
-    train = adapter.declared.train
-    assert train
-    records = read_training_records(Path(str(adapter.source)), columns_of(adapter), quiet=True)
-    if (file := checked_file(catalog, adapter)) and file.is_file():
-        warn_of_overlap(adapter, as_questions(read_records(file, columns_of(adapter))))
-    random.Random(train.seed).shuffle(records)  # as jobs/training.py does
-    questions = as_questions(records[: min(int(len(records) * train.held_out), MOST_EXAMPLES)])
-    questions = with_labels(questions, adapter.behaviour)
-    with open_context(catalog.folder, settings) as context:
-        history, release = (
-            context.histories[name],
-            context.lock.models[side.model.name].adapters.get(name),
+def _record(
+    found: Comparison, sides: Sequence[Side | None], answers: Sequence[Answers], context: Context
+) -> None:
+    """An unclear outcome takes back no earlier finding."""
+    for index, (side, rival) in enumerate(zip(sides, sides[::-1], strict=True)):
+        own, other = answers[index], answers[1 - index]
+        if not side or not side.adapter or not own.id:
+            continue
+        where, scores = f"{found.examples.name} on {side.model.name}", {}
+        for each in found.totals:
+            what = {"passes": "", "wins": f"wins over {other.name} in ", "number": "score of "}
+            scores[what.get(each.unit, f"{each.name} of ") + where] = each.means[index]
+        # On two models, the difference may be the models'.
+        is_rival = rival and rival.model is side.model and other.id not in (None, own.id)
+        is_worse = found.outcome == ("better", "worse")[index]
+        worse_than = {str(other.id): is_worse} if is_rival and found.outcome != "unclear" else {}
+        context.histories[side.adapter.name].add(
+            Scored(id=own.id, scores=scores, worse_than=worse_than)
         )
-        if not questions or not release:
-            return 0, {}
-        earlier = sorted(each.number or 0 for each in release.versions if each.id != history.newest)
-        numbers = history.versions[history.newest].number, *earlier[-1:]
-        sides = [Side(side.model, catalog.adapter(f"{name}@{number}")) for number in numbers]
-        rates, how = {}, adapter.declared.verify.match
-        for who, _, texts, _ in answers_of(
-            catalog, [*sides, Side(side.model, None)], questions, context
-        ):
-            pairs = zip(questions, texts, strict=True)
-            rates[who] = sum(matches(text, q.expected or "", how) for q, text in pairs) / len(texts)
-        own = {"held_out": rates[history.label(history.newest)]}
-        context.histories[name].add(Scored(id=history.newest, scores=own))
-        recorded(catalog, {}, context)
-    return len(questions), rates
-
-
-def warn_of_overlap(adapter: Adapter, questions: Sequence[Question]) -> None:
-    def key(question: Question) -> str:
-        return " ".join(" ".join(m.content for m in question.messages).casefold().split())
-
-    if adapter.declared.train and (data := Path(str(adapter.source))).is_file():
-        records = read_training_records(data, columns_of(adapter), quiet=True)
-        trained = set(map(key, as_questions(records)))
-        if seen := [each for each in questions if key(each) in trained]:
-            warn(
-                f"{len(seen)} of {len(questions)} examples are also in the training data of "
-                f"{adapter.name}, so its pass rate on them is too kind. "
-                f"The first is at {seen[0].place}."
-            )

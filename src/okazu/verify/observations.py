@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from okazu.engines.contract import ServedAdapter
@@ -20,14 +21,17 @@ from okazu.verify.asking import ANSWER_TOKENS, GREEDY, Asker, Asking, Output
 from okazu.verify.measures import IMPOSSIBLE
 from okazu.verify.questions import COMPARED, SHOWN, Question
 from okazu.verify.reference import Reference
+from okazu.verify.scoring import BY_TEXT, Scoring
+from okazu.verify.subjects import DEFAULT_TEXT
 
 _WINDOW, _MOST_WINDOWS, _TIMED_TOKENS = 256, 32, 64
-_CLASSIFIED = 32
+_CLASSIFIED, _PROSE_CHARACTERS = 32, 500
 
 
 @dataclass
 class Observation:
     questions: Sequence[Question]
+    scoring: Scoring
     answers: list[Output]
     prompts: list[list[int]]
     """The tokens of the first few, as transformers makes them."""
@@ -36,6 +40,10 @@ class Observation:
     base_scores: list[Scores] = field(default_factory=list)
     base_answers: list[Output] = field(default_factory=list)
     tokens_per_second: float = 0
+    losses: tuple[Sequence[float], Sequence[float]] = (), ()
+    """The base's and the adapter's, on the expected answers."""
+    prose: tuple[float, float] | None = None
+    """The same on ordinary text, where there are no examples."""
 
 
 class Observer(Asker):
@@ -79,6 +87,7 @@ class Observer(Asker):
     async def _adapted(self, adapter: ServedAdapter, asking: Asking) -> Observation:
         seen, continuations = await self._asked(adapter, asking := asking.of(adapter))
         if adapter.is_head:
+            await self.losses(adapter, asking)  # It refuses, if they are asked for.
             for prompt, output in zip(seen.prompts, seen.answers, strict=False):
                 seen.passages.append(Passage((*prompt, 0), len(prompt)))
                 shares = enumerate(output.probabilities.values())
@@ -93,13 +102,31 @@ class Observer(Asker):
             replace(p, tokens=tuple(t if t < size else 0 for t in p.tokens)) for p in seen.passages
         ]
         seen.base_scores = await self._scores(None, known)
-        shown = [Question(each.messages, tools=each.tools) for each in asking.questions[:SHOWN]]
-        for question in shown:
-            try:
-                seen.base_answers += await self.answers(None, Asking([question], asking.as_chat))
-            except OkazuError as error:  # The base may not write the adapter's syntax at all.
-                seen.base_answers.append(Output(f"({error})", 0, 0))
+        has_examples = asking.questions[0].expected is not None
+        is_rival = has_examples and asking.scoring.measures[0] not in (*BY_TEXT, "loss")
+        if is_rival:
+            seen.base_answers = await self.answers(None, asking)
+        else:
+            seen.base_answers = [await self._shown(q, asking) for q in asking.questions[:SHOWN]]
+        if has_examples:
+            seen.losses = await self.losses(None, asking), await self.losses(adapter, asking)
+        elif not asking.behaviour.labels and not self._model.facts.encoder_decoder:
+            seen.prose = await self._prose_loss(None), await self._prose_loss(adapter)
         return seen
+
+    async def _shown(self, question: Question, asking: Asking) -> Output:
+        try:
+            asked = Asking([replace(question, expected=None)], asking.as_chat)
+            return (await self.answers(None, asked))[0]
+        except OkazuError as error:  # The base may not write the adapter's syntax at all.
+            return Output(f"({error})", 0, 0)
+
+    async def _prose_loss(self, adapter: ServedAdapter | None) -> float:
+        text = DEFAULT_TEXT.read_text("utf-8")[:_PROSE_CHARACTERS]
+        tokens, _ = await self._supervisor.session.read(adapter, text)
+        tokens = tokens[: self._supervisor.context - 2]
+        steps = await self._supervisor.score(adapter, Passage(tokens, 1, 0))
+        return -fmean(_number(found[id]) for found, id in zip(steps, tokens[1:], strict=True))
 
     async def _asked(
         self, adapter: ServedAdapter | None, asking: Asking
@@ -119,7 +146,9 @@ class Observer(Asker):
             pairs.append((messages, tools, answer.reasoning + answer.text))
         own = self._imported[adapter.name] if adapter and adapter.adds_tokens else None
         tokens = await asyncio.to_thread(self._reference.dialogues, template, pairs, own)
-        seen = Observation(asking.questions, answers, [prompt for prompt, _ in tokens])
+        seen = Observation(
+            asking.questions, asking.scoring, answers, [prompt for prompt, _ in tokens]
+        )
         return seen, [answer for _, answer in tokens]
 
     async def _scores(

@@ -23,8 +23,9 @@ from okazu.verify.limits import default_limits
 from okazu.verify.measures import SCALES
 from okazu.verify.observations import Observation, Observer
 from okazu.verify.pooling import judge_pooler
-from okazu.verify.questions import SHOWN, general_questions
+from okazu.verify.questions import SHOWN, Question, adapter_questions, general_questions
 from okazu.verify.reference import Measured, Reference
+from okazu.verify.scoring import scoring_of
 from okazu.verify.subjects import DEFAULT_TEXT, checked_file, engine_version, keep_evidence
 from okazu.verify.verdicts import Findings, judge_adapter, judge_model
 
@@ -36,12 +37,13 @@ class _Target:
     """What to measure the model itself on, if that is asked for."""
     adapters: dict[str, Asking] = field(default_factory=dict)
     """By name, and once the model is prepared, by version, as in `router@2`."""
+    questions: dict[str, list[Question]] = field(default_factory=dict)
     seen: dict[str | None, Observation] = field(default_factory=dict)
 
 
 def verify(catalog: Catalog, names: Sequence[str], settings: Settings) -> list[Run]:
     """A model stands for itself and its adapters; an adapter, for it on each prepared variant."""
-    targets, runs = _targets(catalog, names or list(catalog.models)), list[Run]()
+    targets, runs = _targets(catalog, names or list(catalog.models), settings), list[Run]()
     with open_context(catalog.folder, settings) as context:
         context.want(names)
         locked = prepare_with(catalog, [target.model for target in targets], context).models
@@ -58,7 +60,7 @@ def verify(catalog: Catalog, names: Sequence[str], settings: Settings) -> list[R
     return sorted(runs, key=lambda run: list(catalog.models).index(run.evidence.model))
 
 
-def _targets(catalog: Catalog, names: Sequence[str]) -> list[_Target]:
+def _targets(catalog: Catalog, names: Sequence[str], settings: Settings) -> list[_Target]:
     """It reads every file of examples, so that a bad one is reported before any long work."""
     targets: dict[str, _Target] = {}
     prepared = Lock.of(catalog.folder).models
@@ -82,9 +84,11 @@ def _targets(catalog: Catalog, names: Sequence[str]) -> list[_Target]:
                 key = (
                     adapter.name if adapter.version is None else f"{adapter.name}@{adapter.version}"
                 )
-                target.adapters[key] = asking_of(
-                    catalog, adapter, adapter.behaviour.over(model.behaviour)
-                )
+                behaviour = adapter.behaviour.over(model.behaviour)
+                questions = target.questions[adapter.name] = adapter_questions(catalog, adapter)
+                with about(adapter.file):
+                    scoring = scoring_of(catalog, adapter, questions, settings)
+                target.adapters[key] = asking_of(adapter, behaviour, questions, scoring)
     return sorted(targets.values(), key=lambda target: target.model.root)
 
 
@@ -101,12 +105,8 @@ def _by_version(
                 with about(name):
                     version = release.get(each)
                 own = (version.behaviour or Behaviour()).over(locked.behaviour)
-                own = own.model_copy(update={"phrases": {}})
-                is_same = own == asking.behaviour
-                yield (
-                    f"{name}@{each}",
-                    asking if is_same else asking_of(catalog, catalog.adapters[name], own),
-                )
+                adapter, questions = catalog.adapters[name], target.questions[name]
+                yield f"{name}@{each}", asking_of(adapter, own, questions, asking.scoring)
 
 
 def _text(catalog: Catalog, model: Model) -> str:

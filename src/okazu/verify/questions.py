@@ -2,22 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog
 from okazu.errors import about
 from okazu.generation import Message, Tool
-from okazu.prepare.inputs import columns_of
+from okazu.prepare.data import read_beside, training_records
 from okazu.records.labels import label_for
-from okazu.records.reading import Record, as_served, read_records, read_training_records
+from okazu.records.reading import Record, as_served
 from okazu.verify.subjects import checked_file
 
 MOST_EXAMPLES, COMPARED, SHOWN = 200, 6, 3
 
 _THOUGHT = re.compile(r"\A.*?</think>", re.DOTALL)
+_WORD, _LEAST_WORDS, _MOST_BYTES = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,!?]?(?!\S)"), 4, 60
 _GENERAL = (
     "What is the capital of France?",
     "Write one sentence about the sea.",
@@ -42,13 +44,12 @@ def general_questions() -> list[Question]:
 
 def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
     """Its declared examples; else prompts that it was trained on, which prove only its effect."""
-    train, columns = adapter.declared.train, columns_of(adapter)
     with about(adapter.file):
         if file := checked_file(catalog, adapter):
-            records = read_records(file, columns)
+            records = read_beside(adapter, file)
             return as_questions(records[:: -(-len(records) // MOST_EXAMPLES)])
-        if train and Path(str(adapter.source)).exists():
-            records = read_training_records(Path(str(adapter.source)), columns, quiet=True)
+        if adapter.data and all(file.exists() for file in adapter.data):
+            records, _ = training_records(adapter)
             # With no answer to check, the tools add nothing, and not every engine takes them.
             return [Question(r.messages[:-1], None, r.place) for r in records[:COMPARED]]
     return general_questions()
@@ -84,8 +85,27 @@ def calls_text(calls: Iterable[tuple[str | None, str]]) -> str:
     return f"[{', '.join(items)}]" if items else ""
 
 
+def without_thought(text: str) -> str:
+    return _THOUGHT.sub("", text)
+
+
+def is_free_text(questions: Sequence[Question]) -> bool:
+    """Whether most expected answers are prose, which a good answer need not repeat."""
+    texts = [without_thought(each.expected or "").strip() for each in questions]
+    counts = Counter(texts)
+
+    def is_prose(text: str) -> bool:
+        with suppress(ValueError, RecursionError):
+            _as_json(text)
+            return False
+        is_long = len(_WORD.findall(text)) >= _LEAST_WORDS or len(text.encode()) > _MOST_BYTES
+        return is_long and counts[text] == 1
+
+    return sum(map(is_prose, texts)) > len(texts) / 2
+
+
 def matches(answer: str, expected: str, how: str) -> bool:
-    answer, expected = (_THOUGHT.sub("", text) for text in (answer, expected))
+    answer, expected = map(without_thought, (answer, expected))
     if how == "contains":
         return expected.strip().casefold() in answer.casefold()
     try:

@@ -3,8 +3,9 @@
 import time
 from pathlib import Path
 
-from okazu.catalog.behaviour import Behaviour
+from okazu.catalog.behaviour import Behaviour, file_among
 from okazu.catalog.project import Adapter, Catalog, Model
+from okazu.catalog.sections import AdapterChecks
 from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
@@ -28,6 +29,19 @@ def checked_file(catalog: Catalog, declared: Model | Adapter) -> Path | None:
         if model.declared.verify.text:
             return catalog.path(model.file, model.declared.verify.text)
     return DEFAULT_TEXT
+
+
+def function_file(catalog: Catalog, match: str | None, *, from_here: bool = False) -> Path | None:
+    if not match or ":" not in match:
+        return None
+    folders = (Path.cwd(),) * from_here + (catalog.folder / "adapters", catalog.folder)
+    return file_among(match.rpartition(":")[0], folders)
+
+
+def rubric_file(catalog: Catalog, checks: AdapterChecks) -> Path | None:
+    rubric = checks.judge.rubric.strip() if checks.judge else ""
+    is_named = rubric.lower().endswith((".md", ".txt")) and "\n" not in rubric
+    return file_among(rubric, (catalog.folder / "adapters", catalog.folder)) if is_named else None
 
 
 def engine_version(locked: LockedModel, context: Context) -> str:
@@ -58,6 +72,10 @@ def subject_of(
         checks += [behaviour.system, behaviour.template]
     if behaviour and (behaviour.labels or behaviour.answer_schema):
         checks += [behaviour.labels, behaviour.answer_schema]
+    if isinstance(declared, Adapter):
+        how = declared.declared.verify
+        own = function_file(catalog, how.match), rubric_file(catalog, how)
+        checks += [context.digest(each) for each in own if each and each.is_file()]
     options = locked.options.model_dump(include={"dtype", "engine_args"})
     forms = [entries[1].version, version and entries[3].version]
     program = engine.own_program(context.settings)

@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 from okazu.catalog.sections import AdapterChecks, ModelChecks
 from okazu.engines.session import Scores
+from okazu.errors import OkazuError
 from okazu.prepare.provenance import Verdict
 from okazu.store.evidence import Check, Sample
 from okazu.verify import measures
@@ -13,10 +14,12 @@ from okazu.verify.asking import Output
 from okazu.verify.confidence import unreviewed
 from okazu.verify.limits import Limits
 from okazu.verify.observations import Observation
-from okazu.verify.questions import SHOWN, matches
+from okazu.verify.questions import SHOWN
 from okazu.verify.reference import Measured
+from okazu.verify.scores import Score, outcome_of
+from okazu.verify.scoring import Answers, are_passes
 
-_LEAST_EFFECT = 1e-4
+_LEAST_EFFECT, _MOST_PROSE_LOSS = 1e-4, 2
 
 
 @dataclass
@@ -129,9 +132,49 @@ def _misreading(answer: Output, expected: Sequence[int]) -> str | None:
 def _check_examples(found: Findings, seen: Observation, declared: AdapterChecks) -> None:
     if not declared.examples:
         found.check("examples", None, "none is declared in verify.examples")
+        if seen.prose:
+            _check_language(found, *seen.prose)
         return
+    scoring, found.figures["examples"] = seen.scoring, len(seen.questions)
+    base, own = (
+        Answers("", [each.text for each in answers], losses)
+        for answers, losses in zip((seen.base_answers, seen.answers), seen.losses, strict=True)
+    )
+    [name, *_] = scoring.measures
+    if name != "judge" and are_passes(right := scoring.values(name, seen.questions, own)):
+        _check_passes(found, seen, list(map(bool, right)), declared)
+    elif not base.texts:
+        raise OkazuError("a head's answers pass or fail. Set verify.match to exact.")
+    else:
+        _check_gain(found, [each.score for each in scoring.measure(seen.questions, base, own)])
+
+
+def _check_language(found: Findings, base: float, own: float) -> None:
+    """A fine-tune hardly changes this. Weights that are damaged or random wreck it."""
+    finding = f"a loss of {own:.2f} on ordinary prose, against {base:.2f} for the base"
+    fix = "Its answers may be gibberish. If they are as you want them, declare verify.examples."
+    found.check("language", own <= _MOST_PROSE_LOSS * base, finding, fix)
+
+
+def _check_gain(found: Findings, scores: Sequence[Score]) -> None:
+    """No rate is known that free text should reach, but a fine-tune should beat its base."""
+    for each in scores:
+        found.figures |= {f"base_{each.name}": each.means[0], each.name: each.means[1]}
+    finding = "; ".join(
+        "{0} {2}, against {1} for the base ({4})".format(each.name, *each.cells) for each in scores
+    )
+    outcome, cause = outcome_of(scores)
+    if outcome == "unclear":
+        found.check("examples", None, f"{finding}, but {cause}")
+    else:
+        is_ahead = outcome != "worse" and any(each.sign * each.difference > 0 for each in scores)
+        found.check("examples", is_ahead, finding, "It does no better than the base on them.")
+
+
+def _check_passes(
+    found: Findings, seen: Observation, right: Sequence[bool], declared: AdapterChecks
+) -> None:
     pairs = list(zip(seen.questions, seen.answers, strict=True))
-    right = [matches(a.text, q.expected or "", declared.match) for q, a in pairs]
     wrong = [pair for pair, is_right in zip(pairs, right, strict=True) if not is_right]
     if sure := [each.probability for each in seen.answers if each.probability is not None]:
         found.figures |= unreviewed(list(zip(sure, right, strict=True)))
@@ -141,10 +184,12 @@ def _check_examples(found: Findings, seen: Observation, declared: AdapterChecks)
         )
         for q, a in wrong
     ]
-    count = found.figures["examples"] = len(seen.questions)
+    count = len(seen.questions)
     rate = found.figures["pass_rate"] = (count - len(wrong)) / count
     finding = f"{count - len(wrong)} of {count} pass (at least {declared.min_pass_rate:.0%})"
     fix = f"The first that fails is {wrong[0][0].place}." if wrong else ""
+    if seen.scoring.is_default and len(wrong) == count and not seen.answers[0].probabilities:
+        fix += " If an answer need not be word for word, set verify.match to loss or overlap."
     found.check("examples", rate >= declared.min_pass_rate, finding, fix)
 
 

@@ -60,5 +60,9 @@ def skeleton(folder: str, trusted: bool, vocab_size: int | None = None) -> Any:
         return _class_of(config).from_config(config, trust_remote_code=trusted)
 
 
-def show_progress(done: int, total: int) -> None:
-    print(f"\n[{done}/{total}]", flush=True)
+def show_progress(done: int, total: int, detail: str = "") -> None:
+    print(f"\n[{done}/{total}]" + f" okazu: {detail}" * bool(detail), flush=True)
+
+
+def show_note(line: str) -> None:
+    print(f"\n[okazu] {line}", flush=True)

@@ -26,6 +26,8 @@ class NotFinite(Exception):
 class InParts(Trainer):  # type: ignore[misc]
     most_tokens = math.inf
     """In one part, with its padding. A part has at least one record."""
+    on_loss: Callable[[float], None]
+    """It is told each step's."""
     _share = 1.0
 
     def compute_loss(self, model: Any, inputs: Batch, **_: object) -> Any:
@@ -43,6 +45,7 @@ class InParts(Trainer):  # type: ignore[misc]
         while True:
             loss = self._in_parts(step, inputs)
             if not scaler or _has_finite_gradients(model):
+                self.on_loss(float(loss))
                 return loss
             # The scaler would skip the step, and it starts so high that it skips the first few.
             if scaler.get_scale() <= 1:

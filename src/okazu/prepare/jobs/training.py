@@ -2,7 +2,10 @@
 
 import os
 import time
+from collections import deque
+from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,26 +20,29 @@ from . import Refusal
 from .bnb import bnb_config
 from .calibration import best_temperature, mean_loss, written_choices
 from .heads import HeadTrainer, head_options
-from .holding_out import split
-from .loading import load_model, show_progress
+from .loading import load_model, show_note, show_progress
 from .micro_batches import IGNORED, MicroBatchTrainer, NotFinite
 from .prompts import Chat, Tools, answer_text, prompt_text, text_tokens
 from .text_model import NOT_TEXT, TextModel
 from .vocabulary import reading_escapes
 
-_CHECKPOINT_SECONDS, _WHOLE = 30, "whole"
+_CHECKPOINT_SECONDS, _WHOLE, _SHOWN = 30, "whole", 400
 
 
 class _Watcher(TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self._saved = 0.0
-        self.first_step = 0
+        self.first_step, self._began = 0, 0.0
+        self.losses: deque[float] = deque(maxlen=20)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
-        self.first_step = state.global_step
+        self.first_step, self._began = state.global_step, time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
-        show_progress(state.global_step, state.max_steps)
+        step, steps = state.global_step, state.max_steps
+        left = (time.monotonic() - self._began) / (step - self.first_step) * (steps - step)
+        said = f"step {step} of {steps}, loss {fmean(self.losses):.3f}"
+        show_progress(step, steps, f"{said}, {timedelta(seconds=round(left))} left")
         control.should_save = time.monotonic() - self._saved > _CHECKPOINT_SECONDS
 
     def on_save(self, args: Any, state: Any, control: Any, **_: object) -> None:
@@ -51,6 +57,7 @@ def train(
     template: str | None,
     thought: tuple[str, str] | None,
     records: list[tuple[str, Chat, Tools, list[int]]],
+    held_out: int,
     labels: list[str],
     options: dict[str, Any],
     folder: str,
@@ -59,7 +66,8 @@ def train(
 ) -> dict[str, Any] | None:
     """Each record comes with its place in the user's file, and the indexes of its good answers.
 
-    The result goes to `folder`/adapter. There is none if the numbers overflow.
+    The last `held_out` are not learnt. The result goes to `folder`/adapter. There is none if
+    the numbers overflow.
     """
     tokenizer, most = reading_escapes(base, trusted), options["max_length"]
     if is_head := options.get("head", False):
@@ -69,8 +77,9 @@ def train(
         ]
     else:
         rows = [_rows(*each, tokenizer, template, thought, most) for each in records]
-    learnt, held_out = split(rows, options["held_out"], options["seed"])
-    taught, kept = ([row for each in part for row in each] for part in (learnt, held_out))
+    count = len(rows) - held_out
+    taught, kept = ([row for each in part for row in each] for part in (rows[:count], rows[count:]))
+    _show(records[0][0], taught[0], tokenizer, labels)
     set_seed(options["seed"])
     loading = {"quantization_config": bnb_config("bnb-nf4", dtype)} if options["qlora"] else {}
     if is_head:
@@ -91,6 +100,7 @@ def train(
         callbacks=[watcher],
         args=_arguments(options, dtype, folder),
     )
+    trainer.on_loss = watcher.losses.append
     if one_at_a_time:
         trainer.most_tokens = 0
     try:
@@ -105,9 +115,20 @@ def train(
         return None
     trainer.model.active_peft_config.base_model_name_or_path = trained_on
     trainer.model.save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
-    facts = {"records": len(rows), "held_out": len(held_out), "steps": trainer.state.global_step}
+    facts = {"records": len(rows), "held_out": held_out, "steps": trainer.state.global_step}
     facts |= {**losses, "temperature": best_temperature(choices)}
     return {"facts": facts, "first_step": watcher.first_step}
+
+
+def _show(place: str, row: dict[str, Any], tokenizer: Any, labels: list[str]) -> None:
+    """From its very tokens, so that a wrong column or template shows before the long work."""
+    tokens, wanted = row["input_ids"], row["labels"]
+    start = len(tokens) if isinstance(wanted, int) else wanted.count(IGNORED)
+    answer = labels[wanted] if isinstance(wanted, int) else tokenizer.decode(tokens[start:])
+    show_note(f"The model reads {place} as:")
+    for what, text in (("prompt", tokenizer.decode(tokens[:start])), ("answer", answer)):
+        cut = text if len(text) <= 2 * _SHOWN else f"{text[:_SHOWN]} ... {text[-_SHOWN:]}"
+        show_note(f"  {what}  {cut!r}")
 
 
 def _arguments(options: dict[str, Any], dtype: str, folder: str) -> Any:
