@@ -64,6 +64,9 @@ def test_weights_that_give_no_numbers_give_no_label():
 def test_declared_labels_name_a_heads_outputs_and_never_shuffle_its_own_names():
     head = Classifier(labels=("a", "b"), is_head=True, temperature=2)
     assert labels_of(None, head) == labels_of(("b", "a"), head) == Labels(("a", "b"), 2)
+    with pytest.raises(OkazuError, match="such as a, are not the declared"):
+        labels_of(("x", "y"), head)
+    head = head.model_copy(update={"labels": ("LABEL_0", "LABEL_1")})
     assert labels_of(("x", "y"), head).names == ("x", "y")
     with pytest.raises(OkazuError, match="3 labels, but its head has 2"):
         labels_of(("a", "b", "c"), head)

@@ -7,7 +7,7 @@ import pytest
 from okazu.store.lock import Lock
 from tests.harness.commands import okazu, refusal
 from tests.harness.inprocess import really_hosting
-from tests.harness.projects import BASE, ROOT, declare
+from tests.harness.projects import BASE, ROOT, append, declare
 from tests.harness.reference import assert_as_peft, peft_answers
 from tests.harness.warm import with_torch
 
@@ -91,11 +91,22 @@ def test_alone_it_takes_its_model_along_and_a_later_neighbour_does_not_push_it_o
 
 
 def test_a_dora_as_the_next_version_leaves_the_promoted_one_served(tmp_path, tiny):
-    project = project_of(tmp_path, tiny, ["plain", "regex"])
+    project = project_of(tmp_path, tiny, ["plain"])
     okazu(project, "promote", "plain")
     declare(project, adapters_plain=f"base: tiny\nsource: {tiny / 'dora'}")
     assert "its newest version is not served" in okazu(project, "prepare").stderr
-    assert engines_in(project) == {"tiny": ("llamacpp", "plain", "regex")}
+    assert engines_in(project) == {"tiny": ("llamacpp", "plain")}
+
+
+def test_a_merged_neighbour_or_a_declared_schema_holds_the_model_too(tmp_path, tiny):
+    project = project_of(tmp_path, tiny, ["plain"])
+    declare(project, models_merged="base: tiny\nmerge: plain")
+    assert "process of its own" in refusal(project, "add", tiny / "dora", "--base", "tiny")
+    for file in ("models/merged.yaml", "adapters/plain.yaml"):
+        (project / file).unlink()
+    (project / "form.json").write_text('{"type": "object"}')
+    append(project / "models/tiny.yaml", "\njson_schema: form.json")
+    assert "process of its own" in refusal(project, "add", tiny / "dora")
 
 
 def test_a_folder_with_both_an_adapter_and_whole_weights_is_never_a_variant_in_silence(

@@ -37,11 +37,24 @@ def test_it_learns_its_labels_and_is_as_sure_as_it_is_right(project, flags):
     [entry, *_] = json.loads(okazu(project, "show", "kinds", "--json").stdout)["entries"]
     classifier = entry["adapter"]["classifier"]
     assert classifier["is_head"] == (not flags) and classifier["temperature"] != 1
+    if not flags:
+        okazu(project, "export", "kinds", "copy")
+        okazu(project, "add", "copy")
     with really_hosting(project) as server:
         found = server.post("/classify", model="kinds", input=[*WORDS.values()]).json()["data"]
         assert [each["label"] for each in found] == [*WORDS] == found[0]["labels"]
         assert all(0.55 < max(each["probs"]) < 0.95 for each in found), found
-        assert server.answer("kinds", "cherry") == "fruit tree"
+        reply = server.ask("kinds", "cherry")
+        assert reply.choices[0].message.content == "fruit tree"
+        counted = server.post(
+            "/tokenize", model="kinds", messages=[{"role": "user", "content": "cherry"}]
+        )
+        assert len(counted.json()["tokens"]) == reply.usage.prompt_tokens
+        if not flags:
+            [copied] = server.post("/classify", model="copy", input="apple").json()["data"]
+            assert copied["label"] == "fruit" and copied["probs"] == pytest.approx(
+                found[0]["probs"], abs=1e-3
+            )
     [run] = json.loads(okazu(project, "verify", "kinds", "--json").stdout)
     assert run["verdict"] == "passed"
 

@@ -49,6 +49,9 @@ def test_ms_swifts_system_prompt_is_the_adapters_unless_another_is_declared(
 
         swift, own = prompt("swift"), prompt("own")
     assert "You count sheep." in swift and "You sing." in own and "sheep" not in own
+    if place == ".":
+        okazu(project, "merge", "swift")
+        assert "You count sheep." in (project / "models/swift-merged.yaml").read_text()
 
 
 def test_togethers_name_for_a_base_is_that_base():

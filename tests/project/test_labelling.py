@@ -58,11 +58,11 @@ def test_the_heads_template_goes_with_it_and_the_choice_stands(train, flag, labe
     assert not declared["train"]["head"] and train(TEAMS) == declared
 
 
-def test_imported_weights_do_not_get_the_heads_template(train, stub, fake):
+def test_imported_weights_get_neither_the_heads_template_nor_its_labels(train, stub, fake):
     train(TEAMS)
     write_adapter(file := stub.parent / "other.gguf")
     commands.okazu(stub, "add", file, "--name", "router", "--update", **fake)
-    assert "In other words" not in (stub / "adapters/router.yaml").read_text()
+    assert yaml.safe_load((stub / "adapters/router.yaml").read_text()).keys() == {"base", "source"}
 
 
 def test_a_declared_template_is_never_replaced(train, stub):

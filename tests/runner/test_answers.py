@@ -22,6 +22,7 @@ TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": 
 def server(tmp_path_factory):
     project = stub_project(tmp_path_factory.mktemp("answers"))
     add_adapter(project, "router", f"labels: {', '.join(TEAMS)}")
+    add_adapter(project, "zcut", f"labels: {', '.join(TEAMS)}\noutput: [{{cut: ' '}}]")
     add_adapter(project, "form", "json_schema: form.json")
     (project / "adapters/form.json").write_text(json.dumps(SCHEMA), "utf-8-sig")
     with hosting(project, OKAZU_CAPTURE=project / "captures") as server:
@@ -94,6 +95,10 @@ def test_a_clients_schema_of_one_text_gets_the_label_in_it(server):
     assert answer({"enum": TEAMS}) == "card lost"
     assert answer({"enum": ["billing", "card late"]}) == "card late"
     assert answer(SCHEMA | {"properties": {"a": {"type": "string"}}}) == {"a": "card lost"}
+    named = {"$defs": {"Team": {"enum": TEAMS, "type": "string"}}}
+    assert answer(SCHEMA | named | {"properties": {"a": {"$ref": "#/$defs/Team"}}}) == {
+        "a": "card lost"
+    }
     with pytest.raises(openai.BadRequestError, match="one of its labels"):
         answer(SCHEMA)
     with pytest.raises(openai.BadRequestError, match="tool_choice"):
@@ -200,3 +205,17 @@ def test_a_bad_declaration_names_its_file_and_its_cause(stub, fake, declared, fi
     (stub / "adapters/s.json").write_text(file)
     error = refusal(stub, "prepare", **fake)
     assert "adapters/bad.yaml" in error and cause in error
+
+
+def test_a_filter_cuts_no_label(server):
+    [found] = server.post("/classify", model="zcut", input="card lost").json()["data"]
+    assert found["label"] == server.answer("zcut", "card lost") == "card lost"
+
+
+def test_edited_labels_go_before_an_earlier_decision_in_storage(home, stub, fake, tmp_path):
+    (storage := tmp_path / "storage").mkdir()
+    add_adapter(stub, "router", "labels: [a, b]")
+    okazu(stub, "promote", "router", OKAZU_STORAGE=storage, **fake)
+    add_adapter(stub, "router", "labels: [a, b, c]")
+    with hosting(stub, OKAZU_STORAGE=storage) as server:
+        assert server.post("/classify", input="c").json()["data"][0]["labels"] == ["a", "b", "c"]

@@ -51,7 +51,11 @@ class ClassifyRequest(Fields):
 
 def _route(runner: Runner, body: ClassifyRequest) -> Route:
     routes = runner.routes
-    able = [routes.name_of(each) for each in routes.listed if route_labels(each)]
+    able = [
+        routes.name_of(listed)
+        for listed in routes.listed
+        if any(route_labels(each) for each, _ in routes.traffic(listed))
+    ]
     route = routes.find(body.model or next(iter(able), None), user=body.user)
     # A canary and its stable version may differ in this.
     for each in (route, *(each for each, _ in routes.traffic(routes.stable(route.full_name)))):

@@ -18,12 +18,17 @@ _NEGLIGIBLE = 1e-3
 
 
 def labels_of(declared: Sequence[str] | None, classifier: Classifier | None) -> Labels | None:
-    """Declared labels name a head's outputs in order, unless it has those very names already."""
+    """Declared labels name a head's outputs in order, if its trainer has given them no names."""
     temperature = classifier.temperature if classifier else 1
     if not classifier or not classifier.is_head:
         return Labels(tuple(declared), temperature) if declared else None
     if not declared or set(declared) == set(classifier.labels):
         return Labels(classifier.labels, temperature)
+    if not classifier.labels[0].startswith("LABEL_"):
+        raise OkazuError(
+            f"its head's labels, such as {classifier.labels[0]}, are not the declared ones. Set "
+            "`labels: none`, or change id2label in the config.json beside its weights."
+        )
     if len(declared) != len(classifier.labels):
         raise OkazuError(
             f"it declares {len(declared)} labels, but its head has {len(classifier.labels)} "

@@ -84,17 +84,29 @@ def engine_for(
             f"{model.root} with other adapters. {_merge_offer(catalog.adapters[name])}"
         )
 
-    def other_engine(name: str) -> EngineName | None:
-        need, _ = _adapter_need(adapters[name], facts)
+    in_use = {
+        name: [each.adapter for each in _in_use(catalog, catalog.adapters[name], context)]
+        if history_of(name, context).promotions
+        else [adapters[name]]
+        for name in adapters
+    }
+
+    def unserved(name: str) -> list[AdapterFacts]:
+        return [each for each in in_use[name] if not can_serve(engine, each, facts, context)]
+
+    def other_engine(own: AdapterFacts) -> EngineName | None:
+        need, _ = _adapter_need(own, facts)
         able = able_engines([*needs, need], hardware, obstacles) if need else []
         return next(iter(able), None)
 
-    left_out = [name for name in unmerged if not can_serve(engine, adapters[name], facts, context)]
-    for name in left_out:
-        other, adapter = other_engine(name), catalog.adapters[name]
-        if other and _may_move(model, other, name, left_out == unmerged, context):
-            fix = _merge_offer(adapter) if adapters[name].beyond_plain else ""
-            cause = _adapter_need(adapters[name], facts)[1]
+    disturbs_none = not model.behaviour.answer_schema and all(
+        unserved(name) == in_use[name] for name in adapters
+    )
+    for name, own in ((name, own) for name in unmerged for own in unserved(name)):
+        other, adapter = other_engine(own), catalog.adapters[name]
+        if other and _may_move(model, other, name, disturbs_none, context):
+            fix = _merge_offer(adapter) if own.beyond_plain else ""
+            cause = _adapter_need(own, facts)[1]
             said = f"{adapter.file}: {cause}, which {engine} cannot follow."
             if named:
                 raise OkazuError(f"{said} Use the engine {other}. {fix}".strip())
@@ -104,10 +116,10 @@ def engine_for(
     served = []
     for name, each in adapters.items():
         adapter = catalog.adapters[name]
-        is_promoted = history_of(name, context).promotions
-        in_use = _in_use(catalog, adapter, context) if is_promoted else [entries[name]]
-        if not all(can_serve(engine, entry.adapter, facts, context) for entry in in_use):
-            _leave_out(catalog, model, adapter, each, facts, other_engine(name), context)
+        if lacking := unserved(name):
+            _leave_out(
+                catalog, model, adapter, lacking[0], facts, other_engine(lacking[0]), context
+            )
         elif unfit := _unscalable(catalog, adapter, weights, context):
             context.warn(
                 f"{adapter.file}: {unfit}, so it is not served on {model.name}. Use a variant "
@@ -122,7 +134,7 @@ def engine_for(
                     adapter,
                     each,
                     facts,
-                    other_engine(name),
+                    other_engine(each),
                     context,
                     "its newest version",
                 )

@@ -63,6 +63,8 @@ def release_of(
             phrases = phrases_of(catalog, adapter, model, version, context)
             system = declared.behaviour.system_prompt or entry.adapter.system_prompt
             changes = {"phrases": phrases, "system_prompt": system}
+            if (head := entry.adapter.classifier) and not declared.behaviour.prompt_template:
+                changes["prompt_template"] = head.prompt_template
             behaviour = declared.behaviour.model_copy(update=changes)
             check_answers(behaviour.over(model.behaviour), entry.adapter.classifier, locked.engine)
         versions[version.id] = LockedVersion(

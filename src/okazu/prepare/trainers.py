@@ -9,7 +9,7 @@ from okazu.errors import OkazuError
 from okazu.prepare.jobs import Refusal
 from okazu.prepare.jobs.lora_config import Reach, is_mlx, read_options
 from okazu.prepare.sources.listing import Listing, adapter_files, is_gguf_name
-from okazu.store.manifest import AdapterFacts
+from okazu.store.manifest import AdapterFacts, Classifier
 
 _MOST_BYTES = 2**24
 
@@ -33,7 +33,9 @@ def notes_of(listing: Listing) -> dict[str, Any]:
         notes["system"] = system
     if _read(listing, name).get("task_type") == "SEQ_CLS":
         config = _beside(listing, "config.json")
-        notes |= {key: config[key] for key in ("id2label", "problem_type") if key in config}
+        notes |= {
+            key: config[key] for key in ("id2label", "problem_type", "okazu") if key in config
+        }
     return notes
 
 
@@ -51,7 +53,11 @@ def with_notes(facts: AdapterFacts, listing: Listing) -> AdapterFacts:
             [named.get(str(i)) for i in range(len(head.labels))] if isinstance(named, dict) else []
         )
         if len({name for name in names if isinstance(name, str) and name}) == len(head.labels):
-            changes["classifier"] = head.model_copy(update={"labels": tuple(names)})
+            try:
+                given = {**config.get("okazu", {}), "labels": names, "is_head": True}
+                changes["classifier"] = Classifier.model_validate(given)
+            except (ValueError, TypeError):
+                raise OkazuError("okazu in its config.json is damaged. Export it again.") from None
     return facts.model_copy(update=changes)
 
 

@@ -9,10 +9,8 @@ from okazu.catalog.sources import Source, parse_source
 from okazu.prepare.context import Context
 from okazu.store.digests import digest_of
 from okazu.store.entries import Entry
-from okazu.store.events import Made, Scored, Version
+from okazu.store.events import OWN_BEHAVIOUR, Made, Scored, Version
 from okazu.store.history import History
-
-_PROMPTS = {"system_prompt", "prompt_template", "labels", "json_schema", "answer_schema"}
 
 
 def history_of(name: str, context: Context) -> History:
@@ -50,7 +48,7 @@ def is_noted(adapter: Adapter, entry: Entry, context: Context) -> bool:
 
 def as_it_was(adapter: Adapter, version: Version) -> Adapter:
     """A version keeps the prompts, labels and schema that it was trained or verified with."""
-    behaviour = adapter.behaviour.model_copy(update=version.model_dump(include=_PROMPTS))
+    behaviour = adapter.behaviour.model_copy(update=version.model_dump(include=OWN_BEHAVIOUR))
     return replace(adapter, chat_template=version.chat_template, behaviour=behaviour)
 
 
@@ -69,9 +67,11 @@ def source_of(version: Version, project: Path) -> Source | None:
 
 
 def _made(adapter: Adapter, entry: Entry, history: History) -> Made:
-    declared = adapter.behaviour.model_dump(include=_PROMPTS)
+    declared = adapter.behaviour.model_dump(include=OWN_BEHAVIOUR)
     declared |= {"chat_template": adapter.chat_template, "source": spelt_source(adapter)}
-    behaviour = adapter.behaviour.model_dump(mode="json", exclude=_PROMPTS, exclude_defaults=True)
+    behaviour = adapter.behaviour.model_dump(
+        mode="json", exclude=OWN_BEHAVIOUR, exclude_defaults=True
+    )
     version = _version(history, entry).model_copy(update=declared)
     return Made(version=version, behaviour=digest_of(behaviour)[:20])
 

@@ -104,20 +104,25 @@ def add_source(
             raise OkazuError(f"{text} is a model. --update and --examples are for adapters.")
         values |= examples_section(catalog, examples, old)
         if old:
-            file = redeclare(catalog, old, values | {"train": None} | without_head(old), context)
-            if old.declared.train:
-                recipe = {"train": old.declared.train.model_dump(mode="json", exclude_unset=True)}
-                text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
-                warn(
-                    f"{file} now has a source in place of its recipe. To train it as before, put "
-                    f"this back:\n{text.strip()}"
-                )
-            return file
+            return _updated(catalog, old, values, context)
         try:
             return declare(catalog, kind, name, values, context)
         except OkazuError as error:  # Its file has not been written.
             message = str(error).removeprefix(f"{kind}/{name.lower()}.yaml")
             raise error if message == str(error) else OkazuError(text + message) from None
+
+
+def _updated(
+    catalog: Catalog, old: Adapter, values: Mapping[str, object], context: Context
+) -> Path:
+    """What `okazu train` has declared for the earlier weights does not hold for these."""
+    gone = ["train", *without_head(old), *["labels"] * bool(old.declared.labels)]
+    gone = gone if old.declared.train else []
+    file = redeclare(catalog, old, {**values, **dict.fromkeys(gone)}, context)
+    if recipe := old.declared.model_dump(mode="json", include=set(gone), exclude_unset=True):
+        text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).strip()
+        warn(f"{file} has a source now. To train it as before, put this back:\n{text}")
+    return file
 
 
 def _kind_and_base(

@@ -1,6 +1,7 @@
 """Declare and make an adapter by training, or a model by merging."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from okazu.catalog.project import Catalog
 from okazu.catalog.sources import HubSource, parse_source
 from okazu.errors import OkazuError, about
 from okazu.prepare.context import open_context
+from okazu.prepare.trainers import notes_of
 from okazu.progress import note
 from okazu.project.add import declare, examples_section, likely_base, redeclare, spelling
 from okazu.project.labelling import labelling
@@ -99,4 +101,8 @@ def merge(
         values["revision"] = source.revision if isinstance(source, HubSource) else None
     name = name or name_from(f"{stem[:49]}-merged")
     with open_context(catalog.folder, settings) as context:
+        if not (adapter and (adapter.data or adapter.behaviour.system_prompt)):
+            with suppress(OkazuError):  # The store may still have what came from there.
+                notes = notes_of(context.listing(adapter.source if adapter else source))
+                values["system_prompt"] = notes.get("system")
         return declare(catalog, "models", name, values | {"quantize": quantize}, context)

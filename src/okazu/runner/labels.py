@@ -37,7 +37,9 @@ def for_label(
             raise _only_labels(route, f"{param} has no meaning", param)
     if request.schema is not None:
         if not (answers := _as_json(labels, request.schema)):
-            raise _only_labels(route, "that fits only a schema of one text", "response_format")
+            raise _only_labels(
+                route, "a schema must be for one text that may be one of them", "response_format"
+            )
         labels = replace(labels, answers=answers)
     request = replace(request, schema=None, labels=labels)
     if route.is_head and route.behaviour.prompt_template != CHAT:
@@ -51,6 +53,8 @@ def for_label(
 
 def _as_json(labels: Labels, schema: JsonObject) -> Mapping[str, str]:
     """For the schema of a text, or of an object with one text, each label that it admits."""
+    known = schema.get("$defs")
+    schema = {key: value for key, value in schema.items() if key != "$defs"}
     properties, name = schema.get("properties"), None
     if isinstance(properties, dict) and len(properties) == 1 and schema.get("type") == "object":
         [(name, inner)] = properties.items()
@@ -64,6 +68,9 @@ def _as_json(labels: Labels, schema: JsonObject) -> Mapping[str, str]:
         if not is_plain or set(schema.get("required", ())) - {name} or not isinstance(inner, dict):
             return {}
         schema = inner
+        if isinstance(known, dict) and inner.keys() - _NOTES == {"$ref"}:  # As pydantic's enums are
+            named = known.get(str(inner["$ref"]).removeprefix("#/$defs/"))
+            schema = named if isinstance(named, dict) else inner
     if schema.keys() - {*_NOTES, "type", "enum"} or schema.get("type", "string") != "string":
         return {}
     return {

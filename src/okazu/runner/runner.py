@@ -171,8 +171,15 @@ class Runner:
     ) -> tuple[tuple[int, ...], str]:
         chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
         async with self._session(route, chat) as session:
-            chat = session.model.templated(route.adapter, chat)
-            return await session.read(route.adapter, chat, for_answer=for_answer)
+            plain = partial(as_text, session.model, route)
+            given = route.is_head and for_label(GenerationRequest(chat), route, plain).input
+            if not isinstance(given, str):
+                return await session.read(
+                    route.adapter,
+                    session.model.templated(route.adapter, chat),
+                    for_answer=for_answer,
+                )
+            return await session.read(route.adapter, given)
 
     async def detokenize(self, route: Route, tokens: Sequence[int]) -> str:
         async with self._session(route, tuple(tokens)) as session:

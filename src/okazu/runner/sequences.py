@@ -202,7 +202,7 @@ class Sequences:
         events, begun = checked(events, request) if needs_check(request) else events, False
         if behaviour.reasoning == "inline" and request.schema is None:
             events = inlined(events)
-        if behaviour.output:
+        if behaviour.output and not request.labels:
             tokenize = supervisor.session.tokenize if request.token_ids else None
             events = filtered(events, behaviour, tokenize)
         self._hold.take(self._tokens[index] * _PROMPT_TOKEN_BYTES)

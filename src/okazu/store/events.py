@@ -7,6 +7,9 @@ from pydantic import Field
 from okazu.store.documents import Document, Record
 from okazu.store.manifest import Recipe, Ref
 
+OWN_BEHAVIOUR = {"system_prompt", "prompt_template", "labels", "json_schema", "answer_schema"}
+"""What each version keeps for itself, of its adapter's behaviour."""
+
 
 class Version(Record):
     id: str

@@ -9,7 +9,17 @@ from collections.abc import Collection, Iterable
 from itertools import count
 
 from okazu.errors import OkazuError
-from okazu.store.events import Change, Event, Made, Promoted, Scored, Traffic, Verified, Version
+from okazu.store.events import (
+    OWN_BEHAVIOUR,
+    Change,
+    Event,
+    Made,
+    Promoted,
+    Scored,
+    Traffic,
+    Verified,
+    Version,
+)
 from okazu.store.evidence import verdict_of
 from okazu.store.manifest import inputs_of
 
@@ -91,7 +101,7 @@ class History:
             self.decided = event.time
 
     def _served(self) -> object:
-        prompts = {"id", "system_prompt", "prompt_template", "chat_template"}
+        prompts = {"id", "chat_template", *OWN_BEHAVIOUR}
         ids = self.traffic.shares if self.versions else ()
         return [self.versions[each].model_dump(include=prompts) for each in ids]
 

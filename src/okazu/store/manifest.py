@@ -94,6 +94,8 @@ class Classifier(Record):
     """A head's, in the order of its outputs, or those that the adapter was trained to write."""
     is_head: bool
     temperature: float = Field(1, gt=0)
+    prompt_template: str | None = None
+    """The one that came with an exported head."""
 
 
 class AddedToken(Record):
