@@ -1,7 +1,9 @@
 """Another OpenAI-compatible server, asked with patience."""
 
 import asyncio
+import math
 import random
+import time
 from contextlib import suppress
 from typing import Any, Self
 
@@ -37,7 +39,8 @@ class Remote:
                 f"The server's URL or key is not valid ({type(error).__name__})."
             ) from None
         self._key, self._key_fix, self._turns = key, key_fix, asyncio.Semaphore(at_once)
-        self._has_answered = False
+        self.at_once, self.headers = at_once, self._client.headers
+        self._has_answered, self._last_good = False, 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -48,7 +51,9 @@ class Remote:
     async def call(self, route: str, body: object = None) -> Any:
         """A POST of `body`, or else a GET. What may pass, such as a rate limit, is tried again."""
         async with self._turns:
+            failed, is_limit = math.inf, False
             for pause in (*PAUSES, None):
+                began = time.monotonic()
                 try:
                     reply = await self._client.request("POST" if body else "GET", route, json=body)
                 except httpx.HTTPError as error:
@@ -60,13 +65,17 @@ class Remote:
                 else:
                     self._has_answered = True
                     if reply.status_code < 500 and reply.status_code not in (408, 429):
+                        self._last_good = max(self._last_good, began)
                         return self._content(reply)
-                    cause = self._said(reply)
+                    cause, is_limit = self._said(reply), reply.status_code == 429
                     with suppress(ValueError):
                         asked = min(float(reply.headers.get("retry-after", "")), _LONGEST_PAUSE)
                         pause = pause and max(pause, asked)
+                failed = min(failed, time.monotonic())
                 if pause is not None:
                     await asyncio.sleep(pause * random.uniform(1, 1.25))
+        if self._last_good > failed and not is_limit:  # Others were answered meanwhile.
+            raise Rejected(cause)
         raise OkazuError(
             f"{self.url} failed {len(PAUSES) + 1} times in a row ({cause}). Run the same command "
             "again later."

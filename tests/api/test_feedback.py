@@ -122,9 +122,14 @@ def test_history_reports_on_a_canary_over_all_replicas(stub, okazu, env, tmp_pat
         [each[key] for key in ("requests", "errors", "rated", "rated_bad")]
         for each in (stable, canary)
     ]
-    assert counts == [[19, 0, 19, 1], [22, 1, 21, 14]] and canary["against"]["bad_rate"][0] > 0.3
+    assert counts == [[19, 0, 19, 1], [22, 0, 21, 14]] and canary["against"]["bad_rate"][0] > 0.3
     said = okazu("history", "cron", **env).stdout
     assert "14 of 21 (66.7%)" in said and "cron@2 has more bad ratings" in said
+    write_adapter(file := stub.parent / "third.gguf", seed=3)
+    okazu("add", file, "--name", "cron", "--update")
+    okazu("promote", "cron@3", **env)
+    okazu("promote", "cron@2", "--share", "10%", **env)
+    assert "RATED BAD" not in okazu("history", "cron", **env).stdout
 
 
 def test_with_no_storage_history_says_that_it_has_one_servers_figures(stub, okazu):
@@ -133,6 +138,34 @@ def test_with_no_storage_history_says_that_it_has_one_servers_figures(stub, okaz
     with hosting(stub) as server:
         for name in ("cron@1", "cron@2"):
             server.ask(name, "Hi", max_tokens=2)
+        (stub / "e.csv").write_text("prompt,completion\na,b")
+        okazu("compare", "cron", "cron@2", "--examples", "e.csv", "--url", server.url, status=3)
         done = okazu("history", "cron", "--url", server.url)
-    assert "one replica's" in done.stderr and "0 of 1 (0.0%)" in done.stdout
+    assert "one replica's" in done.stderr and done.stdout.count("0 of 1 (0.0%)") == 2
+    assert "too few requests or ratings" in done.stdout
     assert "live figures are left out" in okazu("history", "cron", "--url", server.url).stderr
+
+
+def test_an_earlier_releases_corrections_are_kept_too(stub, env):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Wrong"}]
+    head = {"id": "1" * 32, "index": 0, "key": "", "time": 1}
+    asked = {
+        "model": "stub",
+        "version": "cron@1",
+        "finish_reason": "stop",
+        "messages": chat,
+        "tools": [],
+    }
+    (folder := env["OKAZU_CAPTURE"]).mkdir()
+    old = {
+        folder / f"{kind}-{0:020}-00000000.jsonl": own
+        for kind, own in (("requests", asked), ("feedback", {"good": None, "correction": "Right"}))
+    }
+    for file, own in old.items():
+        file.write_text(json.dumps(head | own) + "\n")
+    for _ in range(2):
+        captures.CaptureWriter(folder, 10**6).close()
+    for file in old:
+        file.unlink()
+    assert dataset(stub, env) == {"Hi": "Right"}
+    assert len(list(captures.read_captured(folder, "corrections"))) == 1

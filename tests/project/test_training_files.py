@@ -82,8 +82,32 @@ def test_a_relative_path_stays_relative_and_a_lost_recipe_is_shown(okazu, stub, 
     write_adapter(tmp_path / "runs/x.gguf", seed=5)
     okazu("add", "../runs/x.gguf")
     assert declared(stub, "x")["source"] == "../../runs/x.gguf"
+    (stub / "runs").symlink_to(tmp_path / "runs")
+    okazu("add", "runs/x.gguf", "--name", "y")
+    assert declared(stub, "y")["source"] == "../runs/x.gguf"
     okazu("train", "first.csv", *COLUMNS, "--rank", 4)
     recipe = declared(stub)["train"]
     said = okazu("add", tmp_path / "runs/x.gguf", "--name", "first", "--update").stderr
     assert yaml.safe_load(said.partition("put this back:\n")[2]) == {"train": recipe}
     assert declared(stub)["source"] == str(tmp_path / "runs/x.gguf")
+
+
+def test_a_prompt_that_comes_again_keeps_its_side_and_takes_its_latest_answer(okazu, stub):
+    okazu("train", "first.csv", *COLUMNS)
+    before = prompts(stub)
+    rows = [f"first {index},newer {index}" for index in range(19, -1, -1)]
+    (stub / "again.csv").write_text("\n".join(["prompt,completion", *rows]))
+    okazu("train", "first", "again.csv")
+    records = [r for part in training_records(Catalog.load(stub).adapters["first"]) for r in part]
+    assert (
+        prompts(stub) == before and [r.messages[1].content[:5] for r in records] == ["newer"] * 20
+    )
+
+
+def test_examples_keep_their_columns_whatever_is_trained_on(okazu, stub):
+    okazu("train", "week.jsonl", "--name", "first", "--examples", "first.csv", *COLUMNS)
+    assert declared(stub)["verify"]["prompt_column"] == "Body"
+    okazu("train", "other.csv", "--examples", "other.csv", "--prompt-column=q", "--answer-column=a")
+    okazu("train", "week.jsonl", "--name", "other")
+    assert declared(stub, "other")["verify"]["answer_column"] == "a"
+    assert "95% INTERVAL" in okazu("compare", "other", "other").stdout

@@ -54,6 +54,10 @@ BAD = [
     (OPENAI, completion(None, "content_filter")),
     (OPENAI, completion("")),
     (OPENAI, 'data: {"choices": []}'),
+    (OPENAI, "Request timed out."),
+    (OPENAI, json.dumps(completion("Hello"))[:60]),
+    (json.dumps(OPENAI)[:30], completion("Hello")),
+    (None, completion("Hello")),
     (ANTHROPIC, {"type": "error", "error": {"type": "overloaded_error"}}),
     (ANTHROPIC, message("Hel", "max_tokens")),
     (ANTHROPIC, message("No.", "refusal")),
@@ -92,7 +96,7 @@ def test_the_chats_are_read_and_errors_and_cut_answers_are_not(
         ["Be brief.", "Hi", "Hello"]
     ] * len(GOOD)
     said = capsys.readouterr().err
-    assert "4 of 18 calls, which failed" in said and "4 of 18 calls, which were cut short" in said
+    assert "4 of 22 calls, which failed" in said and "4 of 22 calls, which were cut short" in said
 
 
 def test_tool_calls_are_kept_and_earlier_answers_are_only_context(tmp_path):
@@ -120,3 +124,58 @@ def test_a_log_of_errors_alone_says_so_and_json_to_be_learnt_is_no_log(tmp_path)
     calls = [(json.dumps({"messages": []}), json.dumps({"error": "empty"}))]
     [record] = read_records(written(tmp_path / "own.jsonl", calls, ("prompt", "completion")))
     assert record.messages[1].content == '{"error": "empty"}'
+
+
+SAID = {"role": "assistant", "content": "Hello"}
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"messages": ASKED, "response": completion("Hello")}, {"messages": ASKED, "response": {}}),
+        (
+            {"messages": ASKED, **completion("Hello")},
+            {"messages": ASKED, **completion("H", "length")},
+        ),
+        (
+            {"input": {"messages": ASKED}, "output": SAID},
+            {"input": {"messages": ASKED}, "output": "Oops"},
+        ),
+        (
+            {"input": ASKED, "output": SAID, "level": "DEFAULT"},
+            {"input": ASKED, "output": "429", "level": "ERROR"},
+        ),
+        (
+            {"request": OPENAI, "response": "Hello"},
+            {"request": OPENAI, "response": "Slow", "response_status": 429},
+        ),
+        (
+            {"request": OPENAI, "response": "Hello"},
+            {"request": OPENAI, "response": "H", "finish_reason": "length"},
+        ),
+        (
+            {"request": repr(OPENAI), "response": repr(completion("Hello"))},
+            {"request": repr(OPENAI), "response": repr(error("No"))},
+        ),
+        (
+            {"request": OPENAI, "response": SAID},
+            {"request": OPENAI, "response": SAID, "train": False},
+        ),
+        (
+            {"params": ANTHROPIC, "result": {"type": "succeeded", "message": message()}},
+            {"params": ANTHROPIC, "result": {"type": "expired"}},
+        ),
+    ],
+)
+def test_loggers_shapes_are_read_even_if_the_first_call_failed(tmp_path, good, bad):
+    (file := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, (bad, good, bad))))
+    [record] = read_records(file)
+    assert [each.content for each in record.messages] == ["Be brief.", "Hi", "Hello"]
+
+
+def test_a_named_column_of_the_users_own_json_is_no_log(tmp_path):
+    calls = [({"messages": [{"from": "bob", "text": "Hi"}]}, "sales")]
+    [record] = read_records(
+        written(tmp_path / "a.jsonl", calls, ("sms", "team")), Columns("sms", "team")
+    )
+    assert "bob" in record.messages[0].content

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from okazu.api.errors import error_response
 from okazu.api.revocation import until_revoked
 from okazu.errors import OkazuError
 from okazu.generation import RequestError
-from okazu.runner.callers import CALLER, Caller
+from okazu.runner.callers import CALLER, TEST_HEADER, Caller
 from okazu.settings import Rate, Settings, parse_rate
 from okazu.store.keys import Keys, hash_of
 
@@ -122,8 +122,9 @@ class RequireKey:
             refusal = error_response(error) if scope["type"] == "http" else WebSocketClose()
             await refusal(scope, receive, send)
             return
+        is_test = not is_open and TEST_HEADER in Headers(scope=scope)
         app = until_revoked(self._app, holder.is_revoked) if holder.is_revoked else self._app
-        token = CALLER.set(holder.caller)
+        token = CALLER.set(replace(holder.caller, is_test=True) if is_test else holder.caller)
         try:
             await app(scope, receive, send)
         finally:

@@ -72,16 +72,19 @@ def run_batch(
             raise OkazuError(f"Another batch is writing {target}. Wait for it to end.") from None
         rows, running = read_prompts(source), cast(AbstractAsyncContextManager[object], remote)
         if remote:
-            digest, slots = partial(_remote_digest, remote.url, defaults), 0
+            digest, most = partial(_remote_digest, remote.url, defaults), 4 * remote.at_once
             line = partial(_remote_line, RemoteAnswers(remote, defaults), digest)
         else:
             runner = local_runner(catalog.folder, names)
             digest, running = partial(_digest, runner, defaults, {}), runner.running()
             line = partial(_line, runner, defaults, digest, asyncio.Lock())
             slots = sum(each.capacity.sequences for each in runner.supervisors.values())
-        _skip_answered(output, rows, digest, totals)
+            most = max(_LEAST_WINDOW, 4 * slots)
+        _skip_answered(output, rows, digest, totals, asks_again=bool(remote))
+        if remote:
+            rows = islice(read_prompts(source), totals.done, None)
         if totals.done < totals.rows:
-            asyncio.run(_answer_all(running, slots, map(line, rows), source, output, totals))
+            asyncio.run(_answer_all(running, most, map(line, rows), source, output, totals))
     return totals
 
 
@@ -150,10 +153,16 @@ async def _remote_line(
 
 
 def _skip_answered(
-    output: IO[bytes], rows: Iterator[Row], digest: Callable[[Row], str], totals: Totals
+    output: IO[bytes],
+    rows: Iterator[Row],
+    digest: Callable[[Row], str],
+    totals: Totals,
+    *,
+    asks_again: bool,
 ) -> None:
+    """It `asks_again` the failed rows at the end, which an empty account at a host leaves."""
     output.seek(0)
-    end = 0
+    end, last = 0, list[int]()
     for text in output:
         if not text.endswith(b"\n") and b'{"line": '.startswith(text[:9]):
             break  # A kill cut it short.
@@ -173,13 +182,18 @@ def _skip_answered(
         end += len(text)
         totals.done += 1
         totals.failed += bool(line.get("error"))
-    output.truncate(end)
+        if asks_again and line.get("error"):
+            last.append(len(text))
+        else:
+            last.clear()
+    output.truncate(end - sum(last))
+    totals.done, totals.failed = totals.done - len(last), totals.failed - len(last)
     totals.resumed = totals.done
 
 
 async def _answer_all(
     running: AbstractAsyncContextManager[object],
-    slots: int,
+    most: int,
     lines: Iterator[Coroutine[Any, Any, tuple[Row, Line]]],
     source: Path,
     output: IO[bytes],
@@ -190,7 +204,7 @@ async def _answer_all(
         with step(f"Answering {totals.rows - totals.done} rows") as report:
             try:
                 while True:
-                    room = max(_LEAST_WINDOW, 4 * slots) - len(window)
+                    room = most - len(window)
                     window.extend(map(asyncio.create_task, islice(lines, room)))
                     if not window:
                         return

@@ -49,6 +49,8 @@ class Judging(Strict):
 
 class AdapterChecks(Strict):
     examples: str | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
     match: Annotated[str, AfterValidator(match_named)] | None = None
     judge: Judging | None = None
     min_pass_rate: _Share = 0.5

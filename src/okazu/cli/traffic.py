@@ -54,9 +54,7 @@ def add_live(history: "History", versions: Versions, url: str | None, settings: 
         return
     if unreadable:
         warn(f"{unreadable} report(s) in shared storage are damaged or too new, and are left out.")
-    known = {row.subject.canary for row in rows} & set(served)
-    canaries = [history.traffic.canary] if history.traffic.canary in served else sorted(known)
-    figures = live_figures(history, rows, canaries[0] if len(served) > 1 and canaries else None)
+    figures = live_figures(history, rows, served)
     for version in versions:
         version["live"] = figures.get(version["id"])
 
@@ -66,7 +64,7 @@ def print_live(name: str, versions: Versions) -> None:
         return
     has_canary = sum(bool(each["served"]) for each in versions) > 1
     click.echo(
-        f"\nLive requests {'since the canary came out' if has_canary else 'of the last 30 days'}:"
+        f"\nLive requests {'while both were served' if has_canary else 'of the last 30 days'}:"
     )
     rows = [
         (
@@ -106,4 +104,6 @@ def _verdict(label: str, against: Mapping[str, Any]) -> str:
     ]
     if faults:
         return f"{label} has {' and '.join(faults)} than {against['version']}."
+    if not all(against[key] for key in _FAULTS):
+        return f"There are too few requests or ratings to tell {label} from {against['version']}."
     return f"So far, {label} is within chance of {against['version']}, or better."

@@ -7,6 +7,7 @@ from pathlib import Path
 from okazu.catalog.project import Adapter
 from okazu.catalog.sections import DataFile, Training
 from okazu.prepare.context import Context
+from okazu.progress import note
 from okazu.records.columns import USUAL, Columns
 from okazu.records.reading import Record, columns_in, read_records, read_training_records
 from okazu.store.digests import digest_of
@@ -19,8 +20,16 @@ def named_columns(how: Training | None) -> list[Columns]:
 
 
 def read_beside(adapter: Adapter, file: Path, *, quiet: bool = False) -> list[Record]:
-    """Its examples, which may have the columns of any of its training data."""
-    return read_records(file, columns_in(file, named_columns(adapter.declared.train)), quiet=quiet)
+    """Its examples, which may have columns of their own, or those of any of its training data."""
+    return read_records(file, columns_in(file, known_columns(adapter)), quiet=quiet)
+
+
+def known_columns(adapter: Adapter) -> list[Columns]:
+    checks = adapter.declared.verify
+    return [
+        Columns(checks.prompt_column, checks.answer_column),
+        *named_columns(adapter.declared.train),
+    ]
 
 
 def data_digest(files: Sequence[Path], context: Context) -> str:
@@ -46,5 +55,17 @@ def training_records(
             columns = columns_in(file, [columns])
         random.Random(seed).shuffle(records := read_training_records(file, columns, quiet=quiet))
         count = int(len(records) * share)
-        learnt, kept = learnt + records[count:], kept + records[:count]
+        # Next week's `okazu dataset` has this week's corrections again, or later ones for them.
+        side = {_asked(r): is_kept for is_kept, part in enumerate((learnt, kept)) for r in part}
+        again = side.keys() & map(_asked, records)
+        if again and not quiet:
+            note(f"{file.name} replaces the earlier files' answers to {len(again)} prompts.")
+        learnt, kept = ([r for r in part if _asked(r) not in again] for part in (learnt, kept))
+        for index, record in enumerate(records[count:] + records[:count]):
+            is_kept = side.get(_asked(record), index >= len(records) - count)
+            (kept if is_kept else learnt).append(record)
     return learnt, kept
+
+
+def _asked(record: Record) -> tuple[str, ...]:
+    return tuple(message.content for message in record.messages[:-1])

@@ -102,7 +102,7 @@ def engine_for(
     disturbs_none = not model.behaviour.answer_schema and all(
         unserved(name) == in_use[name] for name in adapters
     )
-    for name, own in ((name, own) for name in unmerged for own in unserved(name)):
+    for name, own in [(each, own) for each in unmerged for own in unserved(each)]:
         other, adapter = other_engine(own), catalog.adapters[name]
         if other and _may_move(model, other, name, disturbs_none, context):
             fix = _merge_offer(adapter) if own.beyond_plain else ""

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -15,7 +15,9 @@ from okazu.catalog.sources import HubSource, Source, is_gguf, parse_source
 from okazu.catalog.yaml_file import parse_declaration, validated, with_keys
 from okazu.errors import OkazuError, about, did_you_mean
 from okazu.prepare.context import Context, open_context
+from okazu.prepare.data import known_columns
 from okazu.prepare.engine_choice import merge_offer
+from okazu.prepare.inputs import examples_of
 from okazu.prepare.pipeline import prepare_with
 from okazu.prepare.sources.gguf_file import GgufFile
 from okazu.prepare.sources.listing import (
@@ -28,7 +30,9 @@ from okazu.prepare.sources.listing import (
 from okazu.prepare.trainers import reach_of
 from okazu.progress import note, warn
 from okazu.project.labelling import without_head
+from okazu.records.columns import USUAL, Columns
 from okazu.records.files import existing_file
+from okazu.records.reading import columns_in, read_records
 from okazu.settings import Settings
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Store
@@ -207,12 +211,30 @@ def prepare_named(
     return prepare_with(catalog, models, context, declare)
 
 
-def examples_section(catalog: Catalog, file: Path | None, old: Adapter | None) -> dict[str, object]:
-    if not file:
-        return {}
+def examples_section(
+    catalog: Catalog,
+    file: Path | None,
+    old: Adapter | None,
+    trained: Sequence[Columns] = (),
+    named: Sequence[Columns] = (),
+) -> dict[str, object]:
+    """The examples get their columns declared, unless the data that is `trained` on has those."""
     kept = old.declared.verify.model_dump(exclude_unset=True) if old else {}
-    path = existing_file(file.expanduser().resolve())
-    return {"verify": kept | {"examples": spelling(path, catalog.folder, "adapters", file)}}
+    if file:
+        path = existing_file(file.expanduser().resolve())
+        changes: dict[str, object] = {"examples": spelling(path, catalog.folder, "adapters", file)}
+    elif old and (declared := examples_of(catalog, old)):
+        path, changes = declared, {}
+    else:
+        return {}
+    own = columns_in(path, [*named, *trained, *(known_columns(old) if old else ())])
+    if file and trained:
+        read_records(path, own, quiet=True)
+    if own not in (*trained, USUAL):
+        changes |= {"prompt_column": own.prompt, "answer_column": own.answer}
+    return (
+        {"verify": {k: v for k, v in (kept | changes).items() if v is not None}} if changes else {}
+    )
 
 
 def _is_adapter(source: Source, listing: Listing, base: str | None) -> bool:
@@ -247,6 +269,8 @@ def spelling(source: Source, project: Path, kind: str, typed: str | Path) -> str
     """A path that is inside the project, or was typed as relative, moves with the project."""
     is_relative = not Path(typed).expanduser().is_absolute()
     if isinstance(source, Path) and (is_relative or source.is_relative_to(project)):
-        relative = os.path.relpath(source, project / kind)
+        linked = Path(os.path.normpath(Path.cwd() / typed))  # With its links kept
+        path = linked if is_relative and linked.resolve() == source else source
+        relative = os.path.relpath(path, project / kind)
         return relative if relative.startswith("..") else f"./{relative}"
     return str(source)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from pathlib import Path
 
 from okazu.catalog.declarations import name_from
@@ -15,7 +16,8 @@ from okazu.progress import note
 from okazu.project.add import declare, examples_section, likely_base, redeclare, spelling
 from okazu.project.labelling import labelling
 from okazu.project.training_files import data_file, data_keys, with_columns
-from okazu.records.reading import columns_in, read_records, read_training_records
+from okazu.records.columns import USUAL, Columns
+from okazu.records.reading import columns_in, read_training_records
 from okazu.settings import Settings
 
 
@@ -52,12 +54,27 @@ def train(catalog: Catalog, data: Sequence[str], wishes: Wishes, settings: Setti
         (wishes.prompt_columns, wishes.answer_columns),
     )
     files = with_columns(given, catalog.folder, old, bool(named), *columns)
-    records = [
-        r for file, (_, own) in files.items() for r in read_training_records(file, own, quiet=True)
+    records = []
+    for file, (_, own) in files.items():
+        try:
+            records += read_training_records(file, own, quiet=True)
+        except OkazuError:
+            if own == USUAL and any(columns):  # This names the column that it lacks.
+                read_training_records(file, Columns(*next(zip_longest(*columns))), quiet=True)
+            raise
+    trained, named_pairs = (
+        [own for _, own in files.values()],
+        list(starmap(Columns, zip_longest(*columns))),
+    )
+    checks = examples_section(catalog, wishes.examples, old, trained, named_pairs)
+    used = [
+        *trained,
+        columns_in(wishes.examples.expanduser(), named_pairs) if wishes.examples else USUAL,
     ]
-    if wishes.examples:
-        file = wishes.examples.expanduser()
-        read_records(file, columns_in(file, [own for _, own in files.values()]), quiet=True)
+    for column in {*columns[0], *columns[1]} - {
+        name for c in used for name in (c.prompt, c.answer)
+    }:
+        raise OkazuError(f"No file is read by the column {column}. Check its name.")
     before = (
         old.declared.train.model_dump(mode="json", exclude_unset=True)
         if old and old.declared.train
@@ -69,7 +86,7 @@ def train(catalog: Catalog, data: Sequence[str], wishes: Wishes, settings: Setti
     if old and (dropped := [file.name for file in old.data if file not in files]):
         note(f"It is no longer trained on {', '.join(dropped)}. To keep a file, name it too.")
     base = wishes.base or (old.declared.base if old else likely_base(catalog, None))
-    values = {"base": base, "train": how, **examples_section(catalog, wishes.examples, old)}
+    values = {"base": base, "train": how, **checks}
     with open_context(catalog.folder, settings) as context:
         values |= labelling(catalog, base, old, how, records if wishes.as_labels else None, context)
         if old:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,8 @@ class Live:
 
     @property
     def errors(self) -> tuple[int, int]:
-        """So many of so many. A request may fail on the day after it came."""
-        return min(self.counts["errors"], self.counts["requests"]), self.counts["requests"]
+        """So many of so many, not counting bad requests. One may fail on the day after it came."""
+        return min(self.counts["faults"], self.counts["requests"]), self.counts["requests"]
 
     @property
     def bad(self) -> tuple[int, int]:
@@ -47,19 +47,21 @@ def stored_rows(storage: Storage) -> tuple[list[Row], int]:
     return [row for report in reports if report for row in report.rows], reports.count(None)
 
 
-def live_figures(history: History, rows: Iterable[Row], canary: str | None) -> dict[str, Any]:
-    """By each version's id. With a canary, only the requests that came while it was out count."""
+def live_figures(history: History, rows: Sequence[Row], served: Sequence[str]) -> dict[str, Any]:
+    """By each version's id. Of two that are served, only the hours in which both were count."""
+    pairs = [" ".join(served), " ".join(served[::-1])] if len(served) > 1 else []
     by_id: dict[str, Counter[str]] = defaultdict(Counter)
+    rows = [row for row in rows if not pairs or row.subject.canary in pairs]
     for subject, counts in ((row.subject, row.counts) for row in rows):
-        is_own = subject.adapter == history.name and subject.version_id in history.versions
-        if is_own and canary in (None, subject.canary):
+        if subject.adapter == history.name and subject.version_id in history.versions:
             by_id[subject.version_id].update(counts)
     found = {id: Live(counts).figures() for id, counts in by_id.items()}
-    if canary in by_id and len(others := by_id.keys() - {canary}) > 0:
-        rival = history.traffic.stable if history.traffic.stable in others else min(others)
-        found[canary]["against"] = _differences(Live(by_id[rival]), Live(by_id[canary])) | {
-            "version": history.label(rival)
-        }
+    if pairs and by_id.keys() >= set(served):
+        stable, canary = sorted(served, key=history.traffic.stable.__ne__)
+        if history.traffic.shares.keys() != set(served):  # Another clone has decided since.
+            stable, canary = rows[0].subject.canary.split()
+        against = _differences(Live(by_id[stable]), Live(by_id[canary]))
+        found[canary]["against"] = against | {"version": history.label(stable)}
     return found
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from okazu.catalog.declarations import name_from
 from okazu.catalog.project import Adapter
 from okazu.catalog.sources import HubSource, parse_source
-from okazu.errors import OkazuError
 from okazu.prepare.data import named_columns
 from okazu.prepare.sources import datasets
 from okazu.progress import note
 from okazu.project.add import spelling
 from okazu.records.columns import USUAL, Columns
-from okazu.records.reading import columns_in, read_training_records
+from okazu.records.reading import columns_in
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES
 
 Files = dict[Path, tuple[str, Columns]]
@@ -74,11 +73,6 @@ def with_columns(
             if is_open and (prompt or answer)
         ]
         files[file] = text, columns_in(file, [*named, *known])
-    used = {name for _, columns in files.values() for name in (columns.prompt, columns.answer)}
-    if unused := [name for name in (*prompts, *answers) if name not in used]:
-        file = next(iter(given or files))
-        read_training_records(file, Columns(*(next(iter(x), None) for x in (prompts, answers))))
-        raise OkazuError(f"No file is read by the column {unused[0]}. Check its name.")
     return files
 
 

@@ -17,13 +17,13 @@ from okazu.generation import Message, Tool, with_system
 from okazu.progress import warn
 from okazu.records.columns import USUAL, Columns
 from okazu.records.files import NOT_UTF8, read_text, small_file
-from okazu.records.logs import NoAnswer, is_log_header, logged_chat
+from okazu.records.logs import NoAnswer, check_reply, is_log_header, log_in
 from okazu.records.marks import UNCLEAR_LABEL, MarkedBad, value_of
-from okazu.records.row import is_empty
+from okazu.records.row import Row, is_empty
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Layout, read_rows
 from okazu.records.shapes import Blank, is_header, tools_of, turns_of
 
-_MOST_REPORTED = 10
+_MOST_REPORTED, _FIRST_ROWS = 10, 200
 _RECORDS = Layout(
     is_header,
     "No header names a prompt column and an answer column. Start the file with the line "
@@ -88,11 +88,14 @@ def columns_in(path: Path, candidates: Sequence[Columns]) -> Columns:
         layout = replace(
             _RECORDS, fits=lambda names: any(_fits(each, names) for each in (*named, USUAL))
         )
-        with suppress(OkazuError):  # Reading it says what is wrong.
-            rows = islice(read_rows(small_file(path), layout), _MOST_REPORTED)
-            names = {key_spelling(name) for row in rows for name in row.given}
-            return next((each for each in named if each.are_in(names)), USUAL)
+        names = {key_spelling(name) for row in _first_rows(path, layout) for name in row.given}
+        return next((each for each in named if each.are_in(names)), USUAL)
     return USUAL
+
+
+def _first_rows(path: Path, layout: Layout) -> Iterator[Row]:
+    with suppress(OkazuError):  # Reading the whole of it says what is wrong.
+        yield from islice(read_rows(small_file(path), layout), _FIRST_ROWS)
 
 
 def _fits(columns: Columns, names: Set[str]) -> bool:
@@ -106,14 +109,16 @@ def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> l
     if named := " and ".join(filter(None, (columns.prompt, columns.answer))):
         cause = f"No header has {named} among its prompt and answer columns. Check the names."
         layout = replace(layout, no_header=cause)
+    log = log_in((row.given for row in _first_rows(path, layout)), columns)
     try:
         for row in read_rows(small_file(path), layout):
             try:
                 if row.problem:
                     raise OkazuError(row.problem)
-                if chat := logged_chat(row.given, columns):
+                if chat := log and log.chat(row.given):
                     records.append(_logged(chat, row.place(path)))
                     continue
+                check_reply(row.given, columns)
                 given = columns.applied(row.given)
                 _note_label(given, row.place(path), labels)
                 records.append(_record(given, row.place(path), left_out))

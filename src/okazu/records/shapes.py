@@ -56,7 +56,7 @@ def is_header(names: Set[str]) -> bool:
 
 def holds_contents(record: Mapping[str, Any]) -> bool:
     """Whether its `contents` is Vertex's chat, and not a column that happens to have that name."""
-    value = _from_cell(_fields(record).get("contents"))
+    value = from_cell(_fields(record).get("contents"))
     return isinstance(value, list) and any(map(_is_message, value))
 
 
@@ -81,9 +81,9 @@ def turns_of(record: Mapping[str, Any]) -> list[Turn]:
 
 def tools_of(record: Mapping[str, Any]) -> tuple[Tool, ...]:
     fields = _fields(record)
-    config = _from_cell(fields.get("toolconfig"))  # Bedrock's
+    config = from_cell(fields.get("toolconfig"))  # Bedrock's
     others = config.get("tools", []) if isinstance(config, dict) else []
-    return read_tools(_from_cell(fields.get("tools", fields.get("functions", others))))
+    return read_tools(from_cell(fields.get("tools", fields.get("functions", others))))
 
 
 def earlier_turns(history: object) -> list[Message]:
@@ -92,7 +92,7 @@ def earlier_turns(history: object) -> list[Message]:
 
 def _history(history: object) -> list[Turn]:
     """LLaMA-Factory's `history`, which is a list of pairs, or the same as a list of messages."""
-    history = _from_cell(history)
+    history = from_cell(history)
     if _is_chat(history):
         return _chat(history)
     if not isinstance(history, list) or not all(
@@ -115,7 +115,7 @@ def _is_blank(value: object) -> bool:
     return is_empty(value) or value == [] or (isinstance(value, str) and value.isspace())
 
 
-def _from_cell(value: object) -> object:
+def from_cell(value: object) -> object:
     """A CSV cell holds a list as JSON, or as Python prints it if pandas wrote the file."""
     if not isinstance(value, str):
         return value
@@ -154,7 +154,7 @@ def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Turn]:
         )
     reply = _reply(fields[answer])
     if reply and isinstance(fields[answer], str):  # Both are cells of a table.
-        asks[0] = cell if _is_chat(cell := _from_cell(asks[0])) else asks[0]
+        asks[0] = cell if _is_chat(cell := from_cell(asks[0])) else asks[0]
     asks[0] = [asks[0]] if _is_message(asks[0]) else asks[0]
     if _is_chat(asks[0]) and len(asks) > 1:
         raise OkazuError("This record has messages as its prompt, and an input too. Join the two.")
@@ -167,7 +167,7 @@ def _exchange(fields: Mapping[str, Any], names: Set[str]) -> list[Turn]:
 
 def _reply(given: object) -> object:
     """The messages in an answer's field, which may hold one, several, or an API's whole reply."""
-    value = _from_cell(given)
+    value = from_cell(given)
     match value:
         case {"choices": [{"message": inner}]} | {"candidates": [{"content": inner}]}:
             value = inner
@@ -201,7 +201,7 @@ def _role(message: Mapping[str, Any]) -> str:
 
 
 def _chat(value: object) -> list[Turn]:
-    value = _from_cell(value)
+    value = from_cell(value)
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise OkazuError(
             'The messages are not a JSON list of objects. Write them as [{"role": "user", '
@@ -228,7 +228,7 @@ def _chat(value: object) -> list[Turn]:
             message = Message(
                 _ROLES[role],
                 text,
-                tool_calls=read_calls(_from_cell(calls), number) if calls else (),
+                tool_calls=read_calls(from_cell(calls), number) if calls else (),
                 tool_call_id=answered_call(fields, messages) if _ROLES[role] == "tool" else None,
                 reasoning=_text("\n".join(thoughts or content.thoughts)) or None,
             )
@@ -261,7 +261,7 @@ def _content(fields: Mapping[str, Any], whose: str, in_parts: bool = False) -> C
 
 
 def _system(given: object) -> str:
-    value = _from_cell(given)
+    value = from_cell(given)
     if isinstance(value, dict) and value.keys() & {"parts", "content"}:
         content = _content(value, "The system prompt")
         if "role" in value or are_parts(value.get("parts")):

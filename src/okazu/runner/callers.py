@@ -3,6 +3,8 @@
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+TEST_HEADER = "X-Okazu-Test"
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -10,6 +12,8 @@ class Caller:
     """A named key's name, or the position of one in OKAZU_API_KEY."""
     names: frozenset[str] | None = None
     """What a limited key may use."""
+    is_test: bool = False
+    """Its requests are not captured, and count in no canary's report."""
 
     def may_use(self, model: str, adapter: str | None) -> bool:
         """A model's name does not bring its adapters along."""

@@ -72,8 +72,8 @@ class Meter:
 
     def failed(self, error: Exception) -> None:
         self._tally.errors[code := error_code(error)] += 1
-        self._count(errors=1)
         status = error.status if isinstance(error, RequestError) else 500
+        self._count(errors=1, faults=int(status >= 500 or code == "adapter_has_no_effect"))
         trace_error(self._span, self._route, code, status)
 
     def _count(self, **counts: int) -> None:

@@ -112,12 +112,13 @@ class Runner:
     def submit(self, route: Route, requests: Sequence[GenerationRequest]) -> Sequences:
         supervisor = self.supervisors[route.model]
         versions = self.routes.versions(route.model, route.adapter_name or None)
+        canaries, is_test = [each.id for each in versions if each.share], CALLER.get().is_test
         subject = Subject(
             key=CALLER.get().key,
             model=route.model,
             adapter=route.adapter_name,
-            version_id=route.id,
-            canary=next((each.id for each in versions if each.share), ""),
+            version_id="" if is_test else route.id,
+            canary=" ".join([versions[0].id, *canaries]) if canaries else "",
         )
         meter = Meter(route, supervisor.tally, subject, self.ledger, SPAN.get())
         meter.asked(requests, is_cold=not supervisor.admission.is_loaded(route.adapter))
@@ -134,7 +135,7 @@ class Runner:
         except RequestError as error:
             meter.failed(error)
             raise
-        if self.capture and route.task == "generate":
+        if self.capture and route.task == "generate" and not is_test:
             self.capture.watch(sequences, requests, subject)
         return sequences
 

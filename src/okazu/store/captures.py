@@ -7,6 +7,7 @@ import re
 import secrets
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -106,7 +107,23 @@ class CaptureWriter:
     def _room(self, kind: Kind) -> float:
         return self._most_bytes * _SHARES[kind]
 
+    def _keep_earlier_corrections(self) -> None:
+        """Those among the ratings, where an earlier okazu wrote them, would be deleted in time."""
+        earlier = defaultdict(list)
+        for each in read_captured(self.folder, "feedback"):
+            if each["correction"]:
+                earlier[each["id"], each["index"], each["key"]].append(each)
+        for each in read_captured(self.folder, "corrections") if earlier else ():
+            earlier.pop((each["id"], each["index"], each["key"]), None)
+        for request in read_captured(self.folder, "requests") if earlier else ():
+            for each in earlier.pop((request["id"], request["index"], request["key"]), ()):
+                self._append("corrections", to_json(each | {"request": request}) + b"\n")
+
     def _run(self) -> None:
+        try:
+            self._keep_earlier_corrections()
+        except OSError as error:
+            self._complain(error)
         while line := self._lines.get():
             try:
                 self._append("requests", line)

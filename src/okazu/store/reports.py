@@ -22,7 +22,7 @@ class Subject(BaseModel):
     adapter: str = ""
     version_id: str = ""
     canary: str = ""
-    """The id of the canary that was out then, so that both versions count the same hours."""
+    """During a canary, the ids of the stable version and of that, so both count the same hours."""
 
 
 class Row(BaseModel):

@@ -22,11 +22,13 @@ from okazu.verify.held_out import warn_of_overlap
 from okazu.verify.questions import Question, as_questions, with_labels
 from okazu.verify.scores import Case, Outcome, Score, breakdown, outcome_of, score
 from okazu.verify.scoring import BY_TEXT, Answers, Scoring, overlap, scoring_of
-from okazu.verify.served import served_answers
+from okazu.verify.served import Form, served_answers
 from okazu.verify.sides import Side, answers_of, side_of
 from okazu.verify.subjects import checked_file
 
 LOGGED = "logged"
+_LEAST_OVERLAP = 0.2
+"""Two unrelated sentences of one language come near it."""
 _LEGEND = {
     "overlap": "The overlap is chrF with the expected answers. Higher is better.",
     "loss": "The loss is on the expected answers, in bits for each byte. Lower is better.",
@@ -117,7 +119,7 @@ def compare(
     checks = lead.declared.verify if lead else AdapterChecks()
     logged = Answers(LOGGED, [each.expected or "" for each in questions])
     if options.server:
-        chats = {name: not a or _is_chatted(catalog, a) for name, a in adapters.items()}
+        chats = {name: _form(catalog, each) for name, each in adapters.items()}
         found = served_answers(
             options.server, chats, questions, scoring, answer_limit(checks, scoring)
         )
@@ -156,8 +158,11 @@ def _examples(
     return file, questions, lead
 
 
-def _is_chatted(catalog: Catalog, adapter: Adapter) -> bool:
-    return takes_chats(adapter, adapter.behaviour.over(catalog.models[adapter.root].behaviour))
+def _form(catalog: Catalog, adapter: Adapter | None) -> Form:
+    if not adapter:
+        return "chat"
+    behaviour = adapter.behaviour.over(catalog.models[adapter.root].behaviour)
+    return "chat" if takes_chats(adapter, behaviour) else "prompt" if behaviour.template else "text"
 
 
 def _without_loss(scoring: Scoring) -> Scoring:
@@ -216,12 +221,17 @@ def _nearness(
         others = [*logged.texts[1:], logged.texts[0]]
         cases = zip(own.texts, others, logged.texts, strict=True)
         found = score("", [(overlap(x, other), overlap(x, y)) for x, other, y in cases], "share")
-        is_near = found.outcome == "better"
+        is_near = total.means[side] >= _LEAST_OVERLAP
         chance, near, *_ = found.cells
         said = (
             f"The answers of {own.name} have an overlap of {near} with the logged ones, and of "
             f"{chance} with those to other prompts"
         )
+        if found.blind or (is_near and found.outcome != "better"):
+            return (
+                "unclear",
+                f"{said}, which tells too little. Name a judge, or give more examples.",
+            )
     return ("unranked", f"{said}. {caveat}") if is_near else ("worse", f"{said}, which is too low.")
 
 

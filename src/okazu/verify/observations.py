@@ -105,19 +105,24 @@ class Observer(Asker):
         has_examples = asking.questions[0].expected is not None
         is_rival = has_examples and asking.scoring.measures[0] not in (*BY_TEXT, "loss")
         if is_rival:
-            seen.base_answers = await self.answers(None, asking)
+            try:
+                seen.base_answers = await self.answers(None, asking)
+            except OkazuError:
+                seen.base_answers = [await self._of_base(q, asking) for q in asking.questions]
         else:
-            seen.base_answers = [await self._shown(q, asking) for q in asking.questions[:SHOWN]]
+            shown, plain = asking.questions[:SHOWN], Asking((), asking.as_chat)
+            seen.base_answers = [
+                await self._of_base(replace(q, expected=None), plain) for q in shown
+            ]
         if has_examples:
             seen.losses = await self.losses(None, asking), await self.losses(adapter, asking)
         elif not asking.behaviour.labels and not self._model.facts.encoder_decoder:
             seen.prose = await self._prose_loss(None), await self._prose_loss(adapter)
         return seen
 
-    async def _shown(self, question: Question, asking: Asking) -> Output:
+    async def _of_base(self, question: Question, asking: Asking) -> Output:
         try:
-            asked = Asking([replace(question, expected=None)], asking.as_chat)
-            return (await self.answers(None, asked))[0]
+            return (await self.answers(None, replace(asking, questions=[question])))[0]
         except OkazuError as error:  # The base may not write the adapter's syntax at all.
             return Output(f"({error})", 0, 0)
 

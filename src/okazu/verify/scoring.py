@@ -4,6 +4,7 @@ import inspect
 import math
 import numbers
 import runpy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,6 +146,7 @@ def scoring_of(
 
 
 def _function(file: Path, reference: str) -> Callable[..., object]:
+    sys.path.append(str(file.parent))
     try:
         function: Callable[..., object] = runpy.run_path(str(file))[reference.rpartition(":")[2]]
         inspect.signature(function).bind_partial("answer", "expected")

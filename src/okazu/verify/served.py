@@ -3,30 +3,35 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 from okazu.errors import OkazuError, about
 from okazu.progress import step
 from okazu.records.reading import as_json
 from okazu.remote import Remote, first_choice
+from okazu.runner.callers import TEST_HEADER
 from okazu.threads import all_of
 from okazu.verify.asking import answer_length
 from okazu.verify.questions import Question, calls_text
 from okazu.verify.scoring import Answers, Scoring
 
+Form = Literal["chat", "text", "prompt"]
+"""How a name is asked. A prompt is for a template, which has no system message in it."""
+
 
 def served_answers(
     connect: Callable[[], Remote],
-    names: Mapping[str, bool],
+    names: Mapping[str, Form],
     questions: Sequence[Question],
     scoring: Scoring,
     most: int | None,
 ) -> dict[str, Answers]:
-    """Each name comes with whether it takes chats. `most` is a declared length."""
+    """`most` is a declared length."""
 
     async def asked() -> dict[str, Answers]:
         async with connect() as remote:
+            remote.headers[TEST_HEADER] = "1"
             pinned, found = {name: await _pinned(remote, name) for name in names}, {}
             for name, own in pinned.items():
                 if own not in found:
@@ -47,12 +52,12 @@ async def _pinned(remote: Remote, name: str) -> str:
 async def _answers(
     remote: Remote,
     name: str,
-    as_chat: bool,
+    form: Form,
     questions: Sequence[Question],
     scoring: Scoring,
     most: int | None,
 ) -> Answers:
-    done = 0
+    done, as_chat = 0, form == "chat"
 
     async def ask(question: Question) -> tuple[str, float | None]:
         nonlocal done
@@ -61,7 +66,8 @@ async def _answers(
             body["messages"] = as_json(question.messages)
             body |= {"tools": [t.as_json() for t in question.tools]} if question.tools else {}
         else:
-            body["prompt"] = "\n\n".join(m.content for m in question.messages if m.role != "system")
+            turns = (m for m in question.messages if form == "text" or m.role != "system")
+            body["prompt"] = "\n\n".join(each.content for each in turns)
         route = "chat/completions" if as_chat else "completions"
         with about(question.place):
             for thinks in (False, True):
