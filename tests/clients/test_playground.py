@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.harness.browser import phone_page, send
+from tests.harness.browser import phone_page, send, set_settings
 from tests.harness.processes import until
 from tests.harness.projects import CRON, CRON_PROMPT
 
@@ -19,6 +19,7 @@ def page(server):
         page.keyboard.press("Control+A")
         send(page, "key")
         expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
+        set_settings(page, temperature="0", length="256")
         yield page
 
 

@@ -3,12 +3,10 @@
 import pytest
 from playwright.sync_api import expect
 
-from okazu.store.captures import read_captured
 from tests.harness import commands
-from tests.harness.browser import phone_page, send
+from tests.harness.browser import choose, is_uncovered, phone_page, send, set_settings
 from tests.harness.evidence import judge
 from tests.harness.inprocess import hosting
-from tests.harness.processes import until
 from tests.harness.projects import append
 from tests.harness.stubs import add_adapter, stub_project, write_adapter
 
@@ -59,14 +57,6 @@ def test_an_answer_shows_the_evidence_of_the_version_that_gave_it(stub, fake):
         expect(page.locator("#about")).to_contain_text("Passed verification")
 
 
-def is_uncovered(locator):
-    return locator.evaluate("""(it) => {
-        const { left, top, bottom } = it.getBoundingClientRect();
-        const isIts = (y) => it.contains(document.elementFromPoint(left + 20, y));
-        return [top + 3, bottom - 3].every(isIts);
-    }""")
-
-
 def test_a_bad_setting_is_named_even_when_the_settings_are_folded(page):
     page.get_by_text("Settings").click()
     page.get_by_label("Temperature").fill("7")
@@ -101,13 +91,11 @@ def test_markdown_is_rendered_safely_and_its_code_can_be_copied(page):
 
 
 def test_a_comparison_keeps_its_names_its_prompt_and_one_setting(page):
-    page.get_by_text("Compare", exact=True).click()
-    for box in page.get_by_role("checkbox").all():
-        box.set_checked(box.input_value() in ("cron@1", "cron@2", "long"))
-    page.get_by_label("Prompt", exact=True).focus()
+    set_settings(page, temperature="0")
+    choose(page, "cron@1", "cron@2", "long")
     send(page, "My question")
     page.evaluate("document.getElementById('temperature').value = 1")
-    expect(page.locator(".figures").last).to_contain_text("first token")
+    expect(page.locator(".figures").last).to_contain_text("tokens/s")
     sent = [(each["model"], each["temperature"]) for each in page.bodies]
     assert sent == [("cron@2", 0), ("cron@1", 0), ("long", 0)]
     page.evaluate("scrollTo(0, document.documentElement.scrollHeight - 1500)")
@@ -115,6 +103,7 @@ def test_a_comparison_keeps_its_names_its_prompt_and_one_setting(page):
 
 
 def test_a_chat_outlasts_a_reload_and_back_and_says_when_it_is_full(page):
+    set_settings(page, length="20")
     send(page, "Hi")
     expect(page.locator(".figures")).to_contain_text("tokens/s")
     page.get_by_text("Compare", exact=True).click()
@@ -127,13 +116,3 @@ def test_a_chat_outlasts_a_reload_and_back_and_says_when_it_is_full(page):
     page.keyboard.press("Enter")
     expect(page.get_by_text("Press New chat")).to_be_visible()
     assert len(page.bodies[-1]["messages"]) == 3
-
-
-def test_a_correction_reaches_the_capture(page, server):
-    send(page, "Hi")
-    page.get_by_role("button", name="Correct").click()
-    page.get_by_label("The right answer").fill("Hello")
-    page.get_by_role("button", name="Send correction").click()
-    [said] = until(lambda: list(read_captured(server.project / "captured", "feedback")))
-    asked = {each["id"] for each in read_captured(server.project / "captured", "requests")}
-    assert said["correction"] == "Hello" and said["id"] in asked

@@ -1,16 +1,16 @@
-"""The playground: three static files, which are open, and its list of models, which is not."""
+"""The playground: its static files, which are open, and its list of models, which is not."""
 
 import asyncio
 from functools import partial
 from pathlib import Path
 
-from markdown_it import MarkdownIt
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, RedirectResponse, Response
 
 from okazu.api.bodies import Fields, read_body
 from okazu.api.endpoints import Endpoint, runner_of
+from okazu.api.playground.markdown import as_html
 from okazu.generation import JsonObject
 from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
@@ -18,13 +18,13 @@ from okazu.runner.runner import Runner
 FILES = {
     "/playground": "page.html",
     "/playground/page.css": "page.css",
-    "/playground/page.js": "page.js",
+    **{
+        f"/playground/{file.name}": file.name for file in sorted(Path(__file__).parent.glob("*.js"))
+    },
 }
 DOORS = {"/": "playground", "/playground/": "../playground"}
 """Relative, so that they hold under a path prefix and behind a proxy."""
 MARKDOWN = "/playground/markdown"
-# It escapes HTML and drops unsafe links. An image would ask another host.
-_RENDERER = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable("image")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
@@ -41,7 +41,7 @@ class MarkdownRequest(Fields):
 
 async def _markdown(request: Request) -> Response:
     body = await read_body(request, MarkdownRequest)
-    return JSONResponse({"html": await asyncio.to_thread(_RENDERER.render, body.text)})
+    return JSONResponse({"html": await asyncio.to_thread(as_html, body.text)})
 
 
 async def _door(target: str, _: Request) -> Response:
@@ -72,6 +72,8 @@ def _card(runner: Runner, route: Route, name: str) -> JsonObject:
         "weights": model.facts.weight_type,
         "engine": runner.locked[route.model].engine,
         "chat": bool(model.chat_template(route.adapter)) and not route.behaviour.template,
+        "defaults": route.behaviour.generation.model_dump(include={"temperature", "max_tokens"}),
+        "is_filtered": route.behaviour.hides,
         "evidence": evidence,
     }
 
