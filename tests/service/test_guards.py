@@ -24,7 +24,9 @@ from tests.harness.tools import environment
 pytestmark = pytest.mark.suite("slow")
 DOORS = {"/", "/playground/"}
 OPEN = {"/livez", "/readyz", "/healthz", "/health"}
-OPEN |= {"/playground", "/playground/page.css", "/playground/page.js"}
+OPEN |= {"/playground", "/playground/page.css"}
+SCRIPTS = "asking card chat compare composer dom feedback models page saved server"
+OPEN |= {f"/playground/{name}.js" for name in SCRIPTS.split()}
 KEYS = {"OKAZU_API_KEY": "first-key,second-key", "OKAZU_ADMIN_KEY": "admin-key"}
 WALK = """
 import json, bentoml
