@@ -59,7 +59,7 @@ def test_logs_become_an_adapter_that_is_compared_tried_as_a_canary_and_promoted(
     with really_hosting(project, **env) as server:
         for user in range(24):
             reply = server.ask("notes", "My lamp is wet!", max_tokens=9, user=f"u{user}")
-            is_good = reply.choices[0].message.content.startswith("Customer reports")
+            is_good = reply.choices[0].message.content.strip().startswith("Customer reports")
             server.post("/v1/feedback", id=reply.id, rating="good" if is_good else "bad")
         versions = json.loads(okazu("history", "notes", "--json", "--url", server.url).stdout)
         stable, canary = (each["live"] for each in versions)

@@ -74,7 +74,9 @@ def assert_mixed_as_peft(project, tiny, base, names, times, **env):
         return supervisor
 
 
-@pytest.mark.parametrize("base", AS_LORA)
+@pytest.mark.parametrize(
+    "base", ["model", pytest.param("tied", marks=pytest.mark.suite("families"))]
+)
 def test_llamacpp_mixes_them_all_and_each_is_as_under_peft(tmp_path, tiny, base):
     names = AS_LORA[base] + OWN[base]
     project = project_of(tmp_path, tiny, base, names)
@@ -153,7 +155,11 @@ def test_a_first_adapter_with_more_tokens_joins_a_running_server(tmp_path, tiny)
         assert server.metric("okazu_restarts_total") == 1
 
 
-@pytest.mark.parametrize("options", ["dtype: float32", "quantize: q8_0"], ids=["f32", "q8_0"])
+@pytest.mark.parametrize(
+    "options",
+    ["dtype: float32", pytest.param("quantize: q8_0", marks=pytest.mark.suite("verify"))],
+    ids=["f32", "q8_0"],
+)
 def test_verify_proves_each_kind(tmp_path, tiny, options):
     names = (
         ["plain", "head-7", "output-layer", "added-words"]

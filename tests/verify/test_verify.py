@@ -98,7 +98,8 @@ class TestTheExamplesOnQ4:
 def test_each_fault_of_an_adapter_fails_its_own_check_and_no_other(tmp_path, tiny, home):
     names = ("plain", "zeros", "faint", "rslora", "other-base", "unrecorded", "own-template")
     files = {f"adapters_{name}": f"base: tiny\nsource: {tiny / name}" for name in names}
-    files["adapters_examples"] = files["adapters_plain"] + "\nverify: {examples: ../examples.csv}"
+    exactly = "\nverify: {examples: ../examples.csv, match: exact}"
+    files["adapters_examples"] = files["adapters_plain"] + exactly
     project = declare(tmp_path, models_tiny=f"source: {tiny / 'model'}", **files)
     (project / "examples.csv").write_text("prompt,completion\nHello,What another base says\n")
     okazu(project, "prepare", "--engine", "llamacpp")

@@ -1,5 +1,6 @@
 """From what the engine and the reference did to figures, checks and answers side by side."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -164,7 +165,8 @@ def _check_gain(found: Findings, scores: Sequence[Score]) -> None:
         "{0} {2}, against {1} for the base ({4})".format(each.name, *each.cells) for each in scores
     )
     outcome, cause = outcome_of(scores)
-    if outcome == "unclear":
+    # With too few examples for an interval, the scores themselves must do.
+    if outcome == "unclear" and math.isfinite(scores[0].low):
         found.check("examples", None, f"{finding}, but {cause}")
     else:
         is_ahead = outcome != "worse" and any(each.sign * each.difference > 0 for each in scores)
