@@ -90,7 +90,9 @@ def shown(page):
 
 
 def fail_next(page):
-    page.route("**/v1/chat/**", lambda route: route.abort(), times=1)
+    """The route stays, since a request that starts just as one is removed may never be sent."""
+    ways = iter(["abort"])
+    page.route("**/v1/chat/**", lambda route: getattr(route, next(ways, "continue_"))())
 
 
 def captured(server, kind):

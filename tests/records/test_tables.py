@@ -153,8 +153,8 @@ def test_a_data_set_on_the_hub_is_copied_into_the_project(tmp_path):
     for language in ("en", "fr"):
         parquet(tmp_path / f"two/{language}/train-00000-of-00001.parquet", ROWS)
     sets = {f"datasets/team/{name}": tmp_path / name for name in ("one", "two")}
-    script = "from okazu.project.derive import Path, _data_file; import sys;"
-    script += "print(_data_file(sys.argv[1], Path.cwd()))"
+    script = "from okazu.project.training_files import Path, data_file; import sys;"
+    script += "print(data_file(sys.argv[1], Path.cwd()))"
     project = declare(tmp_path / "project", models_m="source: ./m")
     with hub(sets) as (url, _):
         for given in ("team/one", "https://huggingface.co/datasets/team/two/tree/main/fr"):
