@@ -65,5 +65,6 @@ def test_an_answer_that_is_no_declared_label_is_named_before_any_training(projec
     assert re.search(
         r"(?i)kinds.csv:\d+: its answer, 'fruit tree', is none", refusal(project, "prepare")
     )
+    (project / "adapters/kinds.yaml").unlink()
     append(project / "kinds.csv", "a," + "long " * 20)
     assert "a head needs labels" in refusal(project, "train", "kinds.csv", "--name", "b", "--head")
