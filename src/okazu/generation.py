@@ -1,10 +1,12 @@
 """The one request type and the one event stream that dialects and engines translate to and from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, Literal
 
 from okazu.errors import OkazuError
+from okazu.images import IMAGE_MARK, Image, Pictures
 
 JsonObject = Mapping[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -26,9 +28,30 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str | None = None
+    images: tuple[Image, ...] = ()
+    """`content` has an IMAGE_MARK in the place of each."""
+
+    @property
+    def text(self) -> str:
+        """For a reader who is not shown the images."""
+        return self.content.replace(IMAGE_MARK, "[image]") if self.images else self.content
 
     def as_json(self) -> dict[str, Any]:
-        """As OpenAI's API and chat templates spell it."""
+        """As OpenAI's API spells it."""
+        return self._json(lambda image: {"type": "image_url", "image_url": {"url": image.url}})
+
+    def for_template(self) -> dict[str, Any]:
+        return self._json(lambda image: {"type": "image"})
+
+    def as_plain_json(self) -> dict[str, Any]:
+        return self.for_template() | {"content": self.text}
+
+    def _json(self, spelt: Callable[[Image], object]) -> dict[str, Any]:
+        parts: list[object] = []
+        texts = self.content.split(IMAGE_MARK) if self.images else []
+        for text, image in zip_longest(texts, self.images):
+            parts += [{"type": "text", "text": text}] if text else []
+            parts += [spelt(image)] if image else []
         calls = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in self.tool_calls
@@ -36,7 +59,7 @@ class Message:
         more = {"name": self.name, "tool_calls": calls or None, "tool_call_id": self.tool_call_id}
         more["reasoning_content"] = self.reasoning
         given = {name: value for name, value in more.items() if value is not None}
-        return {"role": self.role, "content": self.content, **given}
+        return {"role": self.role, "content": parts or self.content, **given}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +88,10 @@ class Chat:
     """The most that it may take. With the variables, it is what `reasoning_effort` comes to."""
     continued: bool = False
     """Whether the answer goes on with the last message, which is the assistant's."""
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(image for message in self.messages for image in message.images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +153,7 @@ class Prompt:
     text: str
     room: int
     """How many tokens of an answer fit after it."""
+    pictures: Pictures | None = None
 
 
 @dataclass(frozen=True, slots=True)

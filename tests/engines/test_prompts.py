@@ -85,7 +85,10 @@ async def test_drawn_chats_of_each_family_come_to_transformers_tokens(entries, c
         session = LlamaSession(None, served, Capacity(1, 1))
         for body, tokens in zip(case["chats"], expected, strict=True):
             chat = served.templated(None, ChatRequest(**body).generations()[0].input)
-            assert list((await session.read(None, chat))[0]) == tokens, (case["save"].name, body)
+            assert list((await session.prompt(None, chat)).tokens) == tokens, (
+                case["save"].name,
+                body,
+            )
 
 
 @pytest.mark.suite("engines")

@@ -10,12 +10,15 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, mod
 from pydantic_core import ErrorDetails, from_json, to_json
 from starlette.requests import ClientDisconnect, Request
 
-from okazu.api.ignored import SCOPE_KEY, Ignored, ignore, log_once, names_of
+from okazu.api.endpoints import runner_of
+from okazu.api.ignored import SCOPE_KEY, Validation, ignore, log_once, names_of
 from okazu.api.unsupported import SPELLINGS
 from okazu.errors import did_you_mean
 from okazu.generation import RequestError, client_left
 
 MAX_BODY_BYTES = 8 * 2**20
+_MOST_WITH_IMAGES, _MOST_MARKS = 96 * 2**20, 2**20
+"""On a server that reads images. Beyond the usual size, a body is to be a few long strings."""
 SLOW_CLIENT_SECONDS = 60
 ANY = object()
 """As a neutral value: the field changes no answer, though its name is close to one that does."""
@@ -81,7 +84,9 @@ class Fields(BaseModel):
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
     """The content type is not read, because `curl -d` sends JSON as a form."""
-    body, ignored = await _parsed_soon(await read_bytes(request), kind)
+    is_chat = {"messages", "input"} & kind.model_fields.keys()
+    most = _MOST_WITH_IMAGES if is_chat and runner_of(request).reads_images else MAX_BODY_BYTES
+    body, ignored = await _parsed_soon(await read_bytes(request, most), kind)
     request.scope[SCOPE_KEY] = ignored
     log_once(ignored)
     return body
@@ -115,6 +120,8 @@ def checked(values: object, kind: type[Body]) -> Body:
 
 def _parsed(text: bytes | bytearray, kind: type[Body]) -> tuple[Body, list[str]]:
     """With the names of the fields that it ignores."""
+    if len(text) > MAX_BODY_BYTES and sum(map(text.count, b",[{")) > _MOST_MARKS:
+        raise _too_large(MAX_BODY_BYTES)
     try:
         # This parser also refuses lone surrogates, and nesting past 200 levels.
         values = from_json(text, allow_inf_nan=False)
@@ -122,30 +129,30 @@ def _parsed(text: bytes | bytearray, kind: type[Body]) -> tuple[Body, list[str]]
         raise RequestError(f"The body is not valid JSON ({error}). Send it as UTF-8.") from None
     if not isinstance(values, dict):
         raise RequestError("The body is not a JSON object. Put its fields between { and }.")
-    ignored: Ignored = {}
+    ignored = Validation()
     try:
         return kind.model_validate(values, context=ignored), names_of(ignored)
     except ValidationError as error:
         raise _explained(error.errors(include_url=False)[0]) from None
 
 
-async def read_bytes(request: Request) -> bytearray:
+def _too_large(most: int) -> RequestError:
+    message = f"The body is over {most // 2**20} MB. Split the request."
+    return RequestError(message, status=413, code="request_too_large")
+
+
+async def read_bytes(request: Request, most: int = MAX_BODY_BYTES) -> bytearray:
     global _arriving
-    too_large = RequestError(
-        f"The body is over {MAX_BODY_BYTES // 2**20} MB. Split the request.",
-        status=413,
-        code="request_too_large",
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+    if int(request.headers.get("content-length", 0)) > most:
+        raise _too_large(most)
     body = bytearray()
     try:
         async with asyncio.timeout(SLOW_CLIENT_SECONDS):
             async for part in request.stream():
                 body += part
                 _arriving += len(part)
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
+                if len(body) > most:
+                    raise _too_large(most)
                 if _arriving > _MOST_ARRIVING and len(body) > _SMALL_BODY:
                     raise _crowded()
     except ClientDisconnect:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 from pydantic_core import from_json, to_json
 
-from okazu.api.ignored import ignore
+from okazu.api.images import text_in
 from okazu.engines.schemas.limits import MAX_PARTS
 from okazu.generation import Chat, JsonObject, Message, Tool
 
@@ -17,13 +17,10 @@ MAX_MESSAGES, MAX_TOOLS = 10_000, 512
 def _joined_parts(content: object, info: ValidationInfo) -> object:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text is supported. Leave out images, audio and files")
-    for part in content:
-        for name in part.keys() - {"type", "text"}:
-            if part[name]:
-                ignore(name, (), info)
-    return "\n".join(part["text"] for part in content)
+    texts = [text_in(part, info) for part in content]
+    if None in texts:
+        raise ValueError("only text is supported here. Leave out images, audio and files")
+    return "\n".join(map(str, texts))
 
 
 def _an_object(text: str) -> str:

@@ -22,7 +22,12 @@ _log = logging.getLogger("bentoml.okazu")
 _logged: set[str] = set()
 
 Ignored = dict[tuple[str | None, str], None]
-"""The context of a validation: each ignored name, after that of the field that holds it."""
+
+
+class Validation(Ignored):
+    """The context of one. Its keys are each ignored name, after that of the field that holds it."""
+
+    images = 0
 
 
 def _near_miss(name: str, known: Iterable[str]) -> str | None:

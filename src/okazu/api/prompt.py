@@ -11,12 +11,14 @@ from starlette.responses import Response
 from okazu.api.bodies import read_body
 from okazu.api.chats import MAX_MESSAGES
 from okazu.api.endpoints import Endpoint, runner_of
+from okazu.api.images import InlineImage
 from okazu.api.openai.messages import ChatMessage
 from okazu.api.replies import TEXT, Reply
 from okazu.api.sampling import SamplingFields
 from okazu.engines.contract import ServedModel
 from okazu.engines.schemas.limits import Schema
 from okazu.generation import Chat, Effort, GenerationRequest, Message, RequestError
+from okazu.images import with_marks
 from okazu.runner.checks import as_text
 from okazu.runner.routing import Route
 from okazu.runner.runner import Runner
@@ -29,6 +31,8 @@ class PromptRequest(SamplingFields):
 
     prompt: str | None = Field(None, min_length=1)
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    images: list[InlineImage] = Field([], fail_fast=True)
+    """They go before the prompt."""
     model: str | None = None
     system: str | None = None
     raw: bool = False
@@ -38,13 +42,19 @@ class PromptRequest(SamplingFields):
     def submit(self, runner: Runner, route: Route | None = None) -> Sequences:
         """By default it takes the stable version, so that a program's results can be repeated."""
         route = route or runner.routes.stable(self.model)
-        if bool(self.prompt) == bool(self.messages) or (self.messages and self.raw):
+        if bool(self.prompt or self.images) == bool(self.messages) or (self.messages and self.raw):
             raise RequestError("Give either a prompt, or messages without raw.", param="prompt")
+        if self.images and self.raw:
+            raise RequestError("An image needs the chat template. Leave out raw.", param="raw")
         given = self._input(route, runner.model(route))
         if isinstance(given, Chat):
             given = replace(given, reasoning_effort=self.reasoning_effort)
         request = GenerationRequest(given, self.sampling(), self.json_schema, verbatim=True)
         return runner.submit(route, [request])
+
+    def asked(self) -> Message:
+        text, images = with_marks([*self.images, self.prompt or ""])
+        return Message("user", text, images=images)
 
     def _input(self, route: Route, model: ServedModel) -> str | Chat:
         """A text is a user's message, unless the model takes plain prompts."""
@@ -52,6 +62,8 @@ class PromptRequest(SamplingFields):
             route.behaviour,
             [Message("system", self.system)] if self.system else [],
         )
+        if self.images:
+            return Chat((*opening, self.asked()))
         if not self.prompt:
             return Chat((*opening, *(message.translated() for message in self.messages)))
         if not self.raw and not behaviour.template and model.chat_template(route.adapter):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from okazu.api.bodies import checked
@@ -13,15 +14,16 @@ from okazu.api.prompt import PromptRequest
 from okazu.batch.rows import PROMPTS
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError
-from okazu.generation import RequestError
+from okazu.generation import Message, RequestError
+from okazu.records.images import with_images
 from okazu.records.reading import as_json
 from okazu.records.row import Row, is_nan
-from okazu.records.shapes import earlier_turns
+from okazu.records.shapes import chat_of, earlier_turns
 from okazu.runner.meter import error_code
 from okazu.runner.runner import Runner
 
 _MODELS = ("model", "adapter", "adapter_name")
-_OPTIONS = {*PromptRequest.model_fields, *PromptRequest.synonyms} - {*PROMPTS, *_MODELS}
+_OPTIONS = {*PromptRequest.model_fields, *PromptRequest.synonyms} - {*PROMPTS, *_MODELS, "images"}
 _ROUTES: Mapping[str, type[ChatRequest | CompletionRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
@@ -69,6 +71,7 @@ def digested_fields(row: Row) -> Line:
     nans = {key_spelling(key): value for key, value in row.given.items() if is_nan(value)}
     read = {*_OPTIONS, *_MODELS, *_prompt_keys(row.fields | nans)}
     fields = row.fields | {key: value for key, value in nans.items() if key not in read}
+    fields |= {"images": [image.digest for image in row.images]} if row.images else {}
     return fields | ({"history": {"turns": turns}} if (turns := _history(row)) else {})
 
 
@@ -77,7 +80,7 @@ def prompt_fields(row: Row, defaults: Mapping[str, Any]) -> Line:
     texts = [row.fields[key] for key in _prompt_keys(row.fields)]
     if len(texts) == 1 and isinstance(texts[0], list) and "messages" not in fields:
         fields["messages"] = texts.pop()
-    if not texts and "messages" not in fields:
+    if not texts and not row.images and "messages" not in fields:
         raise RequestError("This row has no prompt. Give it a prompt or messages.")
     for key in {"messages", "json_schema", "logit_bias", "stop", "stop_token_ids"} & fields.keys():
         with suppress(ValueError, TypeError, RecursionError):  # A CSV cell holds them as JSON.
@@ -87,6 +90,8 @@ def prompt_fields(row: Row, defaults: Mapping[str, Any]) -> Line:
     fields["prompt"] = (
         "\n\n".join(t if isinstance(t, str) else json.dumps(t) for t in texts) or None
     )
+    if row.images:
+        fields |= _with_images(row, fields["prompt"], fields.get("messages"))
     if turns := _history(row):
         fields |= _after(turns, fields["prompt"], fields.get("messages"))
     fields["model"] = model_of(row) or defaults.get("model")
@@ -118,6 +123,17 @@ async def answer(runner: Runner, row: Row, defaults: Mapping[str, Any]) -> Line:
         "prompt_tokens": end.prompt_tokens,
         "completion_tokens": end.completion_tokens,
     }
+
+
+def _with_images(row: Row, prompt: str | None, messages: object) -> Line:
+    if prompt and messages is not None:
+        return {}
+    try:
+        asked = [Message("user", prompt or "")] if messages is None else chat_of(messages)
+        shown = with_images(asked, row.images, Path())
+    except OkazuError as error:
+        raise RequestError(str(error)) from None
+    return {"prompt": None, "messages": as_json(shown)}
 
 
 def _after(turns: list[dict[str, str]], prompt: str | None, messages: object) -> Line:

@@ -4,9 +4,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from okazu.api.bodies import MAX_BODY_BYTES
+from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError
+from okazu.records.images import IMAGE_NAMES, column_images, found
 from okazu.records.row import Row
 from okazu.records.rows import Layout, read_rows
 from okazu.records.shapes import HALF_A_CHARACTER
@@ -19,14 +22,32 @@ _LAYOUT = Layout(
     text_lines=True,
     max_row=MAX_BODY_BYTES,
 )
+_WITH_IMAGES = replace(
+    _LAYOUT, fits=lambda names: _LAYOUT.fits(names) or not names.isdisjoint(IMAGE_NAMES)
+)
 
 
-def read_prompts(path: Path) -> Iterator[Row]:
+def read_prompts(path: Path, *, images: bool = False) -> Iterator[Row]:
+    """With `images`, a column such as `image` holds some."""
     if not path.is_file():
         raise OkazuError(f"{path} is not a file. Give the path of a file of prompts.")
-    for row in read_rows(path, _LAYOUT):
+    for row in read_rows(path, _WITH_IMAGES if images else _LAYOUT):
         try:
             json.dumps(row.given, ensure_ascii=False).encode()  # Any cell may go to the output.
         except UnicodeEncodeError:
             row = replace(row, fields={}, given={}, problem=HALF_A_CHARACTER)
-        yield row
+        yield _with_images(row, path.parent) if images and "body" not in row.fields else row
+
+
+def _with_images(row: Row, folder: Path) -> Row:
+    """A path is copied to the output, and an image's bytes are not."""
+
+    def light(cells: dict[str, Any]) -> dict[str, Any]:
+        heavy = {k for k in cells if key_spelling(k) in IMAGE_NAMES and "base64," in str(cells[k])}
+        return {name: cell for name, cell in cells.items() if name not in heavy}
+
+    lighter = replace(row, fields=light(row.fields), given=light(row.given))
+    try:
+        return replace(lighter, images=tuple(found(i, folder) for i in column_images(row.given)))
+    except OkazuError as error:
+        return replace(lighter, problem=str(error))

@@ -23,11 +23,13 @@ from okazu.batch.answering import (
 )
 from okazu.batch.remote import RemoteAnswers
 from okazu.batch.rows import read_prompts
+from okazu.catalog.fields import key_spelling
 from okazu.catalog.project import Catalog
 from okazu.engines.wire import EngineLost
 from okazu.errors import OkazuError
 from okazu.generation import RequestError
 from okazu.progress import note, step, warn
+from okazu.records.images import IMAGE_NAMES
 from okazu.records.row import Row
 from okazu.remote import Remote
 from okazu.runner.runner import Runner
@@ -63,14 +65,15 @@ def run_batch(
             f"{target} is not a regular file, so the batch could not resume from it. Name a file "
             "as the output."
         )
-    totals, names = _survey(catalog, source, defaults, is_remote=bool(remote))
+    prompts = partial(read_prompts, source, images=_reads_images(catalog))
+    totals, names = _survey(catalog, source, prompts(), defaults, is_remote=bool(remote))
     touch_private(target)
     with target.open("a+b") as output:
         try:
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise OkazuError(f"Another batch is writing {target}. Wait for it to end.") from None
-        rows, running = read_prompts(source), cast(AbstractAsyncContextManager[object], remote)
+        rows, running = prompts(), cast(AbstractAsyncContextManager[object], remote)
         if remote:
             digest, most = partial(_remote_digest, remote.url, defaults), 4 * remote.at_once
             line = partial(_remote_line, RemoteAnswers(remote, defaults), digest)
@@ -79,23 +82,33 @@ def run_batch(
             digest, running = partial(_digest, runner, defaults, {}), runner.running()
             line = partial(_line, runner, defaults, digest, asyncio.Lock())
             slots = sum(each.capacity.sequences for each in runner.supervisors.values())
-            most = max(_LEAST_WINDOW, 4 * slots)
+            most = 2 * slots if runner.reads_images else max(_LEAST_WINDOW, 4 * slots)
         _skip_answered(output, rows, digest, totals, asks_again=bool(remote))
         if remote:
-            rows = islice(read_prompts(source), totals.done, None)
+            rows = islice(prompts(), totals.done, None)
         if totals.done < totals.rows:
             asyncio.run(_answer_all(running, most, map(line, rows), source, output, totals))
     return totals
 
 
+def _reads_images(catalog: Catalog) -> bool:
+    return any(model.options.images for model in catalog.models.values())
+
+
 def _survey(
-    catalog: Catalog, source: Path, defaults: Mapping[str, Any], *, is_remote: bool
+    catalog: Catalog,
+    source: Path,
+    rows: Iterator[Row],
+    defaults: Mapping[str, Any],
+    *,
+    is_remote: bool,
 ) -> tuple[Totals, list[str]]:
     """Count the rows, and find the models that they name."""
     named: dict[str, None] = {}
     columns: dict[str, None] = {}
     totals, unnamed = Totals(), False
-    for row in read_prompts(source):
+    shown = IMAGE_NAMES if _reads_images(catalog) else ()
+    for row in rows:
         totals.rows += 1
         if is_openai(row) and defaults.keys() & {"system", "raw"}:
             raise OkazuError(
@@ -107,7 +120,8 @@ def _survey(
         named |= dict.fromkeys(
             p for p in parts if p in catalog.models or p.partition("@")[0] in catalog.adapters
         )
-        columns |= dict.fromkeys(islice(copied(row), max(0, 20 - len(columns))))
+        unsent = (name for name in copied(row) if key_spelling(name) not in shown)
+        columns |= dict.fromkeys(islice(unsent, max(0, 20 - len(columns))))
     if not totals.rows:
         raise OkazuError(f"{source} holds no prompts. Add some.")
     if columns:

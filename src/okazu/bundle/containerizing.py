@@ -118,7 +118,8 @@ def _rearranged(context: Path, text: str) -> str:
         )
     store, models = Store(context / "models"), Lock.of(context / "src").models.values()
     adapters = [version.served.tag for model in models for version in model.versions()]
-    groups = [*([tag] for tag in dict.fromkeys(model.served.tag for model in models)), adapters]
+    large = (ref.tag for model in models for ref in (model.served, model.encoder) if ref)
+    groups = [*([tag] for tag in dict.fromkeys(large)), adapters]
     layers = [files for tags in groups for files in _layers(map(store.get, dict.fromkeys(tags)))]
     copies = []
     for index, files in enumerate(layers):

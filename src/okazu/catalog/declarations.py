@@ -101,6 +101,9 @@ class EngineOptions(Strict):
     mlock: bool = False
     chat_template: str | None = None
     truncate: bool = False
+    images: bool | None = None
+    """With either value, its adapters keep their encoder's LoRA, and records their images."""
+    image_size: int | None = Field(None, ge=16, le=2**14)
     trust_remote_code: bool = False
     engine_args: Annotated[tuple[str, ...], BeforeValidator(_command_line)] = ()
 

@@ -20,7 +20,9 @@ from okazu.catalog.yaml_file import read_declaration
 from okazu.errors import OkazuError, about, did_you_mean
 
 # What a variant takes from its base unless it sets its own. The rest depends on the engine.
-_INHERITED = ("context_length", "chat_template", "truncate", "trust_remote_code")
+_INHERITED = {
+    "context_length", "chat_template", "truncate", "trust_remote_code", "images", "image_size",
+}  # fmt: skip
 
 Declaration = ModelDeclaration | AdapterDeclaration
 
@@ -41,6 +43,8 @@ class Adapter:
     """The files that it is trained on."""
     version: int | None = None
     """Where a command or a merge has named one, as in `router@2`."""
+    with_images: bool = False
+    """Whether its root model declares `images`, as true or as false."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +179,8 @@ class Catalog:
         data = tuple(self.path(file, each.file) for each in files)
         source = data[0] if data else parse_source(declared.source or "", declared.revision, folder)
         behaviour = Behaviour.of(declared, (folder, self.folder))
-        return Adapter(name, file, declared, root, source, template, behaviour, data)
+        adapter = Adapter(name, file, declared, root, source, template, behaviour, data)
+        return replace(adapter, with_images=self.models[root].options.images is not None)
 
     def _model(self, name: str, file: Path, declared: ModelDeclaration) -> Model:
         folder = self.folder / file.parent
@@ -188,7 +193,12 @@ class Catalog:
                 raise OkazuError(
                     f"a variant takes trust_remote_code from its base. Set it for {base.root}."
                 )
-            inherited = base.options.model_dump(include=set(_INHERITED))
+            if declared.images and base.options.images is None:
+                raise OkazuError(
+                    f"its base has no key images. Add `images: true` for {base.root}, or `images: "
+                    "false` if only this model is to read them."
+                )
+            inherited = base.options.model_dump(include=_INHERITED)
             if declared.merge:
                 del inherited["chat_template"]  # The merge writes the right one into its files.
             values = inherited | values

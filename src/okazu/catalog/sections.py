@@ -87,6 +87,7 @@ class Training(Strict):
     qlora: bool = False
     head: bool = False
     chat: bool = True
+    image_size: int | None = Field(None, ge=16, le=2**14)
     seed: int = Field(0, ge=0, lt=2**32)
 
     @property

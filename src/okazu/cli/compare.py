@@ -96,7 +96,7 @@ def _as_json(found: "Comparison") -> dict[str, object]:
         for name, each in found.rows
     ]
     changed = [
-        {"place": c.question.place, "prompt": c.question.messages[-1].content}
+        {"place": c.question.place, "prompt": c.question.messages[-1].text}
         | {"expected": c.question.expected, "answers": c.answers}
         | {"passed" if is_passes else "scores": c.values}
         for c in found.changed
@@ -117,7 +117,7 @@ def _as_json(found: "Comparison") -> dict[str, object]:
 
 def _print_comparison(found: "Comparison") -> None:
     for case in found.changed[:_SHOWN_CASES]:
-        click.echo(f"> {one_line(case.question.messages[-1].content)}")
+        click.echo(f"> {one_line(case.question.messages[-1].text)}")
         rows = list(zip(found.names, found.marks(case), case.answers, strict=True))
         if "logged" not in found.names:
             rows.insert(0, ("expected", "", case.question.expected or ""))

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -32,25 +33,39 @@ def _request_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @_request_options
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
+@click.option(
+    "--image",
+    "-i",
+    "images",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="A PNG, JPEG or WebP file, to go before the prompt. Repeat it for several.",
+)
 @json_option
 def query(
-    words: tuple[str, ...], system: str | None, url: str, raw: bool, as_json: bool, **body: Any
+    words: tuple[str, ...],
+    images: tuple[Path, ...],
+    system: str | None,
+    url: str,
+    raw: bool,
+    as_json: bool,
+    **body: Any,
 ) -> None:
     """Send one prompt, and print the answer.
 
     With no PROMPT, it reads standard input.
     """
     prompt = " ".join(words)
-    if prompt in ("", "-") and not sys.stdin.isatty():
+    if (prompt == "-" or not (prompt or images)) and not sys.stdin.isatty():
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
-    if not prompt or (raw and system):
-        raise click.UsageError(
-            "--system cannot be used with --raw." if prompt else "Give a PROMPT."
-        )
+    if not prompt and not images:
+        raise click.UsageError("Give a PROMPT.")
+    if raw and (system or images):
+        raise click.UsageError(f"--{'system' if system else 'image'} cannot be used with --raw.")
     if raw:
         body["prompt"] = prompt
     else:
-        body["messages"] = [*_opening(system), {"role": "user", "content": prompt}]
+        body["messages"] = [*_opening(system), _asked(prompt, images)]
     client = Client.of_any_server(url, body.pop("key_env"))
     if as_json:
         print_json(client.whole(body))
@@ -82,6 +97,15 @@ def chat(system: str | None, url: str, **body: Any) -> None:
                 click.echo(f"Error: {error}", err=True)
             except KeyboardInterrupt:
                 click.echo()
+
+
+def _asked(prompt: str, files: tuple[Path, ...]) -> dict[str, Any]:
+    from okazu.generation import Message
+    from okazu.images import with_marks
+    from okazu.records.images import file_image
+
+    text, images = with_marks([*map(file_image, files), prompt])
+    return Message("user", text, images=images).as_json()
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

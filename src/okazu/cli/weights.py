@@ -39,6 +39,9 @@ from okazu.settings import load_settings
 @click.option("--batch-size", type=int, help="Records in a step. Default: 4.")
 @click.option("--max-length", type=int, help="The most tokens in a record. Default: 4096.")
 @click.option(
+    "--image-size", type=int, help="The longest side of an image, in pixels. Default: the model's."
+)
+@click.option(
     "--qlora",
     is_flag=True,
     default=None,

@@ -10,15 +10,18 @@ from typing import Any
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.families import Family, family_of, in_family_terms
 from okazu.engines.templates import SWITCH, rendered, switching
+from okazu.engines.tiles import written
 from okazu.engines.vocabulary import Vocabulary, with_tokens
 from okazu.errors import OkazuError
 from okazu.generation import (
     Chat,
     Message,
+    RequestError,
 )
 from okazu.host.hardware import Hardware
+from okazu.images import IMAGE_MARK, Tiling
 from okazu.store.lock import CacheLayout
-from okazu.store.manifest import Classifier, Ends, ModelFacts
+from okazu.store.manifest import AdapterImages, Classifier, Ends, ModelFacts
 
 # Unless a model has its own defaults, every engine samples as OpenAI does.
 NEUTRAL_SAMPLING: dict[str, Any] = {
@@ -30,6 +33,10 @@ NEUTRAL_SAMPLING: dict[str, Any] = {
 }
 _POOLING_CONTEXT = 2048
 _MARK = "\ue000"
+_UNPREPARED = (
+    "it was prepared without them, and may lack its LoRA on the encoder. With `images: true` in "
+    "its model, run `okazu prepare`, and promote the version that comes of it."
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,11 @@ class ServedAdapter:
     """The last names of those that it is on, such as q_proj. Only a plain form tells them."""
     classifier: Classifier | None = field(default=None, compare=False)
     ends: Ends | None = field(default=None, compare=False)
+    images: AdapterImages | None = field(default=None, compare=False)
+
+    @property
+    def adapts_encoder(self) -> bool:
+        return bool(self.images and self.images.adapts_encoder)
 
     @property
     def is_head(self) -> bool:
@@ -59,6 +71,18 @@ class ServedAdapter:
     @property
     def adds_tokens(self) -> bool:
         return bool(self.ends and self.ends.tokens)
+
+
+@dataclass(frozen=True)
+class ServedEncoder:
+    """A model's image encoder, with its connector."""
+
+    tiling: Tiling
+    """That of the model's own files."""
+    weights: Path
+    size: int
+    """Beside that of the model."""
+    lora_width: int
 
 
 @dataclass(frozen=True)
@@ -79,6 +103,7 @@ class ServedModel:
     """Of the text model, as transformers has it."""
     unused_size: int = 0
     """The part of `size` that serving text does not need."""
+    encoder: ServedEncoder | None = None
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -93,7 +118,21 @@ class ServedModel:
 
     @property
     def total_size(self) -> int:
-        return self.size + sum(adapter.size for adapter in self.adapters)
+        return self.size + sum(each.size for each in (self.encoder, *self.adapters) if each)
+
+    def tiling(self, adapter: ServedAdapter | None) -> Tiling:
+        """It refuses where images cannot be read, or not by the whole of this adapter."""
+        if not self.encoder:
+            raise RequestError(
+                f"{self.name} reads no images. Leave them out, or serve a model that has an image "
+                "encoder, with `images: true`, on llama.cpp or vLLM.",
+                param="messages",
+            )
+        if adapter and (cause := adapter.images.refusal if adapter.images else _UNPREPARED):
+            message = f"{adapter.name} takes no images, because {cause}"
+            raise RequestError(message, param="messages")
+        own = adapter.images.tiling if adapter and adapter.images else None
+        return own or self.encoder.tiling.within(self.options.image_size)
 
     def chat_template(self, adapter: ServedAdapter | None = None) -> str | None:
         own = adapter.chat_template if adapter else None
@@ -127,6 +166,7 @@ class ServedModel:
         template = self.tool_template if chat.tools and not is_own else self.chat_template(adapter)
         vocabulary = self.vocabulary_of(adapter)
         plain = vocabulary.plain_chat(chat, template)
+        plain = with_results_shown(plain, self.tiling(adapter)) if chat.images else plain
         return rendered(template or "", plain, vocabulary.variables, for_answer=for_answer)
 
     def around_answer(self, adapter: ServedAdapter | None, chat: Chat) -> tuple[str, str]:
@@ -210,6 +250,17 @@ class Launch:
     """The highest that it takes without a restart, if it has such a limit."""
     most_growth: float = math.inf
     """The bytes that it may take beyond what it started with, before it counts as hung."""
+
+
+def with_results_shown(chat: Chat, tiling: Tiling) -> Chat:
+    """Few templates have a place for an image in a tool's result, so it goes into the text."""
+    messages = (
+        replace(each, content=each.content.replace(IMAGE_MARK, written(tiling)), images=())
+        if each.role == "tool" and each.images
+        else each
+        for each in chat.messages
+    )
+    return replace(chat, messages=tuple(messages))
 
 
 def extra_args(options: EngineOptions, reserved: Mapping[str, Collection[str]]) -> list[str]:

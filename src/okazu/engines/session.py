@@ -12,6 +12,7 @@ from typing import TypeVar
 from okazu.engines.contract import Capacity, ServedAdapter, ServedModel
 from okazu.engines.labels import NextTokens, Spelling, Tokens, likeliest, probabilities
 from okazu.engines.stops import stopped
+from okazu.engines.tiles import expanded
 from okazu.engines.vocabulary import ESCAPES
 from okazu.engines.wire import Wire
 from okazu.generation import (
@@ -27,6 +28,7 @@ from okazu.generation import (
     TokenLogprob,
     check_fits,
 )
+from okazu.images import Pictures
 
 SCORED_TOKENS = 64
 _QUICK_CHARACTERS, _KEPT_SPELLINGS = 4096, 256
@@ -41,6 +43,8 @@ class Passage:
     start: int
     top: int = SCORED_TOKENS
     tenant: str = ""
+    pictures: Pictures | None = None
+    """Those among the tokens before `start`."""
 
 
 Scores = list[dict[int, float]]
@@ -63,10 +67,11 @@ class Session(ABC):
             yield await self.pool(given)
             return
         given = self.model.templated(adapter, given) if isinstance(given, Chat) else given
-        tokens, text = await self.read(adapter, given)
+        prompt = await self.prompt(adapter, given)
+        tokens, text = prompt.tokens, prompt.text
         check_fits(len(tokens), context)
         if request.labels:
-            for event in await self._labelled(adapter, replace(request, input=given), tokens, text):
+            for event in await self._labelled(adapter, replace(request, input=given), prompt):
                 yield event
             return
         if request.echo:
@@ -79,7 +84,7 @@ class Session(ABC):
         request = replace(
             request,
             input=given,
-            prompt=Prompt(tokens, text, room),
+            prompt=replace(prompt, room=room),
             sampling=replace(sampling, max_tokens=most, stop=None),
             running_usage=request.running_usage or bool(stops),
         )
@@ -89,12 +94,12 @@ class Session(ABC):
                 yield event
 
     async def _labelled(
-        self, adapter: ServedAdapter | None, request: GenerationRequest, tokens: Tokens, text: str
+        self, adapter: ServedAdapter | None, request: GenerationRequest, prompt: Prompt
     ) -> tuple[Delta, Finish]:
-        labels = request.labels
+        labels, tokens = request.labels, prompt.tokens
         assert labels
-        spellings = await self._spelt(adapter, labels, request.input, text)
-        with self.after(adapter, request.tenant, tokens) as ask:
+        spellings = await self._spelt(adapter, labels, request.input, prompt.text)
+        with self.after(adapter, request.tenant, prompt) as ask:
             found = await probabilities(spellings, labels, ask)
         delta, probability = likeliest(labels, found, request.logprobs)
         if request.token_ids:
@@ -156,25 +161,27 @@ class Session(ABC):
         texts = await _soon(decode, 10 * len(ids))
         return {id: text.partition("a")[2] for id, text in zip(ids, texts, strict=True)}
 
-    async def read(
+    async def prompt(
         self,
         adapter: ServedAdapter | None,
         given: str | tuple[int, ...] | Chat,
         *,
         for_answer: bool = True,
-    ) -> tuple[tuple[int, ...], str]:
-        """The tokens and the text that the model reads. A chat must have been `templated`."""
+    ) -> Prompt:
+        """What the model reads, with no room yet. A chat must have been `templated`."""
         if isinstance(given, tuple):
-            return given, ""
+            return Prompt(given, "", 0)
         if adapter and adapter.adds_tokens:  # Its tokenizer takes a second to make.
             await asyncio.to_thread(self.model.vocabulary_of, adapter)
-        if isinstance(given, Chat):
-            size = len(str(given.tools)) + sum(100 + len(m.content) for m in given.messages)
-            text = await _soon(partial(self.model.prompt_text, adapter, given, for_answer), size)
-            return await self.encode(adapter, text, opened=False, is_chat=True), ESCAPES.sub(
-                "", text
-            )
-        return await self.encode(adapter, given, opened=True), ESCAPES.sub("", given)
+        if isinstance(given, str):
+            return Prompt(await self.encode(adapter, given, opened=True), ESCAPES.sub("", given), 0)
+        size = len(str(given.tools)) + sum(100 + len(m.content) for m in given.messages)
+        text = await _soon(partial(self.model.prompt_text, adapter, given, for_answer), size)
+        tiling = self.model.tiling(adapter) if given.images else None
+        whole = expanded(text, tiling, given.images) if tiling else text
+        tokens = await self.encode(adapter, whole, opened=False, is_chat=True)
+        pictures = Pictures(given.images, tiling, text, len(tokens)) if tiling else None
+        return Prompt(tokens, ESCAPES.sub("", text), 0, pictures)
 
     async def encode(
         self, adapter: ServedAdapter | None, text: str, *, opened: bool, is_chat: bool = False
@@ -210,7 +217,7 @@ class Session(ABC):
 
     @contextmanager
     def after(
-        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Prompt
     ) -> Iterator[NextTokens]:
         """For several questions about one prompt, which the engine is to read only once."""
         raise RequestError("This model's engine cannot give the probabilities of labels.")
@@ -232,8 +239,8 @@ class Session(ABC):
         """Called once it is healthy, for an engine that reports what it can do."""
 
     async def always_acts(self, adapter: ServedAdapter) -> bool:
-        """An activated LoRA, or one on the embeddings, may act only on certain tokens."""
-        return adapter.is_plain
+        """An activated LoRA, or one on the embeddings or the encoder, acts only on some tokens."""
+        return adapter.is_plain and not adapter.adapts_encoder
 
     async def context(self) -> int | None:
         """The context that the engine picked, if it picks one."""

@@ -102,7 +102,7 @@ def cannot_run(engine: EngineName, obstacle: str) -> str:
 
 def unused_options(engine: EngineName, options: EngineOptions) -> list[str]:
     """The declared options that mean nothing to this engine."""
-    declared = options.model_dump(exclude_defaults=True)
+    declared = {k for k, v in options.model_dump(exclude_defaults=True).items() if v is not False}
     return [option for option in ENGINES[engine].unused_options if option in declared]
 
 

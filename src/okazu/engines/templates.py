@@ -95,11 +95,11 @@ def _render(
     *,
     parsed: bool = True,
 ) -> str:
-    messages = [message.as_json() for message in chat.messages]
+    messages = [message.for_template() for message in chat.messages]
     for message in messages:
         if "reasoning_content" in message:  # gpt-oss's template has its own name for it.
             message["thinking"] = message["reasoning_content"]
-        if as_parts:
+        if as_parts and isinstance(message["content"], str):
             message["content"] = [{"type": "text", "text": message["content"]}]
         if "thinking" in message and _THINKING_PART.search(template):  # as in Ministral's
             thought = {"type": "thinking", "thinking": message["thinking"]}

@@ -26,7 +26,7 @@ from okazu.engines.session import Passage, Scores, Session
 from okazu.engines.sizing import GIB
 from okazu.engines.wire import as_completion, content_logprobs, request_body
 from okazu.errors import OkazuError
-from okazu.generation import Chat, Event, GenerationRequest
+from okazu.generation import Chat, Event, GenerationRequest, Prompt
 from okazu.host.child import OFFLINE, torch_instructions
 from okazu.host.hardware import Hardware
 from okazu.host.toolchain import torch_gpus
@@ -143,9 +143,10 @@ class _Session(Session):
 
     @contextmanager
     def after(
-        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Prompt
     ) -> Iterator[NextTokens]:
-        given = {"prompt": prompt, "adapter": self._index(adapter), "reading": uuid.uuid4().hex}
+        given: dict[str, object] = {"prompt": prompt.tokens, "reading": uuid.uuid4().hex}
+        given |= {"adapter": self._index(adapter)}
 
         async def ask(begun: Tokens, ids: Sequence[int]) -> list[float]:
             found = await self.wire.worked("/next", given | {"begun": begun, "ids": ids})
@@ -186,7 +187,7 @@ ENGINE = Engine(
     launch=launch,
     connect=_Session,
     refused_features=("tools", "response_format", "beam search"),
-    unused_options=("slots", "tensor_parallel", "gpu_layers", "mlock", "engine_args"),
+    unused_options=("slots", "tensor_parallel", "gpu_layers", "mlock", "engine_args", "images"),
     vector_instructions=vector_instructions,
     usable_gpus=lambda settings, hardware: gpus_for(settings.transformers_python, hardware),
     image=environment_image("transformers", "cpu-overrides.txt"),

@@ -57,6 +57,8 @@ class NeverSent(EngineLost):
 
 class Wire:
     def __init__(self, socket: Path) -> None:
+        self.folder = socket.parent
+        """It is private, and goes with the engine."""
         self.heard = time.monotonic()
         """When an answer last moved on."""
         self._replies = WeakSet[aiohttp.ClientResponse]()
@@ -195,7 +197,7 @@ def as_completion(request: GenerationRequest) -> GenerationRequest:
 
 def chat_fields(chat: Chat) -> dict[str, Any]:
     fields: dict[str, Any] = {
-        "messages": [message.as_json() for message in chat.messages],
+        "messages": [message.as_plain_json() for message in chat.messages],
         "chat_template_kwargs": chat.template_variables,
     }
     if chat.continued:

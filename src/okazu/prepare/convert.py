@@ -5,12 +5,19 @@ from pathlib import Path
 
 from okazu.engines.installs.llamacpp import llama_converters
 from okazu.engines.installs.llamacpp_build import VERSION
+from okazu.engines.vllm.images import WITH_ENCODER_LORA
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.prepare.rescaling import Rescaling
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
-from okazu.store.manifest import RESCALED_FOR, WHOLLY_RESCALED, Description
+from okazu.store.manifest import (
+    RESCALED_FOR,
+    WHOLLY_RESCALED,
+    AdapterFacts,
+    AdapterImages,
+    Description,
+)
 
 LLAMA_TOOL = f"llama.cpp of llama-cpp-python {VERSION}"
 FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -63,17 +70,22 @@ def adapter_form(
     trusted: bool,
     context: Context,
     rescaling: Rescaling | None = None,
+    *,
+    for_images: bool = False,
 ) -> Entry:
     """`loads` is the form that the engine takes, and `rescaling` that of the variant it runs."""
     if loads in ("peft", adapter.adapter.format) and not rescaling:
         return adapter
+
+    images = _images_of(adapter.adapter, root, loads) if for_images else None
+    is_whole = images and images.adapts_encoder and not images.refusal
 
     def write_peft(folder: Path) -> Description:
         assert rescaling
         rescaling.write(adapter, folder, context)
         return Description(adapter=adapter.adapter)
 
-    def write_plain(folder: Path) -> Description:
+    def write_plain(folder: Path, encoder_folder: Path | None = None) -> Description:
         with tempfile.TemporaryDirectory(dir=folder) as rescaled:
             if rescaling:
                 write_peft(Path(rescaled))
@@ -87,14 +99,15 @@ def adapter_form(
                 trusted=trusted,
                 for_gguf=loads == "gguf",
                 facts=adapter.adapter.model_dump(),
+                encoder_folder=(encoder_folder or folder) if is_whole else None,
             )
-        changes = {"rank": rank} if adapter.adapter.ends else {}
+        changes = {"images": images} | ({"rank": rank} if adapter.adapter.ends else {})
         return Description(adapter=adapter.adapter.model_copy(update=changes))
 
     def write_gguf(draft: Path) -> Description:
         base, output = context.config_folder(root), draft / "adapter.gguf"
         with tempfile.TemporaryDirectory(dir=draft) as plain:
-            write_plain(Path(plain))
+            write_plain(Path(plain), draft)
             context.jobs.run(
                 f"Converting {name} to GGUF",
                 "converters.convert",
@@ -105,9 +118,11 @@ def adapter_form(
             )
             fix = "Use the engine transformers."
             context.jobs.run("", "adapter_gguf.complete", fix=fix, plain=plain, file=output)
-        return Description(adapter=adapter.adapter.model_copy(update={"format": "gguf"}))
+        changes = {"format": "gguf", "images": images}
+        return Description(adapter=adapter.adapter.model_copy(update=changes))
 
     own = {RESCALED_FOR: rescaling.variant.version, WHOLLY_RESCALED: "yes"} if rescaling else {}
+    own |= {"images": "1"} if images else {}
     if loads == "peft":
         return context.store.ensure(f"{name}.peft", "form", own, write_peft, parent=adapter)
     if loads == "plain":
@@ -117,3 +132,16 @@ def adapter_form(
         return context.store.ensure(f"{name}.plain", "form", recipe, write_plain, parent=adapter)
     recipe = own | _PLAIN | {"tool": LLAMA_TOOL, "convert": "f32"}
     return context.store.ensure(f"{name}.gguf", "form", recipe, write_gguf, parent=adapter)
+
+
+def _images_of(facts: AdapterFacts, root: Entry, loads: str) -> AdapterImages | None:
+    """None for an import that may have left out a LoRA on the encoder. No training did."""
+    images = facts.images or (AdapterImages() if facts.training else None)
+    is_able = loads == "gguf" or root.model.architecture in WITH_ENCODER_LORA
+    if images and images.adapts_encoder and not images.refusal and not is_able:
+        refusal = (
+            "vLLM puts no LoRA on this family's encoder. Serve it on llama.cpp, or make a model of "
+            "its own from it with `okazu merge`."
+        )
+        return images.model_copy(update={"refusal": refusal})
+    return images

@@ -1,16 +1,23 @@
 """An adapter's files of records, each with its columns."""
 
+import json
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from itertools import chain
 from pathlib import Path
 
 from okazu.catalog.project import Adapter
 from okazu.catalog.sections import DataFile, Training
+from okazu.errors import OkazuError
 from okazu.prepare.context import Context
 from okazu.progress import note
 from okazu.records.columns import USUAL, Columns
+from okazu.records.images import ImageGone
 from okazu.records.reading import Record, columns_in, read_records, read_training_records
 from okazu.store.digests import digest_of
+from okazu.store.documents import write_atomically
 
 
 def named_columns(how: Training | None) -> list[Columns]:
@@ -21,7 +28,8 @@ def named_columns(how: Training | None) -> list[Columns]:
 
 def read_beside(adapter: Adapter, file: Path, *, quiet: bool = False) -> list[Record]:
     """Its examples, which may have columns of their own, or those of any of its training data."""
-    return read_records(file, columns_in(file, known_columns(adapter)), quiet=quiet)
+    columns = columns_in(file, known_columns(adapter), images=adapter.with_images)
+    return read_records(file, columns, quiet=quiet, images=adapter.with_images)
 
 
 def known_columns(adapter: Adapter) -> list[Columns]:
@@ -52,8 +60,9 @@ def training_records(
         if (own := Columns(declared.prompt_column, declared.answer_column)) != USUAL:
             columns = own
         elif len(adapter.data) > 1:
-            columns = columns_in(file, [columns])
-        random.Random(seed).shuffle(records := read_training_records(file, columns, quiet=quiet))
+            columns = columns_in(file, [columns], images=adapter.with_images)
+        records = read_training_records(file, columns, quiet=quiet, images=adapter.with_images)
+        random.Random(seed).shuffle(records)
         count = int(len(records) * share)
         # Next week's `okazu dataset` has this week's corrections again, or later ones for them.
         side = {_asked(r): is_kept for is_kept, part in enumerate((learnt, kept)) for r in part}
@@ -67,5 +76,43 @@ def training_records(
     return learnt, kept
 
 
-def _asked(record: Record) -> tuple[str, ...]:
-    return tuple(message.content for message in record.messages[:-1])
+def data_images(adapter: Adapter, context: Context) -> list[Path]:
+    """The image files that its training data names."""
+    return _images(adapter, adapter.data, lambda: chain(*training_records(adapter)), context)
+
+
+def example_images(adapter: Adapter, file: Path, context: Context) -> list[Path]:
+    return _images(adapter, [file], lambda: read_beside(adapter, file, quiet=True), context)
+
+
+def gone_image(adapter: Adapter, context: Context) -> Path | None:
+    """As in a clone, to which git has brought the records alone."""
+    try:
+        return next((file for file in data_images(adapter, context) if not file.exists()), None)
+    except OkazuError as error:  # The training says what else is wrong with them.
+        return error.path if isinstance(error, ImageGone) else None
+
+
+def _images(
+    adapter: Adapter, files: Sequence[Path], read: Callable[[], Iterable[Record]], context: Context
+) -> list[Path]:
+    """They are remembered, so that a start need not read the records."""
+    if not adapter.with_images:
+        return []
+    given = [list(map(str, files)), data_digest(files, context)]
+    kept = (
+        context.store.cache
+        / "images"
+        / digest_of([given, list(map(astuple, known_columns(adapter)))])
+    )
+    with suppress(OSError, ValueError):
+        return list(map(Path, json.loads(kept.read_bytes())))
+    sources = (i.source for r in read() for message in r.messages for i in message.images)
+    paths = list(dict.fromkeys(each for each in sources if isinstance(each, Path)))
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(kept, json.dumps(paths, default=str))
+    return paths
+
+
+def _asked(record: Record) -> tuple[object, ...]:
+    return tuple((message.content, message.images) for message in record.messages[:-1])

@@ -106,7 +106,8 @@ def _remembered(
     if is_trained:
         records, held_out = training_records(replace(adapter, data=tuple(files)), held_out=split)
     else:
-        records = read_training_records(files[0], columns_in(files[0], columns), quiet=True)
+        own = columns_in(files[0], columns, images=adapter.with_images)
+        records = read_training_records(files[0], own, quiet=True, images=adapter.with_images)
         random.Random(0).shuffle(records)
         held_out = []
     with suppress(OkazuError):  # `okazu verify` says what is wrong with them.
@@ -120,8 +121,8 @@ def _remembered(
     return phrases
 
 
-def _opening(record: Record) -> str:
-    return next(message.content for message in record.messages if message.role == "user")
+def _opening(record: Record) -> object:
+    return next((each.content, each.images) for each in record.messages if each.role == "user")
 
 
 def _answer(record: Record) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from okazu.catalog.project import Adapter, Model
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
+from okazu.prepare.encoders import has_encoder
 from okazu.prepare.inputs import import_inputs, model_inputs
 from okazu.prepare.sources.gguf_file import GgufFile
 from okazu.prepare.sources.listing import (
@@ -16,6 +17,7 @@ from okazu.prepare.sources.listing import (
     has_adapter,
     is_gguf_name,
     model_files,
+    processor_files,
     stored_name,
 )
 from okazu.prepare.sources.side_files import always_needed, named_by
@@ -23,10 +25,21 @@ from okazu.prepare.trainers import reach_of, with_notes
 from okazu.progress import note
 from okazu.store import migrations
 from okazu.store.entries import WEIGHT_SUFFIXES, Entry
-from okazu.store.manifest import AdapterFacts, Description, Kind, ModelFacts, Recipe, inputs_of
+from okazu.store.manifest import (
+    AdapterFacts,
+    AdapterImages,
+    Description,
+    Kind,
+    ModelFacts,
+    Recipe,
+    inputs_of,
+)
 
 # Raise one of these when the same source would give another entry than before.
 _MODEL_IMPORT, _ADAPTER_IMPORT = "import 2", "normalise 2"
+_IN_GGUF = AdapterImages(
+    refusal="a GGUF adapter lacks any LoRA that the encoder had. Declare its PEFT folder."
+)
 
 
 def import_model(model: Model, context: Context, root: Entry | None = None) -> Entry:
@@ -114,25 +127,27 @@ def import_adapter(adapter: Adapter, base: Model, root: Entry, context: Context)
         if is_gguf_name(names[0]):
             listing.place(names, draft)
             facts = GgufFile(draft / stored_name(names[0])).adapter_facts(root.model, base.name)
+            facts = facts.model_copy(update={"images": _IN_GGUF if adapter.with_images else None})
         else:
             reach_of(listing)
             if within := names[0].rpartition("/")[0]:
                 note(f"Taking {adapter.name} from {within}.")
             with tempfile.TemporaryDirectory(dir=draft) as original:
-                listing.place(names, Path(original))
-                facts = normalise(adapter.name, Path(original), draft, base, root, context)
+                more = processor_files(listing.names) if adapter.with_images else []
+                listing.place([*names, *more], Path(original))
+                facts = normalise(adapter, Path(original), draft, base, root, context)
             facts = with_notes(facts, listing)
         return Description(origin=listing.origin, adapter=facts)
 
-    recipe = import_inputs(adapter.source, context) | {"tool": _ADAPTER_IMPORT}
+    recipe = import_inputs(adapter.source, context, adapter.with_images) | {"tool": _ADAPTER_IMPORT}
     return _imported(adapter.name, "adapter", recipe, make, root, context)
 
 
 def normalise(
-    name: str, source: Path, draft: Path, base: Model, root: Entry, context: Context
+    adapter: Adapter, source: Path, draft: Path, base: Model, root: Entry, context: Context
 ) -> AdapterFacts:
     found = context.jobs.run(
-        f"Importing {name}",
+        f"Importing {adapter.name}",
         "lora.normalise",
         fix="Check that PEFT itself can load this adapter on its base.",
         source=source,
@@ -141,5 +156,6 @@ def normalise(
         base_name=base.name,
         trusted=base.options.trust_remote_code,
         is_exact=root.model.format == "transformers" and not root.model.quantized,
+        with_encoder=adapter.with_images and has_encoder(root),
     )
     return AdapterFacts(**found)

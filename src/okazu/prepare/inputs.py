@@ -9,8 +9,8 @@ from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sections import Training
 from okazu.catalog.sources import Source
 from okazu.prepare.context import Context
-from okazu.prepare.data import data_digest, named_columns
-from okazu.prepare.sources.listing import adapter_files, model_files
+from okazu.prepare.data import data_digest, data_images, named_columns
+from okazu.prepare.sources.listing import adapter_files, model_files, processor_files
 from okazu.prepare.trainers import notes_of
 from okazu.registry import CALIBRATED_TYPES
 from okazu.store.digests import digest_of
@@ -37,10 +37,12 @@ def variant_inputs(model: Model, context: Context) -> Recipe:
     return recipe
 
 
-def import_inputs(source: Source, context: Context) -> Recipe:
+def import_inputs(source: Source, context: Context, with_images: bool) -> Recipe:
     recipe = (listing := context.listing(source)).recipe(adapter_files)
     if isinstance(source, Path) and (notes := notes_of(listing)):  # A commit names them already.
         recipe["notes"] = digest_of(notes)
+    if with_images:
+        recipe["images"] = digest_of(listing.recipe(processor_files))
     return recipe
 
 
@@ -50,7 +52,10 @@ def training_setup(
     """Its prompts, its chat template and its options."""
     template = adapter.chat_template or base.options.chat_template or root.model.chat_template
     behaviour = adapter.behaviour.over(base.behaviour)
-    options = how.model_dump(exclude={"data", "prompt_column", "answer_column", "head"})
+    options = how.model_dump(
+        exclude={"data", "prompt_column", "answer_column", "head", "image_size"}
+    )
+    options |= {"image_size": how.image_size} if how.image_size else {}
     options["max_length"] = min(how.max_length, root.model.context_length)
     is_chat = how.chat and not behaviour.template
     if how.head:
@@ -60,12 +65,14 @@ def training_setup(
 
 def adapter_inputs(adapter: Adapter, base: Model, root: Entry, context: Context) -> Recipe:
     if not (how := adapter.declared.train):
-        return import_inputs(adapter.source, context)
+        return import_inputs(adapter.source, context, adapter.with_images)
     behaviour, template, options = training_setup(adapter, how, base, root)
     recipe = {"data": data_digest(adapter.data, context), "options": json.dumps(options)}
     recipe["template"] = digest_of(template)
     if behaviour.system or behaviour.template:
         recipe["prompts"] = digest_of([behaviour.system, behaviour.template])
+    if images := data_images(adapter, context):
+        recipe["images"] = digest_of(list(map(context.digest, images)))
     if behaviour.labels:
         recipe["labels"] = digest_of(sorted(behaviour.labels))
     if named_columns(how):

@@ -22,6 +22,11 @@ def merge(model: Model, base: Entry, adapter: Entry, inputs: Recipe, context: Co
             "an adapter with a head cannot be merged into a model that generates. Serve it as an "
             "adapter, or train it again with `okazu train --no-head`."
         )
+    if model.options.images and not (adapter.adapter.images or adapter.adapter.training):
+        raise OkazuError(
+            "this version was imported without its LoRA on the image encoder, if it had one. Merge "
+            "the newest version, or set `images: false`."
+        )
     trusted = model.options.trust_remote_code
 
     def make(draft: Path) -> Description:

@@ -12,6 +12,7 @@ from okazu.prepare import convert
 from okazu.prepare.cache_layout import cache_layout
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.data import data_digest
+from okazu.prepare.encoders import encoder_of
 from okazu.prepare.engine_choice import engine_for, likely_engine
 from okazu.prepare.plan import gone_source
 from okazu.prepare.recording import record
@@ -123,12 +124,15 @@ def locked_model(
             served = convert.model_form(model.origin, entry, dtype, context)
         served = context.store.whole(served)
         trusted = catalog.models[model.root].options.trust_remote_code
-        tokenizer = tokenizer_of(root, trusted, context)
+        tokenizer, encoder = tokenizer_of(root, trusted, context), None
+        if model.options.images and "images" not in ENGINES[engine].unused_options:
+            encoder = encoder_of(root, served.model, trusted, context).ref
     locked = LockedModel(
         weights=entry.ref,
         served=served.ref,
         root=root.ref,
         tokenizer=tokenizer.ref,
+        encoder=encoder,
         engine=engine,
         default=model.declared.default,
         options=model.options,

@@ -12,6 +12,7 @@ from okazu.catalog.project import Adapter, Catalog, Model
 from okazu.catalog.sources import HubSource
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
+from okazu.prepare.data import gone_image
 from okazu.prepare.inputs import adapter_inputs, merge_inputs, model_inputs, variant_inputs
 from okazu.prepare.versions import history_of, is_noted, spelt_source
 from okazu.store import migrations
@@ -115,7 +116,8 @@ def kept_adapter(catalog: Catalog, adapter: Adapter, root: Entry, context: Conte
 def gone_source(catalog: Catalog, declared: Model | Adapter, context: Context) -> Path | None:
     """The path that it names, if nothing is there, as in a clone or after a clean-up."""
     if isinstance(declared, Adapter) and declared.data:
-        return next((file for file in declared.data if not file.exists()), None)
+        gone = next((file for file in declared.data if not file.exists()), None)
+        return gone or gone_image(declared, context)
     spelt = declared.declared.source
     if not spelt or (isinstance(declared.source, HubSource) and _is_pinned(declared, context)):
         return None

@@ -57,7 +57,11 @@ def release_of(
             continue
         declared = as_it_was(adapter, version)
         with about(adapter.file):
-            served = adapter_form(adapter.name, entry, root, loads, trusted, context, rescaling)
+            given = adapter.name, entry, root, loads, trusted, context, rescaling
+            served = adapter_form(*given, for_images=bool(locked.encoder))
+            cause = served.adapter.images.refusal if served.adapter.images else None
+            if cause and locked.encoder and version.id == history.newest:
+                context.warn(f"{adapter.file}: it takes no images on {model.name}, because {cause}")
             if template := own_template(declared, entry, model, root):
                 check_template(template)
             phrases = phrases_of(catalog, adapter, model, version, context)

@@ -119,9 +119,12 @@ def version_of(catalog: Catalog, adapter: Adapter, version: Version, context: Co
         return entry
     with suppress(OkazuError):  # The source is gone, or holds something else now.
         source = source_of(version, catalog.folder)
-        if source and import_inputs(source, context) == inputs_of(version.recipe):
+        whole = "images" in version.recipe
+        if source and import_inputs(source, context, whole) == inputs_of(version.recipe):
             base, root = catalog.models[adapter.root], weights_of(catalog, adapter.root, context)
-            return import_adapter(replace(adapter, source=source), base, root, context)
+            return import_adapter(
+                replace(adapter, source=source, with_images=whole), base, root, context
+            )
     if entry := context.pull(version.weights):
         return entry
     raise OkazuError(

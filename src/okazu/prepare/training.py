@@ -11,20 +11,24 @@ from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Model
 from okazu.catalog.sections import Training
 from okazu.catalog.sources import HubSource
+from okazu.engines.contract import with_results_shown
 from okazu.engines.families import family_of, in_family_terms
 from okazu.engines.installs.environments import TRAINING
 from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError
 from okazu.generation import Chat, Message
+from okazu.images import Image, Tiling
 from okazu.prepare.context import Context
 from okazu.prepare.data import training_records
+from okazu.prepare.encoders import has_encoder, tiling_of
+from okazu.prepare.image_files import files_of
 from okazu.prepare.importing import normalise
 from okazu.prepare.inputs import adapter_inputs, training_setup
 from okazu.prepare.training_job import run_training
 from okazu.prepare.vocabulary import tokenizer_of
 from okazu.progress import note, warn
 from okazu.records.labels import labels_in, spelt_as_labels
-from okazu.records.reading import Record, as_json, as_served
+from okazu.records.reading import Record, as_served
 from okazu.store.documents import write_atomically
 from okazu.store.entries import Entry
 from okazu.store.locking import exclusive
@@ -60,7 +64,9 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
             own = Vocabulary.of_entry(
                 tokenizer_of(root, base.options.trust_remote_code, context).path
             )
-            records = [(each.place, *as_lesson(each, behaviour, template, own)) for each in given]
+            tiling = _tiling(given, adapter, base, root, template, context)
+            records = [(r.place, *as_lesson(r, behaviour, template, own, tiling)) for r in given]
+            images = (_images(record, template) for record in given)
             result = run_training(
                 f"Training {adapter.name} on {len(records)} records",
                 root,
@@ -76,6 +82,8 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
                 labels=labels,
                 options=options,
                 folder=folder,
+                images=tiling and [files_of(each, folder / "images") for each in images],
+                size=tiling and how.image_size and tiling.within(how.image_size).processor_size,
                 trained_on=base.source if from_hub else root.path,
             )
             if result["first_step"]:
@@ -88,7 +96,7 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
         result = json.loads((folder / _RESULT).read_bytes())
         labels, temperature = result.pop("labels", ()), result.pop("temperature", 1)
         training = TrainingFacts(**result)
-        facts = normalise(adapter.name, folder / "adapter", draft, base, root, context)
+        facts = normalise(adapter, folder / "adapter", draft, base, root, context)
         if labels:
             classifier = Classifier(labels=labels, is_head=how.head, temperature=temperature)
             facts = facts.model_copy(update={"classifier": classifier})
@@ -107,6 +115,35 @@ def train(adapter: Adapter, how: Training, base: Model, root: Entry, context: Co
     return entry
 
 
+def _tiling(
+    records: Sequence[Record],
+    adapter: Adapter,
+    base: Model,
+    root: Entry,
+    template: str | None,
+    context: Context,
+) -> Tiling | None:
+    """None if the records have no images."""
+    if not (first := next((r for r in records if any(m.images for m in r.messages)), None)):
+        return None
+    if not adapter.with_images or not has_encoder(root):
+        raise OkazuError(
+            f"{first.place} has an image, but {base.name} reads none. Take the images out, or "
+            "train on a model that has an image encoder, with `images: true`."
+        )
+    if not template or (adapter.declared.train and adapter.declared.train.head):
+        raise OkazuError(
+            f"{first.place} has an image, which only a chat template has a place for. Train it "
+            "with no head, no prompt_template and no `chat: false`."
+        )
+    return tiling_of(root, base.options.trust_remote_code, context)
+
+
+def _images(record: Record, template: str | None) -> tuple[Image, ...]:
+    """In the order of the prompt, which may have moved tools' results."""
+    return in_family_terms(Chat(record.messages, record.tools), template).images
+
+
 def _labels(records: Sequence[Record], behaviour: Behaviour, how: Training) -> tuple[str, ...]:
     labels = behaviour.labels or (labels_in(records) if how.head else ())
     if how.head and not labels:
@@ -118,7 +155,11 @@ def _labels(records: Sequence[Record], behaviour: Behaviour, how: Training) -> t
 
 
 def as_lesson(
-    record: Record, behaviour: Behaviour, template: str | None, vocabulary: Vocabulary
+    record: Record,
+    behaviour: Behaviour,
+    template: str | None,
+    vocabulary: Vocabulary,
+    tiling: Tiling | None = None,
 ) -> tuple[list[dict[str, Any]], object, list[int]]:
     """Its messages and its tools as an engine would be given them, and the answers to learn."""
     chat = Chat(record.messages, record.tools)
@@ -132,7 +173,12 @@ def as_lesson(
     # From the end, because a prompt template folds the earlier answers into the prompt.
     pairs = zip(_answers(chat.messages)[::-1], _answers(record.messages)[::-1], strict=False)
     learnt = sorted(index for index, own in pairs if own not in record.bad)
-    return as_json(chat.messages), [tool.as_json() for tool in chat.tools] or None, learnt
+    shown = (with_results_shown(chat, tiling) if tiling else chat).messages
+    return (
+        [each.for_template() for each in shown],
+        [tool.as_json() for tool in chat.tools] or None,
+        learnt,
+    )
 
 
 def _answers(messages: Sequence[Message]) -> list[int]:

@@ -5,6 +5,7 @@ import os
 import shlex
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -16,6 +17,7 @@ from okazu.catalog.yaml_file import parse_declaration, validated, with_keys
 from okazu.errors import OkazuError, about, did_you_mean
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.data import known_columns
+from okazu.prepare.encoders import FAMILIES
 from okazu.prepare.engine_choice import merge_offer
 from okazu.prepare.inputs import examples_of
 from okazu.prepare.pipeline import prepare_with
@@ -26,6 +28,7 @@ from okazu.prepare.sources.listing import (
     has_adapter,
     is_beside_its_base,
     is_peft,
+    processor_files,
 )
 from okazu.prepare.trainers import reach_of
 from okazu.progress import note, warn
@@ -83,6 +86,7 @@ def add_source(
                     "default": True,
                 }
                 given |= {"revision": revision, "trust_remote_code": trust_remote_code}
+                given["images"] = _reads_images(listing)
                 file = declare(
                     catalog, "models", name_from(f"{(name or stem)[:51]}-base"), given, context
                 )
@@ -102,6 +106,8 @@ def add_source(
             if isinstance(source, HubSource):
                 values["revision"] = source.revision
             values["default"] = not catalog.models
+            with about(text):
+                values["images"] = kind == "models" and not base and _reads_images(listing)
         values["trust_remote_code"] = trust_remote_code
         name = name or name_from(f"{stem}-{quantize}" if quantize else stem)
         if kind == "models" and (update or examples):
@@ -114,6 +120,20 @@ def add_source(
         except OkazuError as error:  # Its file has not been written.
             message = str(error).removeprefix(f"{kind}/{name.lower()}.yaml")
             raise error if message == str(error) else OkazuError(text + message) from None
+
+
+def _reads_images(listing: Listing) -> bool:
+    if "config.json" not in listing.names or not processor_files(listing.names):
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        listing.place(["config.json"], Path(folder))
+        with suppress(ValueError, LookupError, TypeError):  # The import says what is wrong.
+            config = json.loads(Path(folder, "config.json").read_bytes())
+            if config["architectures"][0] in FAMILIES:
+                return True
+            if config["vision_config"]:
+                note("okazu does not know this family's image encoder, and serves only its text.")
+    return False
 
 
 def _updated(
@@ -217,6 +237,7 @@ def examples_section(
     old: Adapter | None,
     trained: Sequence[Columns] = (),
     named: Sequence[Columns] = (),
+    images: bool = False,
 ) -> dict[str, object]:
     """The examples get their columns declared, unless the data that is `trained` on has those."""
     kept = old.declared.verify.model_dump(exclude_unset=True) if old else {}
@@ -227,9 +248,9 @@ def examples_section(
         path, changes = declared, {}
     else:
         return {}
-    own = columns_in(path, [*named, *trained, *(known_columns(old) if old else ())])
+    own = columns_in(path, [*named, *trained, *(known_columns(old) if old else ())], images=images)
     if file and trained:
-        read_records(path, own, quiet=True)
+        read_records(path, own, quiet=True, images=images)
     if own not in (*trained, USUAL):
         changes |= {"prompt_column": own.prompt, "answer_column": own.answer}
     return (

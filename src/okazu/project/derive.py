@@ -53,23 +53,29 @@ def train(catalog: Catalog, data: Sequence[str], wishes: Wishes, settings: Setti
         catalog.adapters.get(name.lower()),
         (wishes.prompt_columns, wishes.answer_columns),
     )
-    files = with_columns(given, catalog.folder, old, bool(named), *columns)
+    chosen = catalog.models.get((wishes.base or (old.declared.base if old else "")).lower())
+    models = [chosen] if chosen else catalog.models.values()
+    images = any(catalog.models[model.root].options.images is not None for model in models)
+    files = with_columns(given, catalog.folder, old, bool(named), *columns, images=images)
     records = []
     for file, (_, own) in files.items():
         try:
-            records += read_training_records(file, own, quiet=True)
+            records += read_training_records(file, own, quiet=True, images=images)
         except OkazuError:
             if own == USUAL and any(columns):  # This names the column that it lacks.
-                read_training_records(file, Columns(*next(zip_longest(*columns))), quiet=True)
+                first = Columns(*next(zip_longest(*columns)))
+                read_training_records(file, first, quiet=True, images=images)
             raise
     trained, named_pairs = (
         [own for _, own in files.values()],
         list(starmap(Columns, zip_longest(*columns))),
     )
-    checks = examples_section(catalog, wishes.examples, old, trained, named_pairs)
+    checks = examples_section(catalog, wishes.examples, old, trained, named_pairs, images)
     used = [
         *trained,
-        columns_in(wishes.examples.expanduser(), named_pairs) if wishes.examples else USUAL,
+        columns_in(wishes.examples.expanduser(), named_pairs, images=images)
+        if wishes.examples
+        else USUAL,
     ]
     for column in {*columns[0], *columns[1]} - {
         name for c in used for name in (c.prompt, c.answer)
@@ -86,6 +92,9 @@ def train(catalog: Catalog, data: Sequence[str], wishes: Wishes, settings: Setti
     if old and (dropped := [file.name for file in old.data if file not in files]):
         note(f"It is no longer trained on {', '.join(dropped)}. To keep a file, name it too.")
     base = wishes.base or (old.declared.base if old else likely_base(catalog, None))
+    model = catalog.models.get(base.lower())
+    if model and model.options.image_size and any(m.images for r in records for m in r.messages):
+        how.setdefault("image_size", model.options.image_size)
     values = {"base": base, "train": how, **checks}
     with open_context(catalog.folder, settings) as context:
         values |= labelling(catalog, base, old, how, records if wishes.as_labels else None, context)

@@ -165,7 +165,7 @@ def _claim(use: Use, entries: dict[str, Entry], store: Store, claims: _Claims) -
         claims.needed |= dict.fromkeys(use.tags, f"{folder} has had it, and cannot be read")
         return
     claims.held |= dict.fromkeys(lock.tags(), use.folder)
-    refs = [ref for m in lock.models.values() for ref in (m.served, m.tokenizer) if ref]
+    refs = [ref for m in lock.models.values() for ref in m.parts]
     refs += [v.served for m in lock.models.values() for r in m.adapters.values() for v in r.traffic]
     for history in every:
         way = history.way_back()

@@ -16,7 +16,17 @@ from okazu.store.histories import deciding
 from okazu.store.lock import Lock
 from okazu.store.users import projects, register_project
 
-_SUFFIXES = ("", ".lora", ".gguf", ".peft", ".plain", ".lora.gguf", ".proof", ".tokenizer")
+_SUFFIXES = (
+    "",
+    ".lora",
+    ".gguf",
+    ".peft",
+    ".plain",
+    ".lora.gguf",
+    ".proof",
+    ".tokenizer",
+    ".encoder",
+)
 
 
 def plan_removal(catalog: Catalog, name: str, context: Context) -> list[Disposal]:

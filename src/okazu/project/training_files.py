@@ -44,6 +44,8 @@ def with_columns(
     keeps: bool,
     prompts: Sequence[str],
     answers: Sequence[str],
+    *,
+    images: bool = False,
 ) -> Files:
     """Each file takes the first named columns that it has, or else those that it was declared with.
 
@@ -72,7 +74,7 @@ def with_columns(
             for rest in (*known, USUAL)
             if is_open and (prompt or answer)
         ]
-        files[file] = text, columns_in(file, [*named, *known])
+        files[file] = text, columns_in(file, [*named, *known], images=images)
     return files
 
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from okazu.errors import OkazuError
+from okazu.images import Image, with_marks
+from okazu.records.images import named_image
 
 _TEXT_TYPES = {"text", "input_text", "output_text"}
 _SILENT = {"cachepoint", "thoughtsignature", "redacted_thinking"}
 _CALLS, _RESULTS = {"tool_use", "tooluse", "functioncall"}, {"tool_result", "toolresult"}
+_IMAGES = {"image", "image_url", "input_image"}
 _OTHER_TYPES = {
-    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video"),
+    *(*_IMAGES, "audio", "audio_url", "input_audio", "video"),
     *("video_url", "file", "input_file", "document", "refusal", "server_tool_use"),
 }
 _TYPES = _TEXT_TYPES | _OTHER_TYPES | {"tool_use", "tool_result", "thinking", "redacted_thinking"}
@@ -24,11 +27,22 @@ _BESIDE = {"thought", "thoughtsignature", "cachecontrol", "videometadata", "medi
 
 @dataclass
 class Content:
-    texts: list[str] = field(default_factory=list)
+    shown: list[str | Image] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[tuple[object, str]] = field(default_factory=list)
+    results: list[tuple[object, "Content"]] = field(default_factory=list)
     """Each with the id of its call, if it gives one."""
+
+    @property
+    def joined(self) -> tuple[str, tuple[Image, ...]]:
+        if all(isinstance(each, str) for each in self.shown):
+            return "\n".join(map(str, self.shown)), ()
+        return with_marks(self.shown)
+
+    def text_alone(self, whose: str) -> str:
+        if self.joined[1]:
+            raise OkazuError(f"{whose} has an image outside a user's message. Move it there.")
+        return self.joined[0]
 
 
 def are_parts(value: object) -> bool:
@@ -46,37 +60,42 @@ def read_parts(parts: list[Any], whose: str) -> Content:
         inner = _fields(part.get(kind)) if kind in _WRAPPED else part
         id = inner.get("tooluseid", inner.get("id"))
         if kind in _TEXT_TYPES:
-            (content.thoughts if part.get("thought") else content.texts).append(part["text"])
+            content.thoughts += [part["text"]] if part.get("thought") else []
+            content.shown += [] if part.get("thought") else [part["text"]]
+        elif kind in _IMAGES or str(_fields(part.get("inlinedata")).get("mimetype")).startswith(
+            "image/"
+        ):
+            content.shown.append(named_image(part))
         elif kind == "thinking":
             content.thoughts.append(str(part.get("thinking", "")))
         elif kind == "reasoningcontent":
             content.thoughts.append(str(_fields(inner.get("reasoningtext")).get("text", "")))
         elif kind == "guardcontent" and "text" in _fields(inner.get("text")):
-            content.texts.append(str(_fields(inner["text"])["text"]))
+            content.shown.append(str(_fields(inner["text"])["text"]))
         elif kind == "citationscontent":
-            content.texts.append(_result(inner.get("content", ""), whose))
+            content.shown += _result(inner.get("content", ""), whose).shown
         elif kind in _CALLS:
             arguments = inner.get("input", inner.get("args"))
             content.calls.append({"id": id, "name": inner.get("name"), "arguments": arguments})
         elif kind in _RESULTS:
             content.results.append((id, _result(inner.get("content", ""), whose)))
         elif kind == "functionresponse":
-            content.results.append((id, _as_json(inner.get("response", {}))))
+            content.results.append((id, Content([_as_json(inner.get("response", {}))])))
         elif not kind and isinstance(part.get("text"), str):
             raise OkazuError(
                 f"{whose} has a part with unknown fields beside its text. Remove them, or write "
                 "the JSON as a string if it is to be learnt."
             )
         elif kind not in _SILENT and (part or not isinstance(given, dict)):
-            raise OkazuError(f"{whose} holds more than text. Remove its other parts.")
+            raise OkazuError(f"{whose} holds more than text and images. Remove its other parts.")
     return content
 
 
-def _result(given: object, whose: str) -> str:
+def _result(given: object, whose: str) -> Content:
     if not isinstance(given, list):
-        return given if isinstance(given, str) else _as_json(given)
+        return Content([given if isinstance(given, str) else _as_json(given)])
     parts = [_as_json(each["json"]) if "json" in _fields(each) else each for each in given]
-    return "\n".join(read_parts(parts, whose).texts)
+    return read_parts(parts, whose)
 
 
 def _kind(given: object) -> str:

@@ -17,11 +17,12 @@ from okazu.generation import Message, Tool, with_system
 from okazu.progress import warn
 from okazu.records.columns import USUAL, Columns
 from okazu.records.files import NOT_UTF8, read_text, small_file
+from okazu.records.images import IMAGE_NAMES, ImageGone, column_images, with_images
 from okazu.records.logs import NoAnswer, check_reply, is_log_header, log_in
 from okazu.records.marks import UNCLEAR_LABEL, MarkedBad, value_of
 from okazu.records.row import Row, is_empty
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Layout, read_rows
-from okazu.records.shapes import Blank, is_header, tools_of, turns_of
+from okazu.records.shapes import CHAT_NAMES, PROMPT_NAMES, Blank, is_header, tools_of, turns_of
 
 _MOST_REPORTED, _FIRST_ROWS = 10, 200
 _RECORDS = Layout(
@@ -70,23 +71,28 @@ class _LeftOut:
                 warn(f"{what.format(len(places))}. The first is at {places[0]}.")
 
 
-def read_records(path: Path, columns: Columns = USUAL, *, quiet: bool = False) -> list[Record]:
-    """Every record must be whole: a score on fewer examples than were given would mislead."""
-    return _read(path, columns, quiet=quiet, skips_blanks=False)
+def read_records(
+    path: Path, columns: Columns = USUAL, *, quiet: bool = False, images: bool = False
+) -> list[Record]:
+    """Every record must be whole: a score on fewer examples than were given would mislead.
+
+    With `images`, a column such as `image` holds some. Otherwise it is one like any other.
+    """
+    return _read(path, columns, quiet=quiet, images=images, skips_blanks=False)
 
 
 def read_training_records(
-    path: Path, columns: Columns = USUAL, *, quiet: bool = False
+    path: Path, columns: Columns = USUAL, *, quiet: bool = False, images: bool = False
 ) -> list[Record]:
     """Records with a blank prompt or answer are skipped, as most large data sets have a few."""
-    return _read(path, columns, quiet=quiet, skips_blanks=True)
+    return _read(path, columns, quiet=quiet, images=images, skips_blanks=True)
 
 
-def columns_in(path: Path, candidates: Sequence[Columns]) -> Columns:
+def columns_in(path: Path, candidates: Sequence[Columns], *, images: bool = False) -> Columns:
     """The first of them that the file has, or else the usual ones. It reads only the start."""
     if named := [each for each in candidates if each != USUAL]:
         layout = replace(
-            _RECORDS, fits=lambda names: any(_fits(each, names) for each in (*named, USUAL))
+            _RECORDS, fits=lambda names: any(_fits(each, images, names) for each in (*named, USUAL))
         )
         names = {key_spelling(name) for row in _first_rows(path, layout) for name in row.given}
         return next((each for each in named if each.are_in(names)), USUAL)
@@ -98,14 +104,29 @@ def _first_rows(path: Path, layout: Layout) -> Iterator[Row]:
         yield from islice(read_rows(small_file(path), layout), _FIRST_ROWS)
 
 
-def _fits(columns: Columns, names: Set[str]) -> bool:
-    return columns.fits(names) or is_log_header(names)
+def _fits(columns: Columns, images: bool, names: Set[str]) -> bool:
+    is_prompt = images and not names.isdisjoint(IMAGE_NAMES)
+    more = [names | {"prompt"}, names | {"text"}] if is_prompt else []
+    return any(map(columns.fits, [names, *more])) or is_log_header(names)
 
 
-def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> list[Record]:
+def _with_prompt(given: Mapping[str, Any], columns: Columns, count: int) -> Mapping[str, Any]:
+    """Images alone are a prompt too, with an answer or with a label."""
+    cells = {key_spelling(name): cell for name, cell in given.items() if not is_empty(cell)}
+    names = cells.keys() - {key_spelling(columns.answer or "")}
+    if not count or columns.prompt or names & {*CHAT_NAMES, *PROMPT_NAMES, "contents"}:
+        return given
+    has_answer = columns.answer or is_header({"prompt", *names})
+    return {"prompt" if has_answer or "label" not in names else "text": "<image>" * count} | cells
+
+
+def _read(
+    path: Path, columns: Columns, *, quiet: bool, images: bool, skips_blanks: bool
+) -> list[Record]:
     records, problems, left_out = [], [], _LeftOut()
     labels: dict[object, str] = {}
-    layout = replace(_RECORDS, fits=partial(_fits, columns))
+    gone: Path | None = None
+    layout = replace(_RECORDS, fits=partial(_fits, columns, images))
     if named := " and ".join(filter(None, (columns.prompt, columns.answer))):
         cause = f"No header has {named} among its prompt and answer columns. Check the names."
         layout = replace(layout, no_header=cause)
@@ -119,9 +140,12 @@ def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> l
                     records.append(_logged(chat, row.place(path)))
                     continue
                 check_reply(row.given, columns)
-                given = columns.applied(row.given)
+                shown = column_images(row.given) if images else []
+                given = columns.applied(_with_prompt(row.given, columns, len(shown)))
                 _note_label(given, row.place(path), labels)
-                records.append(_record(given, row.place(path), left_out))
+                record = _record(given, row.place(path), left_out)
+                messages = with_images(record.messages, shown, path.parent)
+                records.append(replace(record, messages=messages))
             except NoAnswer as error:
                 left_out.calls[str(error)].append(row.place(path))
             except MarkedBad:
@@ -131,12 +155,13 @@ def _read(path: Path, columns: Columns, *, quiet: bool, skips_blanks: bool) -> l
                     left_out.blanks.append(row.place(path))
                 else:
                     problems.append(f"{row.place(path)}: {error}")
+                    gone = gone or (error.path if isinstance(error, ImageGone) else None)
             if len(problems) == _MOST_REPORTED or row.problem == NOT_UTF8:
                 break
     except OkazuError as error:
         problems.append(str(error))
     if problems:
-        raise OkazuError("\n".join(problems))
+        raise ImageGone("\n".join(problems), gone) if gone else OkazuError("\n".join(problems))
     if 0 in labels and labels.keys() <= {0, 1}:
         raise OkazuError(f"{labels[0]}: {UNCLEAR_LABEL}")
     if left_out.records and not records:
@@ -166,7 +191,8 @@ def _note_label(given: Mapping[str, Any], place: str, labels: dict[object, str])
 def _logged(chat: Mapping[str, Any], place: str) -> Record:
     """Earlier answers are only context, since each has a call of its own in the log."""
     try:
-        messages, tools = tuple(turn.message for turn in turns_of(chat)), tools_of(chat)
+        messages = with_images([turn.message for turn in turns_of(chat)], [], None)
+        tools = tools_of(chat)
     except Blank:
         raise NoAnswer("have a blank prompt or answer") from None
     except OkazuError as error:
@@ -219,7 +245,7 @@ def _text_cells(path: Path) -> Iterator[object]:
 
 def as_served(messages: tuple[Message, ...], behaviour: Behaviour) -> tuple[Message, ...]:
     """A record's prompt with the declared system prompt, or as one text in the prompt template."""
-    if not behaviour.template:
+    if not behaviour.template or any(message.images for message in messages):
         return with_system(messages, behaviour.system)
     return (Message("user", behaviour.as_one_text(messages)),)
 

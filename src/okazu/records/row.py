@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from okazu.catalog.fields import key_spelling
+from okazu.images import Image
 from okazu.records.files import NOT_UTF8, UNDECODED
 
 
@@ -20,6 +21,8 @@ class Row:
     given: dict[str, Any] = field(default_factory=dict)
     """All of the cells, under the names as the file spells them."""
     counted: bool = False
+    images: tuple[Image, ...] = ()
+    """Of a row of prompts."""
 
     def place(self, path: Path) -> str:
         return f"{path}, record {self.number}" if self.counted else f"{path}:{self.number}"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError, did_you_mean
 from okazu.generation import Message, Tool
+from okazu.records.images import with_images
 from okazu.records.marks import MarkedBad, is_bad, is_bad_turn
 from okazu.records.parts import Content, are_parts, read_parts
 from okazu.records.row import is_empty
@@ -86,8 +87,12 @@ def tools_of(record: Mapping[str, Any]) -> tuple[Tool, ...]:
     return read_tools(from_cell(fields.get("tools", fields.get("functions", others))))
 
 
+def chat_of(messages: object) -> list[Message]:
+    return [turn.message for turn in _chat(messages)]
+
+
 def earlier_turns(history: object) -> list[Message]:
-    return [turn.message for turn in _history(history)]
+    return list(with_images([turn.message for turn in _history(history)], [], None))
 
 
 def _history(history: object) -> list[Turn]:
@@ -218,8 +223,9 @@ def _chat(value: object) -> list[Turn]:
         content = _content(fields, f"Message {number}", in_parts and _ROLES[role] != "tool")
         for id, result in content.results:
             answered = answered_call({"tool_call_id": id} if id else {}, messages)
-            messages.append(Message("tool", _text(result), tool_call_id=answered))
-        text = _text("\n".join(content.texts))
+            text, images = result.joined
+            messages.append(Message("tool", _text(text), tool_call_id=answered, images=images))
+        text, images = _text(content.joined[0]), content.joined[1]
         calls = fields.get("tool_calls", fields.get("function_call", content.calls))
         if role == "function_call":  # ShareGPT's, whose value is the call
             calls, text = text, ""
@@ -231,6 +237,7 @@ def _chat(value: object) -> list[Turn]:
                 tool_calls=read_calls(from_cell(calls), number) if calls else (),
                 tool_call_id=answered_call(fields, messages) if _ROLES[role] == "tool" else None,
                 reasoning=_text("\n".join(thoughts or content.thoughts)) or None,
+                images=images,
             )
             if message.role == "assistant" and is_bad_turn(fields):
                 bad.add(len(messages))
@@ -265,7 +272,7 @@ def _system(given: object) -> str:
     if isinstance(value, dict) and value.keys() & {"parts", "content"}:
         content = _content(value, "The system prompt")
         if "role" in value or are_parts(value.get("parts")):
-            return _text("\n".join(content.texts))
+            return _text(content.text_alone("The system prompt"))
     return _words(value if are_parts(value) else given)
 
 
@@ -278,7 +285,7 @@ def _words(value: object) -> str:
         raise OkazuError(
             "This record has a tool's call or result outside a message. Move it there."
         )
-    if not (text := "\n".join(content.texts)).strip():
+    if not (text := content.text_alone("This record")).strip():
         raise Blank("This record has a blank text. Fill it in, or remove the record.")
     return _text(text)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError
+from okazu.images import data_url
 from okazu.records.csv_rows import column_names
 from okazu.records.files import MAX_BYTES
 from okazu.records.headers import WITHIN_LINES, NamesFit
@@ -32,7 +33,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         with pyarrow.parquet.ParquetFile(path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             _check_size(path, sum(group.total_byte_size for group in groups))
-            records = chain.from_iterable(each.to_pylist() for each in file.iter_batches(1024))
+            records = chain.from_iterable(each.to_pylist() for each in file.iter_batches(64))
             for number, record in enumerate(records, 1):
                 row = row_of(number, _plain(record))
                 yield Row(number, row.fields, row.problem, row.given, counted=True)
@@ -96,7 +97,7 @@ def _texts(cells: Sequence[object]) -> list[str]:
 
 def _plain(record: dict[str, Any]) -> Any:
     """Parquet gives every object in a column the same keys, with nulls for those that it lacked."""
-    text = json.dumps(record, default=str)
+    text = json.dumps(record, default=lambda v: (isinstance(v, bytes) and data_url(v)) or str(v))
     value = json.loads(
         text, object_hook=lambda each: {k: v for k, v in each.items() if v is not None}
     )

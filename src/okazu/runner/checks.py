@@ -4,6 +4,7 @@ import re
 
 from okazu.engines.contract import ServedAdapter, ServedModel
 from okazu.engines.families import same_syntax
+from okazu.engines.tiles import tiles_of
 from okazu.generation import (
     Chat,
     GenerationRequest,
@@ -16,6 +17,7 @@ from okazu.runner.routing import Route
 
 # Far above the four or so of real text. Tokenizing a huge prompt only to refuse it takes seconds.
 MOST_CHARACTERS_PER_TOKEN = 32
+_USUAL_IMAGE_TOKENS = 1024
 _PATHS = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
@@ -31,6 +33,7 @@ def check_request(
     else:
         if isinstance(request.input, Chat):
             _check_chat(request.input, model, adapter)
+            check_images(request.input, model, adapter, context)
             length = _characters(request.input)
         else:
             length = len(request.input)
@@ -76,8 +79,10 @@ def as_text(model: ServedModel, route: Route, prompt: str) -> str:
 def rough_tokens(request: GenerationRequest) -> int:
     """Of its prompt, for a sequence that ends before the engine has counted them."""
     given = request.input
-    if isinstance(given, Chat | Pooling):
-        return (_characters(given) if isinstance(given, Chat) else sum(map(len, given.texts))) // 4
+    if isinstance(given, Pooling):
+        return sum(map(len, given.texts)) // 4
+    if isinstance(given, Chat):
+        return _characters(given) // 4 + _USUAL_IMAGE_TOKENS * len(given.images)
     return len(given) // (4 if isinstance(given, str) else 1)
 
 
@@ -87,6 +92,20 @@ def _characters(chat: Chat) -> int:
     texts = [text or "" for each in chat.messages for text in (each.content, each.reasoning)]
     labels = [text or "" for each in chat.messages for text in (each.name, each.tool_call_id)]
     return sum(map(len, [*labels, *texts, *calls, *tools]))
+
+
+def check_images(
+    chat: Chat, model: ServedModel, adapter: ServedAdapter | None, context: int
+) -> None:
+    """By their headers, before any is decoded."""
+    tiles = (tile for image in chat.images for tile in tiles_of(model.tiling(adapter), image))
+    if (tokens := sum(tile.tokens for tile in tiles)) >= context:
+        raise RequestError(
+            f"The images take {tokens} tokens, but the context holds {context}. Send fewer, or in "
+            "the model's declaration, lower image_size or raise context_length.",
+            code="context_length_exceeded",
+            param="messages",
+        )
 
 
 def _check_chat(chat: Chat, model: ServedModel, adapter: ServedAdapter | None) -> None:

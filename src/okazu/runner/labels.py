@@ -29,6 +29,7 @@ def for_label(
     chat = given if isinstance(given, Chat) else Chat(())
     for param, is_asked in (
         ("echo", request.echo),
+        ("images", chat.images and route.is_head),
         ("use_beam_search", request.beams),
         ("tool_choice", chat.tools and chat.tool_choice == "required"),
         ("continue_final_message", chat.continued),

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour
-from okazu.engines.contract import Launch, ServedAdapter, ServedModel
+from okazu.engines.contract import Launch, ServedAdapter, ServedEncoder, ServedModel
 from okazu.engines.table import ENGINES, cannot_run, check_answers
 from okazu.engines.vocabulary import Vocabulary
 from okazu.errors import OkazuError, about
@@ -22,7 +22,7 @@ from okazu.runner.routing import Route, Routes
 from okazu.settings import EngineName, Settings
 from okazu.store.entries import Entry, Store
 from okazu.store.lock import LockedModel
-from okazu.store.manifest import Ref
+from okazu.store.manifest import ENCODER_FACTS, EncoderFacts, Ref
 from okazu.store.release import Release
 from okazu.store.tensors import adapted_modules, size_beside_text
 
@@ -135,6 +135,7 @@ def served_adapter(name: str, entry: Entry, chat_template: str | None) -> Served
         modules=adapted_modules(entry.path) if is_for_vllm else frozenset(),
         classifier=facts.classifier,
         ends=facts.ends,
+        images=facts.images,
     )
 
 
@@ -156,12 +157,19 @@ def served_model(name: str, locked: LockedModel, store: Store) -> ServedModel:
         read = partial(Vocabulary.of_entry, store.get(locked.tokenizer.tag).path)
     has_config = "config.json" in entry.manifest.files
     config = json.loads((entry.path / "config.json").read_bytes()) if has_config else {}
+    has_unused = "vision_config" in config and not locked.encoder
     return ServedModel(
         *(name, *weights, locked.options, adapters, 0, locked.cache_layout, cache(read)),
         later=one_of_each_shape([*adapters, *versions]),
         config=config.get("text_config") or config,
-        unused_size=size_beside_text(entry.path) if "vision_config" in config else 0,
+        unused_size=size_beside_text(entry.path) if has_unused else 0,
+        encoder=_served_encoder(store.get(locked.encoder.tag)) if locked.encoder else None,
     )
+
+
+def _served_encoder(entry: Entry) -> ServedEncoder:
+    facts = EncoderFacts.model_validate_json((entry.path / ENCODER_FACTS).read_bytes())
+    return ServedEncoder(facts.tiling, entry.weights, entry.size, facts.lora_width)
 
 
 def one_of_each_shape(adapters: Iterable[ServedAdapter]) -> tuple[ServedAdapter, ...]:

@@ -11,7 +11,14 @@ from okazu.engines.contract import ServedModel
 from okazu.engines.session import Session
 from okazu.engines.table import ENGINES, check_fields
 from okazu.errors import about
-from okazu.generation import Chat, GenerationRequest, RequestError, queue_timeout, with_system
+from okazu.generation import (
+    Chat,
+    GenerationRequest,
+    Prompt,
+    RequestError,
+    queue_timeout,
+    with_system,
+)
 from okazu.host.hardware import Hardware
 from okazu.runner.callers import CALLER
 from okazu.runner.capture import Capture, capturing
@@ -70,6 +77,10 @@ class Runner:
     def ready(self) -> bool:
         """A new replica is not, until it has looked for newer versions than its own."""
         return self._is_current and all(each.is_ready for each in self.supervisors.values())
+
+    @property
+    def reads_images(self) -> bool:
+        return any(each.model.encoder for each in self.supervisors.values())
 
     def model(self, route: Route) -> ServedModel:
         return self.supervisors[route.model].model
@@ -156,7 +167,7 @@ class Runner:
                 tally.versions[version if subject.adapter else ""].feedback[after] += 1
 
     async def render(self, route: Route, chat: Chat, *, for_answer: bool) -> str:
-        return (await self._read(route, chat, for_answer))[1]
+        return (await self._read(route, chat, for_answer)).text
 
     async def tokenize(
         self, route: Route, given: str | Chat, *, opened: bool = False, for_answer: bool = True
@@ -165,22 +176,20 @@ class Runner:
         if isinstance(given, str):
             async with self._session(route, given) as session:
                 return await session.encode(route.adapter, given, opened=opened)
-        return (await self._read(route, given, for_answer))[0]
+        return (await self._read(route, given, for_answer)).tokens
 
-    async def _read(
-        self, route: Route, chat: Chat, for_answer: bool
-    ) -> tuple[tuple[int, ...], str]:
+    async def _read(self, route: Route, chat: Chat, for_answer: bool) -> Prompt:
         chat = replace(chat, messages=with_system(chat.messages, route.behaviour.system))
         async with self._session(route, chat) as session:
             plain = partial(as_text, session.model, route)
             given = route.is_head and for_label(GenerationRequest(chat), route, plain).input
             if not isinstance(given, str):
-                return await session.read(
+                return await session.prompt(
                     route.adapter,
                     session.model.templated(route.adapter, chat),
                     for_answer=for_answer,
                 )
-            return await session.read(route.adapter, given)
+            return await session.prompt(route.adapter, given)
 
     async def detokenize(self, route: Route, tokens: Sequence[int]) -> str:
         async with self._session(route, tuple(tokens)) as session:

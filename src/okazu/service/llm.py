@@ -1,6 +1,7 @@
 """`okazu.LLM`: generate from Python, on engines of its own or on those of the service around it."""
 
 import asyncio
+import io
 import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
@@ -10,12 +11,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import PIL.Image
+import PIL.ImageOps
+
 from okazu.api.bodies import checked
 from okazu.api.prompt import PromptRequest
 from okazu.bentoml_internals import server_context
 from okazu.catalog.project import project_folder
 from okazu.errors import OkazuError, file_errors_explained
-from okazu.generation import Delta
+from okazu.generation import Delta, RequestError
+from okazu.images import Image
+from okazu.pixels import BadImage
 from okazu.runner.opening import open_runner
 from okazu.runner.runner import Runner
 from okazu.runner.sequences import Sequences
@@ -56,7 +62,10 @@ class LLM:
         self._stack, self._starting = AsyncExitStack(), threading.Lock()
 
     def generate(self, prompt: Question, *, model: str | None = None, **options: Any) -> Answer:
-        """`prompt` is a text or a list of messages. The options are those of POST /prompt."""
+        """`prompt` is a text or a list of messages. The options are those of POST /prompt.
+
+        Each of `images` is a Path, a file's bytes, a Pillow image or a data URL.
+        """
         body = self._body(prompt, model, options)
         runner, loop = self._engines()
         return _wait(_answer(runner, body), loop)
@@ -110,6 +119,9 @@ class LLM:
 
     def _body(self, prompt: Question, model: str | None, options: dict[str, Any]) -> PromptRequest:
         given = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+        if (images := options.pop("images", None)) is not None:
+            listed = images if isinstance(images, list | tuple) else [images]
+            options["images"] = list(map(_inline, listed))
         return checked(
             {**options, **given, "model": model or next(iter(self._names), None)}, PromptRequest
         )
@@ -135,6 +147,22 @@ class LLM:
                     raise
                 self._own = runner, loop
             return self._own
+
+
+def _inline(image: object) -> object:
+    """A text is never a path, because in a service it may be a caller's."""
+    if isinstance(image, PIL.Image.Image):
+        upright = PIL.ImageOps.exif_transpose(image)
+        kept = upright if upright.mode in ("RGBA", "LA", "P", "I;16") else upright.convert("RGB")
+        kept.save(file := io.BytesIO(), "PNG", compress_level=1)
+        image = file.getvalue()
+    if not isinstance(image, bytes | os.PathLike):
+        return image
+    try:
+        return Image.of(image if isinstance(image, bytes) else Path(image).expanduser()).url
+    except BadImage as error:
+        name = "An image" if isinstance(image, bytes) else image
+        raise RequestError(f"{name} {error}.", param="images") from None
 
 
 def local_runner(folder: Path, names: Sequence[str]) -> Runner:

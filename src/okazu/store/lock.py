@@ -36,6 +36,8 @@ class LockedModel(Record):
     """The imported model at the top of the lineage."""
     tokenizer: Ref | None = None
     """A lock of version 1 has none, and its engine's tokenizer serves."""
+    encoder: Ref | None = None
+    """Where it reads images: how they are cut, and for llama.cpp, the encoder's weights."""
     engine: EngineName
     default: bool
     options: EngineOptions
@@ -46,6 +48,11 @@ class LockedModel(Record):
     cache_layout: CacheLayout | None = None
     rescaled: bool = Field(False, exclude_if=lambda rescaled: not rescaled)
     """Whether its quantizer rescaled its layers, so that each adapter needs a form of its own."""
+
+    @property
+    def parts(self) -> list[Ref]:
+        """What serving the model itself reads."""
+        return [ref for ref in (self.served, self.tokenizer, self.encoder) if ref]
 
     def versions(self) -> list[LockedVersion]:
         return [version for release in self.adapters.values() for version in release.versions]
@@ -76,12 +83,11 @@ class LockedModel(Record):
 
     def shipped_tags(self) -> list[str]:
         """No evidence, which quotes the user's examples. Its checks are in the lock."""
-        refs = [self.served, self.tokenizer, *(version.served for version in self.versions())]
-        return [ref.tag for ref in refs if ref]
+        return [ref.tag for ref in (*self.parts, *(each.served for each in self.versions()))]
 
     def refs(self) -> list[Ref]:
         adapters = (ref for each in self.versions() for ref in (each.weights, each.served))
-        return [self.root, self.weights, self.served, *filter(None, [self.tokenizer]), *adapters]
+        return [self.root, self.weights, *self.parts, *adapters]
 
 
 class Lock(Document):

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from okazu.generation import Task
+from okazu.images import Tiling
 from okazu.store.digests import digest_of
 from okazu.store.documents import Document, Record
 
@@ -19,6 +20,8 @@ RESCALED_FOR = "rescaled_for"
 WHOLLY_RESCALED = "wholly_rescaled"
 """Beside that. A form that lacks it may have modules that were left as they were."""
 
+
+ENCODER_FACTS = "encoder.json"
 
 UNREPEATABLE = {"repeatable": "no"}
 """In the recipe of a trained adapter, of which two runs give other bytes under one tag."""
@@ -121,6 +124,25 @@ class Ends(Record):
     """With `tokens`, its own for a chat template's variables, such as eos_token."""
 
 
+class AdapterImages(Record):
+    """Of an adapter that was imported, or converted, for a model that reads images."""
+
+    adapts_encoder: bool = False
+    """Whether it has a LoRA on the encoder or the connector."""
+    refusal: str | None = None
+    """Why it cannot be served whole, and so takes no images."""
+    tiling: Tiling | None = None
+    """Its own, where that is not its model's."""
+
+
+class EncoderFacts(Record):
+    """In the entry of a model's image encoder."""
+
+    tiling: Tiling
+    lora_width: int
+    """The inputs and outputs of all its linear layers, which a LoRA takes for each rank."""
+
+
 class AdapterFacts(Record):
     format: Literal["peft", "gguf"]
     rank: int
@@ -137,10 +159,11 @@ class AdapterFacts(Record):
     """The one that its trainer recorded."""
     classifier: Classifier | None = None
     ends: Ends | None = None
+    images: AdapterImages | None = None
 
     @property
     def format_version(self) -> int:
-        return 2 if self.system_prompt or self.classifier or self.ends else 1
+        return 2 if self.system_prompt or self.classifier or self.ends or self.images else 1
 
 
 class Origin(Record):

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-_BESIDE_TEXT = re.compile(r"(^|\.)(\w*(vision|audio)\w*|visual|multi_modal_projector|mtp)\.")
+_BESIDE_TEXT = re.compile(
+    r"(^|\.)(\w*(vision|audio)\w*|visual|multi_modal_projector|connector|mtp)\."
+)
 
 
 @lru_cache(4096)  # An entry never changes.

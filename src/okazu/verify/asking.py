@@ -16,8 +16,10 @@ from okazu.engines.session import Passage
 from okazu.engines.table import check_fields
 from okazu.errors import OkazuError, about
 from okazu.generation import Chat, GenerationRequest, Pooling, Sampling
+from okazu.images import Pictures
 from okazu.prepare.context import Context
 from okazu.progress import step
+from okazu.runner.checks import check_images
 from okazu.runner.labels import for_label
 from okazu.runner.opening import open_runner
 from okazu.runner.routing import Route
@@ -45,6 +47,7 @@ class Output:
     """The tokens that the engine was given. `prompt_tokens` is its own count of them."""
     probability: float | None = None
     probabilities: Mapping[str, float] = field(default_factory=dict)
+    pictures: Pictures | None = None
 
 
 @dataclass(frozen=True)
@@ -131,8 +134,10 @@ class Asker:
             sampling = replace(GREEDY, max_tokens=length)
             text = "\n\n".join(message.content for message in question.messages)
             chat = Chat(question.messages, question.tools)
-            request = GenerationRequest(chat if as_chat else text, sampling, verbatim=True)
+            given = chat if as_chat or chat.images else text
+            request = GenerationRequest(given, sampling, verbatim=True)
             with about(question.place):
+                check_images(chat, self._model, adapter, self._supervisor.context)
                 request = replace(shaped(for_label(request, route), own, 0), drafts=None)
                 check_fields(self._supervisor.engine_name, request)
                 return await self._answer(adapter, request)
@@ -165,16 +170,18 @@ class Asker:
         session, room = self._supervisor.session, self._supervisor.context - 2
         given: str | Chat = "\n\n".join(message.content for message in question.messages)
         opening, expected = "", without_thought(question.expected or "")
-        if self._template(adapter, asking):
+        if self._template(adapter, asking) or question.has_images:
             given = session.model.templated(adapter, Chat(question.messages, question.tools))
             opening, expected = session.model.around_answer(adapter, given)[0], expected.strip()
-        prompt, _ = await session.read(adapter, given)
+        read = await session.prompt(adapter, given)
+        prompt = read.tokens
         if opening.strip():
             prompt, opening = prompt + await session.encode(adapter, opening, opened=False), ""
         answer = await session.encode(adapter, opening + expected, opened=False)
         if not (kept := answer[: max(0, room - len(prompt))]):
             raise OkazuError("the context has no room for its answer. Shorten the example.")
-        steps = await self._supervisor.score(adapter, Passage(prompt + kept, len(prompt), 0))
+        passage = Passage(prompt + kept, len(prompt), 0, pictures=read.pictures)
+        steps = await self._supervisor.score(adapter, passage)
         logprobs = (found[token] for found, token in zip(steps, kept, strict=True))
         nats = -sum(each if each > IMPOSSIBLE else IMPOSSIBLE for each in logprobs)
         return nats / math.log(2) / (len((opening + expected).encode()) * len(kept) / len(answer))
@@ -186,9 +193,12 @@ class Asker:
         given, session = request.input, self._supervisor.session
         assert not isinstance(given, Pooling)
         given = session.model.templated(adapter, given) if isinstance(given, Chat) else given
-        prompt, _ = await session.read(adapter, given)
-        output = Output(text, end.prompt_tokens, end.completion_tokens, answer.reasoning, prompt)
-        return replace(output, probability=end.probability, probabilities=end.probabilities)
+        prompt, counts = (
+            await session.prompt(adapter, given),
+            (end.prompt_tokens, end.completion_tokens),
+        )
+        labels = end.probability, end.probabilities
+        return Output(text, *counts, answer.reasoning, prompt.tokens, *labels, prompt.pictures)
 
     def _template(self, adapter: ServedAdapter | None, asking: Asking) -> str | None:
         return self._model.chat_template(adapter) if asking.as_chat else None

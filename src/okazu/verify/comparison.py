@@ -147,8 +147,11 @@ def _examples(
     ]
     lead = next(reversed(says_how or adapters), None)
     is_named = options.columns != USUAL
+    images = lead.with_images if lead else any(m.options.images for m in catalog.models.values())
     records = (
-        read_beside(lead, file) if lead and not is_named else read_records(file, options.columns)
+        read_beside(lead, file)
+        if lead and not is_named
+        else read_records(file, options.columns, images=images)
     )
     questions = (
         with_labels(as_questions(records), lead.behaviour) if lead else as_questions(records)

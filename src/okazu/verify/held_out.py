@@ -8,6 +8,7 @@ from okazu.prepare.context import open_context
 from okazu.prepare.data import read_beside, training_records
 from okazu.prepare.pipeline import recorded
 from okazu.progress import warn
+from okazu.records.images import ImageGone
 from okazu.settings import Settings
 from okazu.store.events import Scored
 from okazu.verify.questions import MOST_EXAMPLES, Question, as_questions, with_labels
@@ -49,11 +50,15 @@ def held_out_scores(
 
 
 def warn_of_overlap(adapter: Adapter, questions: Sequence[Question]) -> None:
-    def key(question: Question) -> str:
-        return " ".join(" ".join(m.content for m in question.messages).casefold().split())
+    def key(question: Question) -> tuple[str, ...]:
+        images = (image.digest for message in question.messages for image in message.images)
+        return " ".join(" ".join(m.content for m in question.messages).casefold().split()), *images
 
     if adapter.data and all(file.is_file() for file in adapter.data):
-        trained = set(map(key, as_questions(training_records(adapter)[0])))
+        try:
+            trained = set(map(key, as_questions(training_records(adapter)[0])))
+        except ImageGone:
+            return
         if seen := [each for each in questions if key(each) in trained]:
             warn(
                 f"{len(seen)} of {len(questions)} examples are also in the training data of "

@@ -11,7 +11,6 @@ from okazu.catalog.sections import Judging
 from okazu.errors import OkazuError
 from okazu.progress import note, step, warn
 from okazu.records.files import read_text
-from okazu.records.reading import as_json
 from okazu.remote import Rejected, Remote, first_choice
 from okazu.store.digests import digest_of
 from okazu.store.documents import write_atomically
@@ -112,7 +111,7 @@ class Judge:
 
 def _materials(question: Question, first: str, second: str, has_reference: bool) -> tuple[str, ...]:
     """What the judge reads, in both orders."""
-    head: dict[str, object] = {"conversation": as_json(question.messages)}
+    head: dict[str, object] = {"conversation": [m.as_plain_json() for m in question.messages]}
     head |= {"reference": question.expected} if has_reference else {}
     return tuple(
         json.dumps(head | {"answer_a": a.strip(), "answer_b": b.strip()}, ensure_ascii=False)

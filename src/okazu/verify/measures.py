@@ -9,6 +9,9 @@ from okazu.engines.session import Scores
 SCALES = (0, 0.25, 0.5, 1, 2, 4, 8)
 """The multiples of an adapter's strength that PEFT is asked about."""
 
+NO_ENCODER = -1
+"""In the place of a scale: the adapter without its LoRA on the image encoder."""
+
 IMPOSSIBLE = -9999.0
 """Stands for a log-probability that is no finite number."""
 
@@ -59,6 +62,12 @@ def served_scale(adapted: Scores, base: Scores, reference: Mapping[float, Scores
     best = min(moved, key=moved.__getitem__)
     agreed = _distance(adapted, reference[best]) < _distance(adapted, reference[1])
     return best if agreed and moved[best] < _CLEARLY * moved[1] else 1
+
+
+def has_encoder_lora(served: Scores, whole: Scores, text_alone: Scores) -> bool | None:
+    """By which of PEFT's two it is clearly nearer to. None if rounding hides the difference."""
+    gaps = _distance(served, whole), _distance(served, text_alone)
+    return gaps[0] < gaps[1] if min(gaps) < _CLEARLY * max(gaps) else None
 
 
 def _less(scores: Scores, other: Scores) -> Scores:

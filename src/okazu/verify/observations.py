@@ -9,18 +9,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from okazu.engines.contract import ServedAdapter
+from okazu.engines.contract import ServedAdapter, with_results_shown
 from okazu.engines.families import in_family_terms
 from okazu.engines.session import Passage, Scores
 from okazu.errors import OkazuError
 from okazu.generation import Chat, GenerationRequest
 from okazu.progress import step
-from okazu.records.reading import as_json
 from okazu.runner.supervisor import Supervisor
 from okazu.verify.asking import ANSWER_TOKENS, GREEDY, Asker, Asking, Output
 from okazu.verify.measures import IMPOSSIBLE
-from okazu.verify.questions import COMPARED, SHOWN, Question
-from okazu.verify.reference import Reference
+from okazu.verify.questions import COMPARED, SHOWN, Question, as_asked, picture_question
+from okazu.verify.reference import Reference, View
 from okazu.verify.scoring import BY_TEXT, Scoring
 from okazu.verify.subjects import DEFAULT_TEXT
 
@@ -44,6 +43,11 @@ class Observation:
     """The base's and the adapter's, on the expected answers."""
     prose: tuple[float, float] | None = None
     """The same on ordinary text, where there are no examples."""
+    views: list[View | None] = field(default_factory=list)
+    """For each of `prompts`, and so for an adapter's passages."""
+    picture: "Observation | None" = None
+    """Of a built-in one, where the encoder matters and no question has an image."""
+    adapts_encoder: bool = False
 
 
 class Observer(Asker):
@@ -61,10 +65,40 @@ class Observer(Asker):
         seen: dict[str | None, Observation] = {}
         if text is not None:
             seen[None] = await self._alone(text, general)
+            seen[None].picture = await self._picture(None, general) if self._model.encoder else None
         for adapter in self._model.adapters:
             if adapter.name in adapters:
-                seen[adapter.name] = await self._adapted(adapter, adapters[adapter.name])
+                own = seen[adapter.name] = await self._adapted(adapter, adapters[adapter.name])
+                images = adapter.images if self._model.encoder else None
+                matters = images and not images.refusal and (images.adapts_encoder or images.tiling)
+                if matters and not any(own.views):
+                    own.picture = await self._picture(adapter, adapters[adapter.name])
         return seen
+
+    async def _picture(self, adapter: ServedAdapter | None, asking: Asking) -> Observation:
+        questions = as_asked([picture_question()], asking.behaviour)
+        seen, continuations = await self._asked(adapter, Asking(questions))
+        await self._score_answers(adapter, seen, continuations)
+        return seen
+
+    async def _score_answers(
+        self, adapter: ServedAdapter | None, seen: Observation, continuations: list[list[int]]
+    ) -> None:
+        """With images, each side reads its own prompt, so that a difference in them shows."""
+        for prompt, answer, output in zip(seen.prompts, continuations, seen.answers, strict=False):
+            prompt = list(output.prompt) if output.pictures else prompt
+            tokens = tuple((prompt + answer[:ANSWER_TOKENS])[: self._supervisor.context - 2])
+            start = min(len(prompt), len(tokens) - 1)
+            seen.passages.append(Passage(tokens, start, pictures=output.pictures))
+        seen.scores = await self._scores(adapter, seen.passages)
+        if adapter:
+            size = self._model.facts.vocab_size  # The base has no tokens that the adapter adds.
+            known = [
+                replace(p, tokens=tuple(t if t < size else 0 for t in p.tokens))
+                for p in seen.passages
+            ]
+            seen.base_scores = await self._scores(None, known)
+            seen.adapts_encoder = adapter.adapts_encoder and any(seen.views)
 
     async def _alone(self, text: str, asking: Asking) -> Observation:
         length = min(_WINDOW, (self._supervisor.context - 2) // 2 * 2)
@@ -93,15 +127,7 @@ class Observer(Asker):
                 shares = enumerate(output.probabilities.values())
                 seen.scores.append([{i: math.log(p) if p else IMPOSSIBLE for i, p in shares}])
             return seen
-        for prompt, answer in zip(seen.prompts, continuations, strict=True):
-            tokens = (prompt + answer[:ANSWER_TOKENS])[: self._supervisor.context - 2]
-            seen.passages.append(Passage(tuple(tokens), min(len(prompt), len(tokens) - 1)))
-        seen.scores = await self._scores(adapter, seen.passages)
-        size = self._model.facts.vocab_size  # The base has no tokens that the adapter adds.
-        known = [
-            replace(p, tokens=tuple(t if t < size else 0 for t in p.tokens)) for p in seen.passages
-        ]
-        seen.base_scores = await self._scores(None, known)
+        await self._score_answers(adapter, seen, continuations)
         has_examples = asking.questions[0].expected is not None
         is_rival = has_examples and asking.scoring.measures[0] not in (*BY_TEXT, "loss")
         if is_rival:
@@ -128,8 +154,9 @@ class Observer(Asker):
 
     async def _prose_loss(self, adapter: ServedAdapter | None) -> float:
         text = DEFAULT_TEXT.read_text("utf-8")[:_PROSE_CHARACTERS]
-        tokens, _ = await self._supervisor.session.read(adapter, text)
-        tokens = tokens[: self._supervisor.context - 2]
+        tokens = (await self._supervisor.session.prompt(adapter, text)).tokens[
+            : self._supervisor.context - 2
+        ]
         steps = await self._supervisor.score(adapter, Passage(tokens, 1, 0))
         return -fmean(_number(found[id]) for found, id in zip(steps, tokens[1:], strict=True))
 
@@ -137,23 +164,30 @@ class Observer(Asker):
         self, adapter: ServedAdapter | None, asking: Asking
     ) -> tuple[Observation, list[Any]]:
         answers = await self.answers(adapter, asking)
-        template, pairs = self._template(adapter, asking), []
-        for question, answer in zip(
-            asking.questions[: _CLASSIFIED if adapter and adapter.is_head else COMPARED],
-            answers,
-            strict=False,
-        ):
+        count = _CLASSIFIED if adapter and adapter.is_head else COMPARED
+        count = SHOWN if any(answer.pictures for answer in answers[:count]) else count
+        folder = self._imported[adapter.name] if adapter else None
+        pairs, views = list[object](), dict[int, tuple[list[int], View]]()
+        template = self._template(adapter, asking)
+        for question, answer in zip(asking.questions[:count], answers, strict=False):
             chat = Chat(question.messages, question.tools)
-            if template:
+            if own := self._model.chat_template(adapter) if answer.pictures else template:
                 vocabulary = self._model.vocabulary_of(adapter)
-                chat = vocabulary.plain_chat(in_family_terms(chat, template), template)
-            messages, tools = as_json(chat.messages), [t.as_json() for t in chat.tools] or None
-            pairs.append((messages, tools, answer.reasoning + answer.text))
-        own = self._imported[adapter.name] if adapter and adapter.adds_tokens else None
-        tokens = await asyncio.to_thread(self._reference.dialogues, template, pairs, own)
-        seen = Observation(
-            asking.questions, asking.scoring, answers, [prompt for prompt, _ in tokens]
-        )
+                chat = vocabulary.plain_chat(in_family_terms(chat, own), own)
+            tools, text = [t.as_json() for t in chat.tools] or None, answer.reasoning + answer.text
+            messages = [message.as_plain_json() for message in chat.messages]
+            if shown := answer.pictures:
+                parts = [m.for_template() for m in with_results_shown(chat, shown.tiling).messages]
+                size = shown.tiling.processor_size if self._model.options.image_size else None
+                given = own, parts, tools, shown.images, folder, size
+                views[len(pairs)] = await asyncio.to_thread(self._reference.pictured, *given)
+                text = text.lstrip("\n")  # vLLM would read it as one token with the prompt's end.
+            pairs.append((messages, tools, text))
+        tokenizer = folder if adapter and adapter.adds_tokens else None
+        tokens = await asyncio.to_thread(self._reference.dialogues, template, pairs, tokenizer)
+        prompts = [views[i][0] if i in views else prompt for i, (prompt, _) in enumerate(tokens)]
+        seen = Observation(asking.questions, asking.scoring, answers, prompts)
+        seen.views = [views[index][1] if index in views else None for index in range(len(pairs))]
         return seen, [answer for _, answer in tokens]
 
     async def _scores(

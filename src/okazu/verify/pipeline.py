@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 
 from okazu.catalog.behaviour import Behaviour
@@ -16,11 +16,12 @@ from okazu.prepare.resolve import weights_of
 from okazu.records.reading import read_texts
 from okazu.runner.runner import Runner
 from okazu.settings import Settings
+from okazu.store.entries import Entry
 from okazu.store.evidence import Evidence, Run
 from okazu.store.lock import Lock, LockedModel
 from okazu.verify.asking import ANSWER_TOKENS, Asking, asking_of, lone_runner, started
 from okazu.verify.limits import default_limits
-from okazu.verify.measures import SCALES
+from okazu.verify.measures import NO_ENCODER, SCALES
 from okazu.verify.observations import Observation, Observer
 from okazu.verify.pooling import judge_pooler
 from okazu.verify.questions import SHOWN, Question, adapter_questions, general_questions
@@ -113,7 +114,7 @@ def _text(catalog: Catalog, model: Model) -> str:
     with about(model.file):
         texts = read_texts(checked_file(catalog, model) or DEFAULT_TEXT)
     return "\n\n".join(
-        each if isinstance(each, str) else "\n".join(m.content for m in each.messages)
+        each if isinstance(each, str) else "\n".join(m.text for m in each.messages)
         for each in texts
     )
 
@@ -142,7 +143,7 @@ class _Lineage:
             targets = [target for target in self._targets if name in target.seen]
             for target, measured in zip(targets, self._measure(name, targets), strict=True):
                 yield self._judge(target, name, measured)
-        self._context.jobs.close()
+        self._reference.close()
 
     def _observe(self, target: _Target) -> None:
         locked = self._locked[target.model.name]
@@ -175,20 +176,35 @@ class _Lineage:
         )
         if adapter.adapter.format == "gguf" if adapter else self._root.model.quantized:
             return [None] * len(targets)
-        seen = [target.seen[name] for target in targets]
-        served = [pair for each in seen for pair in zip(each.passages, each.scores, strict=True)]
-        prompts = list(dict.fromkeys(tuple(p) for each in seen for p in each.prompts[:SHOWN]))
-        scales = SCALES if seen[0].base_scores else (1,)
+        title, seen = name or self._base.name, [target.seen[name] for target in targets]
+        pictures = [each.picture for each in seen if each.picture]
+        of_pictures = iter(self._measured(title, adapter, pictures) if pictures else ())
+        return [
+            replace(measured, picture=next(of_pictures)) if each.picture else measured
+            for each, measured in zip(seen, self._measured(title, adapter, seen), strict=True)
+        ]
+
+    def _measured(
+        self, title: str, adapter: Entry | None, seen: list[Observation]
+    ) -> list[Measured]:
+        served = [
+            (passage, scores, each.views[index] if passage.pictures else None)
+            for each in seen
+            for index, (passage, scores) in enumerate(zip(each.passages, each.scores, strict=True))
+        ]
+        shown = [list(zip(each.prompts, each.views, strict=True))[:SHOWN] for each in seen]
+        prompts = {repr(prompt): prompt for each in shown for prompt in each}
+        scales = list(SCALES if seen[0].base_scores else (1,))
+        if any(view for _, _, view in served):  # Each scale takes the encoder again.
+            scales = [scale for scale in scales if scale in (0, 0.5, 1, 2)]
+        scales += [NO_ENCODER] if any(each.adapts_encoder for each in seen) else []
         whole = self._reference.measure(
-            name or self._base.name, adapter, scales, served, prompts, ANSWER_TOKENS
+            title, adapter, scales, served, list(prompts.values()), ANSWER_TOKENS
         )
         scores, answers = iter(whole.scores), dict(zip(prompts, whole.answers, strict=True))
         return [
-            Measured(
-                list(islice(scores, len(each.passages))),
-                [answers[tuple(prompt)] for prompt in each.prompts[:SHOWN]],
-            )
-            for each in seen
+            Measured(list(islice(scores, len(each.passages))), [answers[repr(p)] for p in own])
+            for each, own in zip(seen, shown, strict=True)
         ]
 
     def _judge(self, target: _Target, key: str | None, measured: Measured | None) -> Run:

@@ -1,17 +1,24 @@
 """The prompts that a model or an adapter is asked, and whether an answer is the expected one."""
 
+import io
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
+
+import PIL.Image
+import PIL.ImageDraw
 
 from okazu.catalog.behaviour import Behaviour
 from okazu.catalog.project import Adapter, Catalog
 from okazu.errors import about
 from okazu.generation import Message, Tool
+from okazu.images import Image, with_marks
 from okazu.prepare.data import read_beside, training_records
+from okazu.records.images import ImageGone
 from okazu.records.labels import label_for
 from okazu.records.reading import Record, as_served
 from okazu.verify.subjects import checked_file
@@ -37,9 +44,26 @@ class Question:
     place: str = "a built-in prompt"
     tools: tuple[Tool, ...] = ()
 
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)
+
 
 def general_questions() -> list[Question]:
     return [Question((Message("user", text),)) for text in _GENERAL]
+
+
+@cache
+def picture_question() -> Question:
+    """With edges, colours and writing, on sides that no encoder takes as they are."""
+    picture = PIL.Image.linear_gradient("L").resize((500, 210)).convert("RGB")
+    pen = PIL.ImageDraw.Draw(picture)
+    pen.ellipse((30, 40, 170, 180), "red")
+    pen.rectangle((350, 90, 470, 190), "blue")
+    pen.text((190, 20), "OPEN 24", "yellow", font_size=48)
+    picture.save(file := io.BytesIO(), "PNG")
+    text, images = with_marks([Image.of(file.getvalue()), "What is in this picture?"])
+    return Question((Message("user", text, images=images),), place="a built-in picture")
 
 
 def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
@@ -49,9 +73,10 @@ def adapter_questions(catalog: Catalog, adapter: Adapter) -> list[Question]:
             records = read_beside(adapter, file)
             return as_questions(records[:: -(-len(records) // MOST_EXAMPLES)])
         if adapter.data and all(file.exists() for file in adapter.data):
-            records, _ = training_records(adapter)
-            # With no answer to check, the tools add nothing, and not every engine takes them.
-            return [Question(r.messages[:-1], None, r.place) for r in records[:COMPARED]]
+            with suppress(ImageGone):
+                records, _ = training_records(adapter)
+                # With no answer to check, the tools add nothing, and not every engine takes them.
+                return [Question(r.messages[:-1], None, r.place) for r in records[:COMPARED]]
     return general_questions()
 
 

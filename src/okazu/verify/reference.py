@@ -1,19 +1,25 @@
 """A lineage's top model under transformers and PEFT, which the engines are compared with."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from okazu.catalog.declarations import EngineOptions
 from okazu.engines.session import Passage, Scores
 from okazu.host.gpus import Gpu
+from okazu.images import Image
 from okazu.prepare.context import Context, exact_dtype, exact_size
+from okazu.prepare.image_files import files_of
 from okazu.prepare.job_placement import place_job
 from okazu.prepare.job_runner import Tools
 from okazu.store.entries import Entry
 
 _FIX = "Check the free memory: the unquantized model must fit in it."
+View = dict[str, Any]
+"""A prompt with images, as `prepare/jobs/reference.py` takes it."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Measured:
     scores: list[dict[float, Scores]]
     """For each passage, by the adapter's scale."""
     answers: list[str]
+    picture: "Measured | None" = None
 
 
 class Reference:
@@ -39,19 +46,48 @@ class Reference:
         own: dict[str, Any] = {"weights": tokenizer} if tokenizer else {}
         return list(self._run("", "dialogues", template=template, pairs=pairs, **own))
 
+    def pictured(
+        self,
+        template: str | None,
+        chat: object,
+        tools: object,
+        images: Sequence[Image],
+        adapter: Path | None,
+        size: object,
+    ) -> tuple[list[int], View]:
+        """A prompt's tokens by the model's own processor, or by the adapter's."""
+        view = {
+            "files": files_of(images, Path(self._scratch.name)),
+            "adapter": adapter,
+            "size": size,
+        }
+        tokens, view = self._run(
+            "", "pictured", template=template, chat=chat, tools=tools, view=view
+        )
+        return tokens, view
+
+    @cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="okazu-")
+
+    def close(self) -> None:
+        self._context.jobs.close()
+        self._scratch.cleanup()
+
     def measure(
         self,
         name: str,
         adapter: Entry | None,
         scales: Sequence[float],
-        served: Sequence[tuple[Passage, Scores]],
-        prompts: Sequence[Sequence[int]],
+        served: Sequence[tuple[Passage, Scores, View | None]],
+        prompts: Sequence[tuple[Sequence[int], View | None]],
         answer_tokens: int,
     ) -> Measured:
         """Score each passage on the tokens that its engine reported, and answer each prompt."""
         asks = [
             {"tokens": passage.tokens, "start": passage.start, "ids": list(map(list, scores))}
-            for passage, scores in served
+            | {"view": view}
+            for passage, scores, view in served
         ]
         memory = sum(gpu.free for gpu in self._gpus) or self._context.hardware.memory
         found = self._run(
@@ -63,7 +99,8 @@ class Reference:
             facts=adapter and adapter.adapter.model_dump(),
             scales=scales,
             asks=asks,
-            prompts=prompts,
+            prompts=[tokens for tokens, _ in prompts],
+            views=[view for _, view in prompts],
             answer_tokens=answer_tokens,
         )
         scores = [

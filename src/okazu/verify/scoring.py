@@ -87,7 +87,7 @@ class Scoring:
     def _called(self, name: str, question: Question, answer: str) -> float:
         assert self.function
         wants_prompt = "prompt" in inspect.signature(self.function).parameters
-        more = {"prompt": question.messages[-1].content} if wants_prompt else {}
+        more = {"prompt": question.messages[-1].text} if wants_prompt else {}
         try:
             value = self.function(answer, question.expected, **more)
         except Exception as error:

@@ -62,13 +62,13 @@ async def _answers(
     async def ask(question: Question) -> tuple[str, float | None]:
         nonlocal done
         body: dict[str, Any] = {"model": name, "temperature": 0}
-        if as_chat:
+        if as_chat or question.has_images:
             body["messages"] = as_json(question.messages)
             body |= {"tools": [t.as_json() for t in question.tools]} if question.tools else {}
         else:
             turns = (m for m in question.messages if form == "text" or m.role != "system")
             body["prompt"] = "\n\n".join(each.content for each in turns)
-        route = "chat/completions" if as_chat else "completions"
+        route = "chat/completions" if "messages" in body else "completions"
         with about(question.place):
             for thinks in (False, True):
                 body["max_tokens"] = most or answer_length(question, scoring, reasons=thinks)

@@ -1,6 +1,7 @@
 """What identifies the evidence of a prepared model, or of an adapter on it."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from okazu.catalog.behaviour import Behaviour, file_among
@@ -9,6 +10,7 @@ from okazu.catalog.sections import AdapterChecks
 from okazu.engines.table import ENGINES
 from okazu.errors import OkazuError
 from okazu.prepare.context import Context
+from okazu.prepare.data import example_images
 from okazu.prepare.inputs import examples_of
 from okazu.store.digests import digest_of
 from okazu.store.evidence import Evidence, Run, Subject, best_run, save_run
@@ -76,7 +78,11 @@ def subject_of(
         how = declared.declared.verify
         own = function_file(catalog, how.match), rubric_file(catalog, how)
         checks += [context.digest(each) for each in own if each and each.is_file()]
+        with suppress(OkazuError):  # `verify` says what is wrong with them.
+            checks += map(context.digest, example_images(declared, file, context) if file else ())
     options = locked.options.model_dump(include={"dtype", "engine_args"})
+    if locked.encoder:
+        options["images"] = locked.encoder.tag.partition(":")[2], locked.options.image_size
     forms = [entries[1].version, version and entries[3].version]
     program = engine.own_program(context.settings)
     return Subject(

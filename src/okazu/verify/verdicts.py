@@ -64,6 +64,7 @@ def judge_model(
         finding = "not measured: declare the unquantized model, and set base to it"
         found.check("divergence", None, finding)
     _check_engine(found, seen)
+    _check_picture(found, seen, measured, _declared(declared.max_kl, usual.max_kl))
     found.samples = _samples(seen, answers)
     return found
 
@@ -78,19 +79,23 @@ def judge_adapter(
     """Without `measured`, it is a GGUF adapter, which PEFT cannot load."""
     found, served, base = Findings(), _joined(seen.scores), _joined(seen.base_scores)
     if base:  # It has no head to compare one with.
-        effect = found.figures["effect"] = measures.kl(served, base)
+        pairs = ((each.scores, each.base_scores) for each in (seen, seen.picture) if each)
+        effect = found.figures["effect"] = max(measures.kl(*map(_joined, pair)) for pair in pairs)
         fix = "It changes nothing: check that its weights were trained and saved."
         found.check("effect", effect >= _LEAST_EFFECT, f"KL {effect:.4f} from the base alone", fix)
     answers = {"served": [answer.text or answer.reasoning for answer in seen.answers]}
     if measured:
         reference = {s: _joined(each[s] for each in measured.scores) for s in measured.scores[0]}
         if base:
-            _check_scale(found, measures.served_scale(served, base, reference))
+            scaled = {s: scores for s, scores in reference.items() if s != measures.NO_ENCODER}
+            _check_scale(found, measures.served_scale(served, base, scaled))
         kl = found.figures["kl"] = measures.kl(reference[1], served)
         found.figures["agreement"] = measures.agreement(reference[1], served)
         most = _declared(declared.max_kl, usual.max_kl)
         fix = "Serve it on a variant with more bits, or accept it with verify.max_kl."
         found.check("divergence", kl <= most, f"KL {kl:.4f} from PEFT (at most {most:g})", fix)
+        _check_picture(found, seen, measured, most)
+        _check_encoder(found, seen.picture or seen, measured.picture or measured)
         labels = [] if base else list(seen.answers[0].probabilities)
         answers["PEFT"] = [labels[int(each)] if labels else each for each in measured.answers]
     else:
@@ -110,6 +115,34 @@ def _check_scale(found: Findings, scale: float) -> None:
     found.figures["scale"] = scale
     finding = "as strong as under PEFT" if scale == 1 else f"about {scale:g} times PEFT's effect"
     found.check("scale", scale == 1, finding, "Try another engine, and check engine_args.")
+
+
+def _check_picture(
+    found: Findings, seen: Observation, measured: Measured | None, most: float
+) -> None:
+    if not seen.picture or not measured or not measured.picture:
+        return
+    reference = _joined(each[1] for each in measured.picture.scores)
+    kl = found.figures["image_kl"] = measures.kl(reference, _joined(seen.picture.scores))
+    odd = _misreading(seen.picture.answers[0], seen.picture.prompts[0])
+    finding = odd or f"KL {kl:.4f} from transformers on a built-in picture (at most {most:g})"
+    fix = "Use more bits or another engine, or accept it with verify.max_kl."
+    found.check("images", not odd and kl <= most, finding, fix)
+
+
+def _check_encoder(found: Findings, seen: Observation, measured: Measured) -> None:
+    if not seen.adapts_encoder:
+        return
+    whole, text_alone = (
+        _joined(each[s] for each in measured.scores) for s in (1, measures.NO_ENCODER)
+    )
+    has_it = measures.has_encoder_lora(_joined(seen.scores), whole, text_alone)
+    finding = {
+        True: "its LoRA on the image encoder is applied",
+        False: "it answers as PEFT does without its LoRA on the image encoder",
+        None: "its LoRA on the image encoder changes too little to be told from rounding",
+    }[has_it]
+    found.check("encoder", has_it, finding, "Try another engine, and check engine_args.")
 
 
 def _check_engine(found: Findings, seen: Observation) -> None:
@@ -181,9 +214,7 @@ def _check_passes(
     if sure := [each.probability for each in seen.answers if each.probability is not None]:
         found.figures |= unreviewed(list(zip(sure, right, strict=True)))
     found.failures = [
-        Sample(
-            prompt=q.messages[-1].content, answers={"expected": q.expected or "", "served": a.text}
-        )
+        Sample(prompt=q.messages[-1].text, answers={"expected": q.expected or "", "served": a.text})
         for q, a in wrong
     ]
     count = len(seen.questions)
@@ -198,7 +229,7 @@ def _check_passes(
 def _samples(seen: Observation, answers: dict[str, list[str]]) -> list[Sample]:
     return [
         Sample(
-            prompt=question.messages[-1].content,
+            prompt=question.messages[-1].text,
             answers=({"expected": question.expected} if question.expected else {})
             | {who: texts[index] for who, texts in answers.items()},
         )

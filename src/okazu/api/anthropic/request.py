@@ -1,6 +1,6 @@
 """What a client of Anthropic's Messages API sends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -17,15 +17,22 @@ from okazu.api.chats import (
     quick_to_check,
     with_tools,
 )
+from okazu.api.images import ImageSource, check_role
 from okazu.api.sampling import Count, SamplingFields
 from okazu.api.unsupported import GENERATION
 from okazu.engines.schemas.limits import Schema
 from okazu.generation import Chat, Effort, GenerationRequest, JsonObject, Message, Tool, ToolCall
+from okazu.images import Image, with_marks
 
 
 class _Text(Fields):
     type: Literal["text"]
     text: str
+
+
+class _Image(Fields):
+    type: Literal["image"]
+    source: ImageSource
 
 
 class _Thinking(Fields):
@@ -51,8 +58,8 @@ class _Reference(Fields):
 
 def _as_blocks(content: object) -> object:
     for each in content if isinstance(content, list) else ():
-        if isinstance(each, dict) and each.get("type") in ("image", "document"):
-            raise ValueError("only text is supported. Leave out images and documents")
+        if isinstance(each, dict) and each.get("type") == "document":
+            raise ValueError("only text and images are supported. Leave out documents")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -60,7 +67,7 @@ class _ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        list[Annotated[_Text | _Reference, Field(discriminator="type")]],
+        list[Annotated[_Text | _Image | _Reference, Field(discriminator="type")]],
         Field(max_length=MAX_MESSAGES, fail_fast=True),
         BeforeValidator(_as_blocks),
     ] = Field([])
@@ -87,8 +94,12 @@ class _ToolChange(Fields):
 
 
 _Block = Annotated[
-    _Text | _Thinking | _ToolUse | _ToolResult | _ToolChange, Field(discriminator="type")
+    _Text | _Image | _Thinking | _ToolUse | _ToolResult | _ToolChange, Field(discriminator="type")
 ]
+
+
+def _joined(blocks: Sequence[_Text | _Image | _Reference]) -> tuple[str, tuple[Image, ...]]:
+    return with_marks(each.source if isinstance(each, _Image) else each.text for each in blocks)
 
 
 class _Turn(Fields):
@@ -104,21 +115,23 @@ class _Turn(Fields):
     def _complete(self) -> Self:
         if self.role != "system" and "content" not in self.model_fields_set:
             raise ValueError("content is missing. Add it")
+        check_role(self.role, any(isinstance(block, _Image) for block in self.content))
         return self
 
     def translated(self) -> Iterator[Message]:
-        texts = [block.text for block in self.content if isinstance(block, _Text)]
         for block in self.content:
             if isinstance(block, _ToolResult):
-                text = "Error: " * block.is_error + "\n".join(part.text for part in block.content)
-                yield Message("tool", text, tool_call_id=block.tool_use_id)
+                text, images = _joined(block.content)
+                text = "Error: " * block.is_error + text
+                yield Message("tool", text, tool_call_id=block.tool_use_id, images=images)
             elif isinstance(block, _ToolUse):
                 call = ToolCall(block.id, block.name, to_json(block.input).decode())
                 yield Message("assistant", "", tool_calls=(call,))
             elif isinstance(block, _Thinking):
                 yield Message("assistant", "", reasoning=block.thinking or None)
-        if texts:
-            yield Message(self.role, "\n".join(texts))
+        if own := [block for block in self.content if isinstance(block, _Text | _Image)]:
+            text, images = _joined(own)
+            yield Message(self.role, text, images=images)
 
 
 def _with_few_definitions(turns: object) -> object:

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from okazu.api.bodies import Fields
-from okazu.api.chats import Arguments, Text
+from okazu.api.chats import Arguments
+from okazu.api.images import Content, Mixed, check_role
 from okazu.engines.schemas.limits import Schema
 from okazu.generation import Message, Tool, ToolCall
 
@@ -54,7 +55,7 @@ class ChatMessage(Fields):
     )
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Mixed = Content()
     name: str | None = None
     tool_calls: list[_Call] = Field([], fail_fast=True)
     tool_call_id: str | None = None
@@ -65,6 +66,7 @@ class ChatMessage(Fields):
     def _complete(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError("content is missing. Add it")
+        check_role(self.role, bool(self.content.images))
         return self
 
     def translated(self) -> Message:
@@ -72,4 +74,5 @@ class ChatMessage(Fields):
         role = "system" if self.role == "developer" else self.role
         thought = self.reasoning_content or self.reasoning
         thought = thought if isinstance(thought, str) and role == "assistant" else None
-        return Message(role, self.content, self.name, tuple(calls), self.tool_call_id, thought)
+        text, images = self.content
+        return Message(role, text, self.name, tuple(calls), self.tool_call_id, thought, images)

@@ -14,6 +14,7 @@ from okazu.api.chats import (
     with_tools,
 )
 from okazu.api.ignored import MAX_IGNORED, ignore
+from okazu.api.images import Mixed, check_role
 from okazu.api.responses.tools import Tools, flat_name, functions
 from okazu.api.sampling import SamplingFields
 from okazu.api.unsupported import GENERATION
@@ -28,10 +29,16 @@ class _Message(Fields):
 
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Mixed
+
+    @model_validator(mode="after")
+    def _suits_its_role(self) -> Self:
+        check_role(self.role, bool(self.content.images))
+        return self
 
     def translated(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, self.content)
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, self.content.text, images=self.content.images)
 
 
 class _Call(Fields):
@@ -49,10 +56,11 @@ class _Call(Fields):
 class _Result(Fields):
     type: Literal["function_call_output"]
     call_id: str
-    output: Text
+    output: Mixed
 
     def translated(self) -> Message:
-        return Message("tool", self.output, tool_call_id=self.call_id)
+        text, images = self.output
+        return Message("tool", text, tool_call_id=self.call_id, images=images)
 
 
 class _Reasoning(Fields):

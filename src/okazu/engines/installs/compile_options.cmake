@@ -42,7 +42,7 @@ function(okazu_group target)
 endfunction()
 
 function(okazu_quick_build)
-    okazu_group(mtmd COLD "." APART "mtmd-helper")
+    okazu_group(mtmd COLD "." APART "mtmd-helper" HOT "clip-lora")
     okazu_group(
         llama COLD "^models/|llama-(model|quant|chat)|unicode-data" APART "deepseek4|dsv4|glm5-next"
         HOT "llama-(sampler|grammar)"

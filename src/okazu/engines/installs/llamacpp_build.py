@@ -35,7 +35,12 @@ PORTABLE_OPTIONS = (
 """For the wheel or an image: a library for each kind of CPU, of which a program loads the best."""
 COMPILE_OPTIONS = Path(__file__).with_name("compile_options.cmake")
 PATCHES = sorted(Path(__file__).parent.glob("*.patch"))
-_PLACES = {"cpu": "ggml/src/ggml-cpu", "llama": "src", "server": "tools/server"}
+_PLACES = {
+    "cpu": "ggml/src/ggml-cpu",
+    "llama": "src",
+    "mtmd": "tools/mtmd",
+    "server": "tools/server",
+}
 SOURCES = sorted(file for name in _PLACES for file in Path(__file__).with_name(name).iterdir())
 """Our own files, which the patches call."""
 CHANGES = (*PATCHES, *SOURCES)

@@ -42,6 +42,7 @@ _RESERVED = {
     "Set gpu_layers instead.": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
     "Set chat_template instead.": ("--chat-template", "--chat-template-file"),
     "Declare the weights in models/ and adapters/.": ("-m", "--model", "--lora", "--lora-scaled"),
+    "Set images instead.": ("-mm", "--mmproj", "--image-min-tokens", "--image-max-tokens"),
     "The engine's socket is private.": ("--host", "--port", "--api-key", "--api-prefix"),
     "That cache leaks one adapter's prompts to another.": ("-cram", "--cache-ram"),
 }
@@ -72,9 +73,12 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     cache = cache_plan(model, hardware, declared, value_bytes, copies=1 + _CHECKPOINTS)
     files, threads = template_file(model, socket), options.threads or len(hardware.cores)
     step = min(cache.slots + _PROMPT_TOKENS_PER_THREAD * threads, _MOST_STEP)
-    spare = _spare_tokens(model)
+    spare, encoder = _spare_tokens(model), model.encoder
+    if encoder and encoder.tiling.layout == "square":  # Its tokens all attend to each other.
+        step = max(step, encoder.tiling.tokens)
     flags: dict[str, object] = {
         "--model": model.weights,
+        "--mmproj": encoder and encoder.weights,
         "--host": socket,
         "--threads": threads,
         "--override-kv": f"tokenizer.ggml.spare_token_count=int:{spare}" if spare else None,
@@ -100,10 +104,11 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         flags[_SAMPLING_FLAGS[name]] = f"{value:g}"
     args = _words(flags)
     args += ["--cont-batching", "--no-prefill-assistant", "--no-warmup", "--no-ui", "--offline"]
+    args += ["--no-mmproj-offload"] if encoder and options.gpu_layers == 0 else []
     args += ["--props", *extra_args(options, _RESERVED)]  # Our patch loads adapters under --props.
     most = model.facts.vocab_size + spare
     capacity = Capacity(cache.slots, 1, holds=lambda adapter: model.vocab_size(adapter) <= most)
-    growth = _MOST_GROWTH + cache.size + model.size
+    growth = _MOST_GROWTH * (2 if encoder else 1) + cache.size + model.size
     return Launch(args, capacity, cache.context, _ENV, files, _SPINNING, most_growth=growth)
 
 

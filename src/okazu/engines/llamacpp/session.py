@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import AbstractContextManager, aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from pydantic_core import to_json
 
 from okazu.engines.contract import Capacity, ServedAdapter, ServedModel
 from okazu.engines.labels import NextTokens, Tokens
+from okazu.engines.llamacpp.images import image_fields
 from okazu.engines.llamacpp.pooling import pool
 from okazu.engines.llamacpp.scoring import Read, forced, scored
 from okazu.engines.reasoning import counted, parted, special_tokens
@@ -20,7 +21,17 @@ from okazu.engines.slots import Slots
 from okazu.engines.stops import stopped
 from okazu.engines.vocabulary import ESCAPES
 from okazu.engines.wire import Wire, as_completion, chat_fields, content_logprobs, request_body
-from okazu.generation import Chat, Delta, Event, Finish, GenerationRequest, Pooling, RequestError
+from okazu.generation import (
+    Chat,
+    Delta,
+    Event,
+    Finish,
+    GenerationRequest,
+    Pooling,
+    Prompt,
+    RequestError,
+)
+from okazu.images import Pictures
 from okazu.store.manifest import ModelFacts
 
 # It ends an answer at any of these that a model has, whatever the model's own end token is.
@@ -41,6 +52,8 @@ class LlamaSession(Session):
         props, facts = await self.wire.call("/props"), self.model.facts
         self._is_patched = bool(props.get("as_trained"))
         self._scores = bool(props.get("endpoint_score"))
+        if self.model.encoder and not props.get("takes_tiles"):
+            raise _unpatched("cannot serve a model with `images: true`")
         if props.get("endpoint_lora_load"):
             self.capacity = replace(self.capacity, loads=math.inf)
         elif facts.task == "rerank" and facts.architecture.lower().startswith("bert"):
@@ -63,7 +76,8 @@ class LlamaSession(Session):
 
     async def always_acts(self, adapter: ServedAdapter) -> bool:
         reports = {each["id"]: each for each in await self.wire.call("/lora-adapters")}
-        return not adapter.ends and "alora_invocation_tokens" not in reports[self._ids[adapter]]
+        is_activated = "alora_invocation_tokens" in reports[self._ids[adapter]]
+        return not (adapter.ends or adapter.adapts_encoder or is_activated)
 
     def _count_places(self) -> None:
         mixes = not self._unmixed
@@ -102,10 +116,12 @@ class LlamaSession(Session):
         if thought and "prompt" in body and request.schema is None:
             events = parted(events, thought, text)
         events, seen = counted(events) if thought else events, 0
-        with self._slots.taken(
-            (adapter, request.tenant), to_json(tokens or body["prompt"])
-        ) as slot:
-            body |= self._in_slot(slot, request.tenant)
+        pictures = request.prompt.pictures if request.prompt else None
+        with (
+            self._slot(adapter, request.tenant, tokens or body["prompt"], pictures) as slot,
+            image_fields(self, adapter, tokens, pictures) as images,
+        ):
+            body |= await images() | self._in_slot(slot, request.tenant)
             async with aclosing(events):
                 async for event in events:
                     self._slots.tenants[slot] = request.tenant
@@ -161,8 +177,8 @@ class LlamaSession(Session):
         assert request.prompt
         if request.schema is not None:  # On this route, a grammar holds from the first token.
             variables = {**(chat.template_variables or {}), "enable_thinking": False}
-            tokens, text = await self.read(adapter, replace(chat, template_variables=variables))
-            request = replace(request, prompt=replace(request.prompt, tokens=tokens, text=text))
+            prompt = await self.prompt(adapter, replace(chat, template_variables=variables))
+            request = replace(request, prompt=replace(prompt, room=request.prompt.room))
         return as_completion(request)
 
     async def _with_ids(self, event: Delta, seen: int) -> tuple[Delta, int]:
@@ -193,34 +209,46 @@ class LlamaSession(Session):
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
         tokens, start = passage.tokens, passage.start
-        with self._reader(adapter, passage.tenant, tokens) as read:
+        with self._reader(adapter, passage.tenant, tokens, passage.pictures) as read:
             return await read(tokens[:-1], start, tokens[-1:], passage.top)
 
     @contextmanager
     def after(
-        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Prompt
     ) -> Iterator[NextTokens]:
-        with self._reader(adapter, tenant, prompt) as read:
+        with self._reader(adapter, tenant, tokens := prompt.tokens, prompt.pictures) as read:
 
             async def ask(begun: Tokens, ids: Sequence[int]) -> list[float]:
-                [step] = await read(prompt + begun, len(prompt + begun), ids, 0)
+                [step] = await read(tokens + begun, len(tokens + begun), ids, 0)
                 return [step[id] for id in ids]
 
             yield ask
 
     @contextmanager
-    def _reader(self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens) -> Iterator[Read]:
+    def _reader(
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens, pictures: Pictures | None
+    ) -> Iterator[Read]:
         """It keeps to one slot, and so to one cached prompt."""
-        with self._slots.taken((adapter, tenant), to_json(prompt)) as slot:
+        with (
+            self._slot(adapter, tenant, prompt, pictures) as slot,
+            image_fields(self, adapter, prompt, pictures) as images,
+        ):
 
             async def call(path: str, body: dict[str, Any]) -> Any:
-                body |= self._lora(adapter) | self._in_slot(slot, tenant)
+                body |= await images() | self._lora(adapter) | self._in_slot(slot, tenant)
                 reply = await self.wire.worked(path, body)
                 self._slots.tenants[slot] = tenant
                 return reply
 
             size = self.model.vocab_size(adapter)
             yield partial(scored, call) if self._scores else partial(forced, call, size)
+
+    def _slot(
+        self, adapter: ServedAdapter | None, tenant: str, prompt: object, pictures: Pictures | None
+    ) -> AbstractContextManager[int]:
+        """Two images have the same tokens, so the first one says which cached prompt is alike."""
+        first = hash(pictures.images[0]) if pictures else None
+        return self._slots.taken((adapter, tenant, first), to_json(prompt))
 
     def _in_slot(self, slot: int, tenant: str) -> dict[str, Any]:
         if self._slots.tenants.get(slot, "") == tenant:

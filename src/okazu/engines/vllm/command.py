@@ -20,6 +20,7 @@ from okazu.engines.families import family_of
 from okazu.engines.session import SCORED_TOKENS
 from okazu.engines.sizing import cache_plan
 from okazu.engines.vllm.gpu import env_defaults, gpu_args
+from okazu.engines.vllm.images import adapts_encoder, image_args
 from okazu.engines.vllm.limits import check_options
 from okazu.engines.vllm.memory import LEAST_CONTEXT, MOST_SLOTS, gpu_plan, planned_capacity
 from okazu.engines.vllm.options import declared
@@ -95,7 +96,7 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
         *("--max-model-len", "auto" if may_shorten else str(fit.context)),
         *fit.args,
         *("--max-logprobs", str(SCORED_TOKENS)),
-        "--language-model-only",  # okazu sends no images, so their encoder need take no memory.
+        *image_args(model),
         "--disable-uvicorn-access-log",
         *([] if capacity.cache else ["--disable-log-stats"]),  # They tell the size of its cache.
         *(word for path in files for word in ("--chat-template", str(path))),
@@ -178,6 +179,7 @@ def _adapter_args(model: ServedModel, place: Place, places: int) -> list[str]:
         *("--enable-lora", "--max-loras", str(places)),
         *("--max-cpu-loras", str(max(len(model.adapters), places, model.room))),
         *("--max-lora-rank", str(place.rank)),
+        *(["--enable-tower-connector-lora"] if adapts_encoder(model) else []),
         *(["--lora-target-modules", *sorted(place.modules)] if place.modules else []),
         *(["--lora-modules", *loaded] if loaded else []),
     ]

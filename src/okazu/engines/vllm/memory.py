@@ -30,6 +30,8 @@ from okazu.progress import size_text
 MOST_SLOTS, LEAST_CONTEXT = 256, 4096
 _OVERHEAD, _LEAST_OVERHEAD = 2 * GIB, GIB
 """For activations and graphs on each GPU, however small the model. A refusal takes the least."""
+_FOR_IMAGES = GIB
+"""For the encoder's activations, and the cache of its outputs."""
 _SPARE_PLACES = 8
 _FOR_PLACES = 1 / 3
 """Of what the weights leave. More places would hold adapters that have no room to run."""
@@ -159,7 +161,8 @@ def _sequence(model: ServedModel, gpus: Sequence[Gpu], tokens: int) -> int:
 
 
 def _weights(model: ServedModel, dtype: str) -> int:
-    return size_on_gpu(model.size - model.unused_size, model.facts.weight_type, dtype)
+    size = size_on_gpu(model.size - model.unused_size, model.facts.weight_type, dtype)
+    return size + (_FOR_IMAGES if model.encoder else 0)
 
 
 def _shards(model: ServedModel) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from okazu.engines.contract import ServedAdapter, ServedModel
+from okazu.engines.vllm.images import adapts_encoder
 from okazu.engines.vllm.options import declared_number, stages
 from okazu.errors import OkazuError
 from okazu.store.manifest import AdapterFacts, ModelFacts
@@ -63,6 +64,7 @@ class Place:
         """On each GPU."""
         widths = _widths(model)
         width = sum(widths[name] for name in widths.keys() & (self.modules or widths))
+        width += model.encoder.lora_width if model.encoder and adapts_encoder(model) else 0
         return int(width * self.rank * value_bytes / stages(model.options))
 
 

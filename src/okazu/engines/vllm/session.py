@@ -1,7 +1,7 @@
 """Requests to a running vLLM."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ from okazu.engines.pooling import token_rows
 from okazu.engines.schemas.rewriting import held_soon
 from okazu.engines.session import Passage, Scores, Session
 from okazu.engines.vllm.command import BASE, served_name, tool_parser
+from okazu.engines.vllm.images import image_fields, with_text
 from okazu.engines.vllm.memory import with_real_cache
 from okazu.engines.wire import as_completion, request_body, token_logprob
 from okazu.generation import (
@@ -25,9 +26,11 @@ from okazu.generation import (
     GenerationRequest,
     JsonObject,
     Pooling,
+    Prompt,
     RequestError,
     TokenLogprob,
 )
+from okazu.images import Pictures
 
 _CACHE_METRIC = "vllm:cache_config_info"
 _MOST_IDS = 128
@@ -42,7 +45,8 @@ class VllmSession(Session):
         request = await held_soon(request, native=True)
         if request.schema is not None:
             await self._choose_xgrammar()
-        if isinstance(request.input, Chat) and request.input.continued and not request.input.tools:
+        chat, pictures = request.input, request.prompt.pictures if request.prompt else None
+        if isinstance(chat, Chat) and chat.continued and not chat.tools and not pictures:
             request = as_completion(request)  # Its parsers would take the answer for reasoning.
         body = request_body(request)
         body |= _named(adapter, request.tenant)
@@ -50,6 +54,9 @@ class VllmSession(Session):
             assert request.prompt
             body |= self._chat_options(adapter, request.input)
             body["kv_transfer_params"] = {"prompt_token_ids": request.prompt.tokens}
+            if pictures:
+                body |= await image_fields(self.model, pictures, _named(adapter, request.tenant))
+                body = with_text(body, pictures.text)
         elif request.prompt:
             body.setdefault("max_tokens", request.prompt.room)
         if request.beams:
@@ -111,28 +118,58 @@ class VllmSession(Session):
         return Finish(choices[0]["finish_reason"], *counts, beams=texts)
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
-        body = {"prompt": passage.tokens, "max_tokens": 1, "prompt_logprobs": passage.top}
-        reply = await self.wire.worked("/v1/completions", body | _named(adapter, passage.tenant))
-        steps = reply["choices"][0]["prompt_logprobs"][passage.start :]
+        body = _named(adapter, passage.tenant) | {"prompt_logprobs": passage.top}
+        if shown := passage.pictures:
+            body |= await image_fields(self.model, shown, _named(adapter, passage.tenant))
+            reply = await self._after_pictures(adapter, body, shown, passage.tokens)
+        else:
+            body |= {"prompt": passage.tokens, "max_tokens": 1}
+            reply = (await self.wire.worked("/v1/completions", body))["choices"][0]
+        steps = reply["prompt_logprobs"][passage.start - len(passage.tokens) :]
         return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
 
     @contextmanager
     def after(
-        self, adapter: ServedAdapter | None, tenant: str, prompt: Tokens
+        self, adapter: ServedAdapter | None, tenant: str, prompt: Prompt
     ) -> Iterator[NextTokens]:
         """Its prefix cache keeps the prompt from one question to the next."""
-        given = _named(adapter, tenant) | {"max_tokens": 1, "temperature": 0, "logprobs": 1}
+        named, shown, images = _named(adapter, tenant), prompt.pictures, dict[str, Any]()
+        given = named | {"max_tokens": 1, "temperature": 0, "return_tokens_as_token_ids": True}
+
+        async def step(tokens: Tokens, ids: Sequence[int]) -> Mapping[str, float]:
+            body = given | {"logprob_token_ids": ids}
+            if not shown:
+                body |= {"prompt": tokens, "logprobs": 1}
+                reply = await self.wire.worked("/v1/completions", body)
+                return dict(reply["choices"][0]["logprobs"]["top_logprobs"][0])
+            images.update(images or await image_fields(self.model, shown, named))
+            body |= images | {"logprobs": True}
+            reply = await self._after_pictures(adapter, body, shown, tokens)
+            listed = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+            return {each["token"]: each["logprob"] for each in listed}
 
         async def ask(begun: Tokens, ids: Sequence[int]) -> list[float]:
             found: dict[str, float] = {}
             for start in range(0, len(ids), _MOST_IDS):
-                body = {"prompt": prompt + begun, "return_tokens_as_token_ids": True}
-                body["logprob_token_ids"] = ids[start : start + _MOST_IDS]
-                reply = await self.wire.worked("/v1/completions", given | body)
-                found |= reply["choices"][0]["logprobs"]["top_logprobs"][0]
+                found |= await step(prompt.tokens + begun, ids[start : start + _MOST_IDS])
             return [found[f"token_id:{id}"] for id in ids]
 
         yield ask
+
+    async def _after_pictures(
+        self, adapter: ServedAdapter | None, body: dict[str, Any], shown: Pictures, tokens: Tokens
+    ) -> Any:
+        """One step. The tokens that follow the prompt go as text too, and must come out alike."""
+        more = list(tokens[shown.length :])
+        text = shown.text + (await self.decode(adapter, more) if more else "")
+        body = with_text(body, text) | {"max_tokens": 1, "return_token_ids": True}
+        reply = await self.wire.worked("/v1/chat/completions", body)
+        if more and reply["prompt_token_ids"][-len(more) :] != more:
+            raise RequestError(
+                "Beside an image, vLLM scores only text, and reads this answer as other tokens. "
+                "Take the blanks off its start, or use the engine llamacpp."
+            )
+        return reply
 
     async def pool(self, pooling: Pooling) -> Finish:
         assert self.model.facts.pooler

@@ -34,7 +34,7 @@ def mean_loss(choices: Sequence[Choice]) -> float:
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def written_choices(
-    model: Any, rows: Sequence[dict[str, Any]], every: Sequence[dict[str, Any]]
+    trainer: Any, rows: Sequence[dict[str, Any]], every: Sequence[dict[str, Any]]
 ) -> list[Choice]:
     """One for each token of an answer at which labels part, as `engines/labels.py` asks them."""
     after: dict[tuple[int, ...], set[int]] = defaultdict(set)
@@ -43,8 +43,7 @@ def written_choices(
             after[answer[:depth]].add(token)
     choices = []
     for row in rows:
-        answer, tokens = _answer(row), torch.tensor([row["input_ids"][:-1]], device=model.device)
-        steps = model(tokens, logits_to_keep=len(answer)).logits[0, -len(answer) :].float().cpu()
+        answer, steps = _answer(row), trainer.answer_logits(row).cpu()
         for depth, token in enumerate(answer):
             if len(ids := sorted(after[answer[:depth]])) > 1:
                 choices.append((steps[depth, ids], ids.index(token)))

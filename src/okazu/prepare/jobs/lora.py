@@ -18,7 +18,7 @@ from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers as with_fused_experts,
 )
 
-from . import Refusal, experts
+from . import Refusal, encoder_lora, experts
 from .added_tokens import read_tokenizer
 from .checkpoints import chat_template, read_json
 from .ends import (
@@ -45,13 +45,19 @@ from .lora_tensors import (
     stored_tensor,
     write_tensors,
 )
-from .text_model import TextModel
+from .text_model import TextModel, is_text
 
 _PLAIN_KEY = re.compile(r".+\.lora_[AB]\.weight")
 
 
 def normalise(
-    source: str, target: str, base: str, base_name: str, trusted: bool, is_exact: bool
+    source: str,
+    target: str,
+    base: str,
+    base_name: str,
+    trusted: bool,
+    is_exact: bool,
+    with_encoder: bool = False,
 ) -> dict[str, Any]:
     """`is_exact` says that the base's files hold its unquantized weights."""
     folder, out = Path(source), Path(target)
@@ -67,7 +73,9 @@ def normalise(
     if is_classifier:
         _check_head(head, tensors, model, f"{base_name} has {text_config.hidden_size}. {fix}")
     if is_decoder:
-        config, tensors = under_own_names(config, tensors, TextModel(model))
+        config, tensors = under_own_names(
+            config, tensors, TextModel(model, with_encoder=with_encoder)
+        )
     config["task_type"] = "CAUSAL_LM" if is_decoder else "SEQ_2_SEQ_LM"
     added, ends = read_tokenizer(folder, base, trusted, reach), end_names(model)
     if not added:
@@ -94,12 +102,13 @@ def normalise(
             continue
         if _is_unchanged(tensors[key], stored_tensor(Path(base), [name, name.partition(".")[2]])):
             del tensors[key]
-        else:
+        elif is_text(name):
             reach.merge_only = reach.merge_only or f"it changes the base's own {name}"
     if missing := sorted(expected.keys() - tensors.keys()):
         raise Refusal(f"it has no weights for {module_of(missing[0])} of {base_name}. {fix}")
     at_ends = [key for key in tensors if module_of(key) in ends]
     odd = [key for key in tensors if key not in at_ends and not _PLAIN_KEY.fullmatch(key)]
+    odd = [key for key in odd if is_text(base_name_of(key))]
     is_followed = text_config.model_type in MODEL_TYPES and not has_bias
     if not is_followed or getattr(text_config, "final_logit_softcapping", None):
         odd += [*at_ends, *[HEAD] * is_classifier]
@@ -117,9 +126,11 @@ def normalise(
     elif is_decoder and not reach.merge_only and (at_ends or added or is_classifier):
         found = read_ends(config, tensors, head, base, trusted, size)
         facts["ends"] = _ends_facts(*found, size, text_config.vocab_size, added, folder, reach)
+    if with_encoder:
+        facts["images"] = _images_facts(tensors, model, base, trusted, folder, out)
     if reach.merge_only or reach.end_token is not None or added:  # It needs its own tokenizer.
         for file in folder.iterdir():
-            if not file.name.startswith("adapter"):
+            if not file.name.startswith(("adapter", "preprocessor", "processor")):
                 shutil.copy(file, out)
     if not reach.merge_only:
         config["bias"] = "none"  # None was trained, and PEFT allows one such adapter a model.
@@ -133,6 +144,28 @@ def normalise(
     (out / CONFIG).write_text(json.dumps(known_options(config), indent=2))
     rank = max((layer.r["default"] for layer in layers.values()), default=config.get("r", 8))
     return facts | {"rank": rank, "chat_template": template} | asdict(reach)
+
+
+def _images_facts(
+    tensors: dict[str, Any], model: Any, base: str, trusted: bool, source: Path, target: Path
+) -> dict[str, Any]:
+    from . import processors  # Its imports take a second.
+
+    facts: dict[str, Any] = {"refusal": encoder_lora.obstacle(tensors, model.config)}
+    facts["adapts_encoder"] = not all(is_text(base_name_of(key)) for key in tensors)
+    if model.config.model_type == "mistral3" and any("embed_tokens" in key for key in tensors):
+        facts["refusal"] = "it changes the embeddings, one of which is built into the encoder."
+    if facts["refusal"]:
+        facts["refusal"] += " `okazu merge` makes a model of its own from it."
+    try:
+        if processors.has_processor(source) and processors.has_processor(Path(base)):
+            facts["tiling"] = processors.own_tiling(base, trusted, str(source))
+    except Refusal as refusal:
+        facts["refusal"] = f"{refusal} Train it with its model's settings."
+    for name in processors.FILES if facts.get("tiling") else ():
+        if (source / name).exists():
+            shutil.copy(source / name, target)
+    return facts
 
 
 def _check_head(head: Any, rest: dict[str, Any], model: Any, misfit: str) -> None:

@@ -7,7 +7,7 @@ from peft.utils.other import get_pattern_key
 
 from . import Refusal
 from .lora_tensors import PREFIX, module_of
-from .text_model import TextModel, is_text, tail
+from .text_model import TextModel, tail
 
 Config = dict[str, Any]
 Tensors = dict[str, Any]
@@ -50,9 +50,9 @@ def under_own_names(config: Config, tensors: Tensors, text: TextModel) -> tuple[
     """Match each tensor by its module, and leave out those of the parts that never run."""
     # Tinker has a name of its own for the output layer.
     given = {k: k.removeprefix(PREFIX).replace("unembed_tokens", "lm_head") for k in tensors}
-    keys = {key: PREFIX + text.own_name(name) for key, name in given.items() if is_text(name)}
+    keys = {key: PREFIX + text.own_name(name) for key, name in given.items() if text.has(name)}
     if not keys:
-        raise Refusal("it has no weights for the text model, and okazu serves only text.")
+        raise Refusal("it has no weights for the text model, and its base reads no images.")
     if list(keys.values()) == list(tensors) and not text.has_other_parts:
         return config, tensors
     if len(set(keys.values())) < len(keys):
@@ -62,7 +62,7 @@ def under_own_names(config: Config, tensors: Tensors, text: TextModel) -> tuple[
     values = {key: value for key, value in config.items() if key not in _SELECTORS}
     values["target_modules"] = _targets(renamed)
     for option in ("target_parameters", "modules_to_save"):
-        values[option] = [tail(name) for name in config.get(option) or () if is_text(f"{name}.")]
+        values[option] = [tail(name) for name in config.get(option) or () if text.has(f"{name}.")]
     for option in ("rank_pattern", "alpha_pattern"):
         old = config.get(option) or {}
         values[option] = {key: value for key, value in old.items() if "gate_up_proj" in key}

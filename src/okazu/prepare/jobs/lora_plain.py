@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 
-from . import experts
+from . import encoder_lora, experts
 from .added_tokens import gguf_texts
 from .checkpoints import read_json
 from .ends import End, end_names, gguf_tensors, read_ends, without_head
@@ -27,9 +27,18 @@ def lora_layers(layout: Any) -> dict[str, Any]:
 
 
 def plain(
-    source: str, target: str, base: str, trusted: bool, for_gguf: bool, facts: dict[str, Any]
+    source: str,
+    target: str,
+    base: str,
+    trusted: bool,
+    for_gguf: bool,
+    facts: dict[str, Any],
+    encoder_folder: str | None = None,
 ) -> int:
-    """`facts` are the adapter's. It returns the form's rank."""
+    """`facts` are the adapter's. It returns the form's rank.
+
+    With `encoder_folder`, it has the LoRA on the encoder too. For GGUF, that is a file there.
+    """
     config, tensors = read_json(Path(source, CONFIG)), read_tensors(Path(source))
     config, tensors, head = without_head(config, tensors)
     size = facts["ends"] and facts["ends"]["vocab_size"]
@@ -38,18 +47,25 @@ def plain(
     model_type = model.config.get_text_config().model_type
     prefix = checkpoint_prefix(Path(base))
     pairs: dict[str, experts.Pair] = {}
+    encoder: dict[str, experts.Pair] = {}
     stacks: dict[str, dict[str, experts.Pair]] = defaultdict(dict)
     for key, layer in lora_layers(with_adapter(model, config, "Import it again.")).items():
-        if not is_text(name := base_name_of(key)) or name in names:
+        if (name := base_name_of(key)) in names or not (is_text(name) or encoder_folder):
             continue
         down, up = (tensors[f"{key}.lora_{side}.weight"].float() for side in "AB")
         up = up * layer.scaling["default"]
         if prefix and tail(name).startswith("layers."):
             name = prefix + tail(name)
-        if (count := getattr(layer, "num_experts", 1)) > 1:
+        if not is_text(name):
+            encoder[name] = down, up
+        elif (count := getattr(layer, "num_experts", 1)) > 1:
             stacks[name] |= experts.unfused(layer.parameter_name, down, up, count, model_type)
         else:
             pairs[name] = down, up
+    if for_gguf and encoder_folder:
+        encoder_lora.write_gguf(encoder, model.config, Path(encoder_folder))
+    elif encoder:
+        pairs |= encoder_lora.for_vllm(encoder, model.config)
     if for_gguf and stacks:
         parts = {f"{m}.{part}": pair for m, each in stacks.items() for part, pair in each.items()}
         write_tensors(_keyed(parts), Path(target), experts.FILE)

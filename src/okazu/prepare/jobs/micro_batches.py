@@ -84,6 +84,12 @@ class InParts(Trainer):  # type: ignore[misc]
 class MicroBatchTrainer(InParts, SFTTrainer):  # type: ignore[misc]
     """Its loss is the mean over the tokens of all the batch's answers."""
 
+    def answer_logits(self, row: dict[str, Any]) -> Any:
+        """Those that predict each token of its answer."""
+        count = len(row["labels"]) - row["labels"].count(IGNORED)
+        tokens = torch.tensor([row["input_ids"][:-1]], device=self.model.device)
+        return self.model(tokens, logits_to_keep=count).logits[0, -count:].float()
+
 
 def _has_finite_gradients(model: Any) -> bool:
     gradients = [each.grad for each in model.parameters() if each.grad is not None]

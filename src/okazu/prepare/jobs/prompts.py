@@ -42,7 +42,9 @@ def answer_text(
         return whole.removeprefix(prompt)
     # Some templates write earlier turns otherwise once an answer follows: Mistral's drops the
     # system prompt. Take only what stands after the last message, or else after the answer.
-    _, asked, opening = prompt.rpartition(chat[-2]["content"].strip() or _MARK)
+    last = chat[-2]["content"]
+    last = last if isinstance(last, str) else last[-1].get("text", "")
+    _, asked, opening = prompt.rpartition(last.strip() or _MARK)
     if chat[-1].get("tool_calls"):
         return whole.rpartition(asked + opening)[2] if asked + opening in whole else ""
     before, _, after = render([*chat[:-1], chat[-1] | {"content": _MARK}]).partition(_MARK)

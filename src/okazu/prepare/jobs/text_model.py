@@ -10,8 +10,8 @@ from typing import Any
 
 from safetensors import safe_open
 
-# The parts of a model that okazu never runs: its eyes and ears, and extra heads for speculation.
-NOT_TEXT = r"(?:.*\.)?(?:\w*(?:vision|audio)\w*|visual|multi_modal_projector|mtp)\..*"
+# The parts beside the text model: encoders with their connectors, and extra heads for speculation.
+NOT_TEXT = r"(?:.*\.)?(?:\w*(?:vision|audio)\w*|visual|multi_modal_projector|connector|mtp)\..*"
 _WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model|llm)\.)*")
 
 
@@ -20,15 +20,19 @@ def is_text(name: str) -> bool:
 
 
 def tail(name: str) -> str:
-    """The name within the text model."""
-    return _WRAPPERS.sub("", name)
+    """The name within the text model, or with an encoder's own name at its start."""
+    return _WRAPPERS.sub("", name).replace("vision_tower.vision_model.", "vision_tower.")
 
 
 class TextModel:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, with_encoder: bool = False) -> None:
+        self._with_encoder = with_encoder
         names = [name for name, _ in model.named_modules()]
         self.has_other_parts = not all(is_text(f"{name}.") for name in names)
-        self._by_tail = {tail(name): name for name in names if is_text(f"{name}.")}
+        self._by_tail = {tail(name): name for name in names if self.has(f"{name}.")}
+
+    def has(self, name: str) -> bool:
+        return self._with_encoder or is_text(name)
 
     def own_name(self, name: str) -> str:
         """What this model calls a module or a tensor. A name that it does not know stays."""

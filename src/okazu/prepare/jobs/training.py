@@ -1,9 +1,11 @@
 """Train a LoRA on the answers only, or with a head. It goes on from its last checkpoint."""
 
 import os
+import re
 import time
 from collections import deque
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,8 +22,10 @@ from . import Refusal
 from .bnb import bnb_config
 from .calibration import best_temperature, mean_loss, written_choices
 from .heads import HeadTrainer, head_options
+from .image_training import ImageTrainer
 from .loading import load_model, show_note, show_progress
 from .micro_batches import IGNORED, MicroBatchTrainer, NotFinite
+from .processors import load_processor, model_inputs
 from .prompts import Chat, Tools, answer_text, prompt_text, text_tokens
 from .text_model import NOT_TEXT, TextModel
 from .vocabulary import reading_escapes
@@ -63,20 +67,28 @@ def train(
     folder: str,
     trained_on: str,
     one_at_a_time: bool,
+    images: list[list[str]] | None = None,
+    size: dict[str, int] | None = None,
 ) -> dict[str, Any] | None:
     """Each record comes with its place in the user's file, and the indexes of its good answers.
 
     The last `held_out` are not learnt. The result goes to `folder`/adapter. There is none if
-    the numbers overflow.
+    the numbers overflow. `images` has each record's files, and `size` is for their processor.
     """
     tokenizer, most = reading_escapes(base, trusted), options["max_length"]
+    processor = load_processor(base, trusted, size=size) if images else None
     if is_head := options.get("head", False):
         rows = [
             [_labelled(place, chat, tokenizer, template, labels, most)]
             for place, chat, *_ in records
         ]
     else:
-        rows = [_rows(*each, tokenizer, template, thought, most) for each in records]
+        rows = []
+        for index, record in enumerate(records):
+            shown = (processor, images[index]) if images else None
+            rows.append(_rows(*record, tokenizer, template, thought, most, shown))
+            if processor:
+                show_progress(len(rows), len(records), "reading the images")
     count = len(rows) - held_out
     taught, kept = ([row for each in part for row in each] for part in (rows[:count], rows[count:]))
     _show(records[0][0], taught[0], tokenizer, labels)
@@ -86,7 +98,9 @@ def train(
         loading |= head_options(len(labels), [*taught, *kept])
     targets, watcher = options["target_modules"], _Watcher()
     model = load_model(base, trusted, dtype, **loading)
-    trainer = (HeadTrainer if is_head else MicroBatchTrainer)(
+    kind: Any = HeadTrainer if is_head else MicroBatchTrainer
+    is_text_alone = not is_head and not processor and TextModel(model).has_other_parts
+    trainer = (partial(ImageTrainer, processor=processor) if processor else kind)(
         model=model,
         processing_class=tokenizer,
         train_dataset=Dataset.from_list(taught),
@@ -95,7 +109,11 @@ def train(
             r=options["rank"],
             lora_alpha=options["alpha"] or 2 * options["rank"],
             target_modules="all-linear" if targets == ["all-linear"] else targets,
-            exclude_modules=NOT_TEXT if not is_head and TextModel(model).has_other_parts else None,
+            exclude_modules=NOT_TEXT
+            if is_text_alone
+            else r".*\.patch_embed\..*"
+            if processor
+            else None,
         ),
         callbacks=[watcher],
         args=_arguments(options, dtype, folder),
@@ -110,11 +128,13 @@ def train(
             losses = {"held_out_loss": mean_loss(choices)} if kept else {}
         else:
             losses = _held_out_losses(trainer, kept)
-            choices = written_choices(trainer.model, kept, [*taught, *kept]) if labels else []
+            choices = written_choices(trainer, kept, [*taught, *kept]) if labels else []
     except NotFinite:
         return None
     trainer.model.active_peft_config.base_model_name_or_path = trained_on
     trainer.model.save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
+    if processor and size:
+        processor.image_processor.save_pretrained(Path(folder, "adapter"))
     facts = {"records": len(rows), "held_out": held_out, "steps": trainer.state.global_step}
     facts |= {**losses, "temperature": best_temperature(choices)}
     return {"facts": facts, "first_step": watcher.first_step}
@@ -127,8 +147,14 @@ def _show(place: str, row: dict[str, Any], tokenizer: Any, labels: list[str]) ->
     answer = labels[wanted] if isinstance(wanted, int) else tokenizer.decode(tokens[start:])
     show_note(f"The model reads {place} as:")
     for what, text in (("prompt", tokenizer.decode(tokens[:start])), ("answer", answer)):
+        text = re.sub(r"(<[^<>]+>|\[\w+\])\1{7,}", _counted, text)
         cut = text if len(text) <= 2 * _SHOWN else f"{text[:_SHOWN]} ... {text[-_SHOWN:]}"
         show_note(f"  {what}  {cut!r}")
+
+
+def _counted(run: re.Match[str]) -> str:
+    """An image's tokens."""
+    return f"{run[1]}*{run[0].count(run[1])}"
 
 
 def _arguments(options: dict[str, Any], dtype: str, folder: str) -> Any:
@@ -181,8 +207,12 @@ def _rows(
     template: str | None,
     thought: tuple[str, str] | None,
     most: int,
-) -> list[dict[str, list[int]]]:
-    """One for each of the `learnt`, after the very prompt that an engine would be given for it."""
+    shown: tuple[Any, list[str]] | None = None,
+) -> list[dict[str, Any]]:
+    """One for each of the `learnt`, after the very prompt that an engine would be given for it.
+
+    `shown` has the processor, and the files of the chat's images.
+    """
     rows = []
     for end in learnt:
         try:
@@ -199,10 +229,41 @@ def _rows(
             # The prompt opens the reasoning, which this template leaves out of a finished chat.
             answer = f"{chat[end].get('reasoning_content', '')}\n{thought[1]}\n\n{answer}"
         asked = text_tokens(prompt, tokenizer, template)
-        answered = tokenizer.encode(answer, add_special_tokens=False)
-        _check_length(place, len(asked + answered), most)
-        rows.append({"input_ids": asked + answered, "labels": [IGNORED] * len(asked) + answered})
+        answered, more = tokenizer.encode(answer, add_special_tokens=False), dict[str, object]()
+        if shown:
+            files = _images_of(place, prompt, *shown, is_last=end == len(chat) - 1)
+            more = {"prompt": prompt, "images": files}
+            asked = _with_images(place, prompt, shown[0], files) if files else asked
+        _check_length(
+            place,
+            len(asked + answered),
+            most,
+            "Lower image_size" if more.get("images") else "Shorten it",
+        )
+        labels = [IGNORED] * len(asked) + answered
+        rows.append({"input_ids": asked + answered, "labels": labels, **more})
     return rows
+
+
+def _images_of(
+    place: str, prompt: str, processor: Any, files: list[str], *, is_last: bool
+) -> list[str]:
+    """Those that have come so far in the chat."""
+    count = prompt.count(processor.image_token)
+    if count > len(files) or (is_last and count < len(files)):
+        raise Refusal(
+            f"{place}: it has {len(files)} image(s), but the chat template makes a place for "
+            f"{count}. Take {processor.image_token} out of the system prompt and the answers, or "
+            "use a chat_template that shows images."
+        )
+    return files[:count]
+
+
+def _with_images(place: str, prompt: str, processor: Any, files: list[str]) -> list[int]:
+    try:
+        return list(model_inputs(processor, prompt, files, [])["input_ids"][0].tolist())
+    except Refusal as refusal:
+        raise Refusal(f"{place}: {refusal}") from None
 
 
 def _labelled(
@@ -221,9 +282,9 @@ def _refused(place: str, error: Exception) -> Refusal:
     return Refusal(f"{place}: the chat template refuses it ({error}). Correct the record.")
 
 
-def _check_length(place: str, length: int, most: int) -> None:
+def _check_length(place: str, length: int, most: int, fix: str = "Shorten it") -> None:
     if length > most:
         raise Refusal(
             f"{place}: it has {length} tokens, but max_length or the model's context allows "
-            f"{most}. Shorten it, or raise max_length."
+            f"{most}. {fix}, or raise max_length."
         )

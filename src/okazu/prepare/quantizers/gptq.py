@@ -9,7 +9,7 @@ from okazu.prepare.inputs import variant_inputs
 from okazu.prepare.job_placement import place_job
 from okazu.prepare.sources.checkpoint_files import add_side_files
 from okazu.progress import note, warn
-from okazu.records.reading import as_json, read_texts
+from okazu.records.reading import read_texts
 from okazu.store.entries import Entry
 from okazu.store.manifest import Description
 
@@ -38,7 +38,9 @@ def quantize(model: Model, weight_type: str, weights: Entry, context: Context) -
             target=draft,
             trusted=model.options.trust_remote_code,
             weight_type=weight_type,
-            calibration=[t if isinstance(t, str) else as_json(t.messages) for t in texts],
+            calibration=[
+                t if isinstance(t, str) else [m.as_plain_json() for m in t.messages] for t in texts
+            ],
             enough=enough,
         )
         tokens = found.pop("calibration_tokens")

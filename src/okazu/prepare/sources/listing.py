@@ -14,6 +14,7 @@ from okazu.store.manifest import Origin, Recipe
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 _BESIDE_ADAPTER = ("chat_template.jinja", *TOKENIZER_FILES)
+_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 _AUTO_GPTQ = re.compile(r"(gptq|awq)_model[^/]*\.(safetensors|bin)")
 _BESIDE_WEIGHTS = re.compile(r".*\.(json|jinja|txt|model|tiktoken)|LICENSE.*|NOTICE.*")
 _NOT_THE_MODEL = re.compile(rf"adapter_.*|trainer_state\.json|{MANIFEST}|.*\.index\.json")
@@ -99,10 +100,19 @@ def adapter_files(names: Collection[str]) -> list[str]:
         raise OkazuError(
             f"the source has {ADAPTER_CONFIG} but no {_ADAPTER_WEIGHTS[0]}. Copy the weights there."
         )
-    # A trainer may keep its tokenizer above the adapter's own folder.
+    return [folder + ADAPTER_CONFIG, weights[0], *_beside(folder, _BESIDE_ADAPTER, names)]
+
+
+def processor_files(names: Collection[str]) -> list[str]:
+    """Those that say how a model's or an adapter's images are resized."""
+    return _beside(_adapter_folder(names) or "", _PROCESSOR, names)
+
+
+def _beside(folder: str, wanted: Sequence[str], names: Collection[str]) -> list[str]:
+    """A trainer may keep these above the adapter's own folder."""
     places = [folder, re.sub(r"[^/]+/$", "", folder), ""]
-    found = ([p + name for name in _BESIDE_ADAPTER if p + name in names] for p in places)
-    return [folder + ADAPTER_CONFIG, weights[0], *next(filter(None, found), [])]
+    found = ([place + name for name in wanted if place + name in names] for place in places)
+    return next(filter(None, found), [])
 
 
 def stored_name(name: str) -> str:

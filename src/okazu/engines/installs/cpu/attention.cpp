@@ -45,13 +45,16 @@ void attend(ggml_tensor * op, const tile & of, int64_t first, int64_t last) {
     const ggml_tensor * q = op->src[0], * k = op->src[1], * v = op->src[2], * mask = op->src[3], * sinks = op->src[4];
     const int64_t group = q->ne[2]/k->ne[2], own = first/group, heads = (last - 1)/group + 1 - own;
 
+    thread_local std::vector<uint16_t> unmasked; // as in an image encoder
+    unmasked.resize(mask ? 0 : k->ne[1]);
+
     queries.clear();
     for (int64_t start = first; start < last; start += group) {
         for (int64_t t = of.first; t < of.first + of.count; ++t) {
             for (int64_t head = start; head < std::min(start + group, last); ++head) {
                 queries.push_back({
                     (const float *) ((const char *) q->data + t*q->nb[1] + head*q->nb[2] + of.plane*q->nb[3]),
-                    (const uint16_t *) ((const char *) mask->data + t*mask->nb[1] + of.plane%mask->ne[3]*mask->nb[3]),
+                    !mask ? unmasked.data() : (const uint16_t *) ((const char *) mask->data + t*mask->nb[1] + of.plane%mask->ne[3]*mask->nb[3]),
                     (float *) ((char *) op->data + head*op->nb[1] + t*op->nb[2] + of.plane*op->nb[3]),
                     sinks ? ((const float *) sinks->data)[head] : -INFINITY,
                 });
@@ -76,7 +79,7 @@ bool ggml_cpu_attention(const ggml_compute_params * params, ggml_tensor * op) {
 
     const bool has_alibi = ggml_get_op_params_f32(op, 1) != 0;
     const bool is_usual  = q->type == GGML_TYPE_F32 && k->type == GGML_TYPE_F16 && v->type == GGML_TYPE_F16 &&
-                           mask && mask->ne[2] == 1 && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && v->nb[0] == sizeof(ggml_fp16_t);
+                           (!mask || mask->ne[2] == 1) && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && v->nb[0] == sizeof(ggml_fp16_t);
     if (has_alibi || !is_usual || !ggml_cpu_attention_fits(k->ne[0]) || !ggml_cpu_attention_fits(v->ne[0])) {
         GGML_ASSERT(!op->src[5]);
         return false;

@@ -159,8 +159,9 @@ format * format_for(const ggml_tensor * w) {
 // Other matrices of floats may be sliced or added too, which this layout cannot take.
 bool is_projection(const ggml_tensor * w) {
     const std::string name = ggml_get_name(w->view_src ? w->view_src : w);
-    const std::string kind = name.substr(name.rfind("blk.", 0) == 0 ? name.find('.', 4) + 1 : 0);
-    for (const char * each : { "attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output", "ffn_up", "ffn_gate", "ffn_down", "output", "token_embd" }) {
+    const size_t      at   = name.rfind("blk.", 2); // an image encoder's start with "v."
+    const std::string kind = name.substr(at == std::string::npos ? 0 : name.find('.', at + 4) + 1);
+    for (const char * each : { "attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output", "attn_out", "ffn_up", "ffn_gate", "ffn_down", "output", "token_embd" }) {
         if (kind == std::string(each) + ".weight") {
             return true;
         }
