@@ -18,6 +18,7 @@ CHECKS = {
     "families": "Each family runs on llama.cpp and on transformers, and the API on transformers.",
     "vllm": "Each kind of adapter, and the API's slower tests, run on vLLM.",
     "vllm-families": "Each family runs on vLLM.",
+    "vision": "SmolVLM learns receipts, and each family reads images on llama.cpp and on vLLM.",
     "lm-eval": "lm-evaluation-harness gives the same score through okazu as through PEFT.",
     "ray": "The API's tests, faults and updates run on a Ray cluster.",
     "training": "A real model learns from 200 records, and goes through a month's changes.",

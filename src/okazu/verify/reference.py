@@ -62,7 +62,7 @@ class Reference:
             "size": size,
         }
         tokens, view = self._run(
-            "", "pictured", template=template, chat=chat, tools=tools, view=view
+            "", "pictured", template=template, chat=chat, offered=tools, view=view
         )
         return tokens, view
 

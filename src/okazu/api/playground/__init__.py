@@ -73,6 +73,7 @@ def _card(runner: Runner, route: Route, name: str) -> JsonObject:
         "engine": runner.locked[route.model].engine,
         "chat": bool(model.chat_template(route.adapter)) and not route.behaviour.template,
         "defaults": route.behaviour.generation.model_dump(include={"temperature", "max_tokens"}),
+        "reads_images": bool(model.encoder),
         "is_filtered": route.behaviour.hides,
         "evidence": evidence,
     }

@@ -9,7 +9,7 @@ export const newAnswer = (model) => ({ model, state: "waiting", text: "", reason
 
 function request(model, messages, { system, ...sampling }) {
   const body = { model: model.id, stream: true, stream_options: { include_usage: true }, ...sampling };
-  if (!model.chat) return ["v1/completions", { ...body, prompt: messages.at(-1).content }];
+  if (!model.chat && typeof messages.at(-1).content === "string") return ["v1/completions", { ...body, prompt: messages.at(-1).content }];
   const opening = system ? [{ role: "system", content: system }] : [];
   return ["v1/chat/completions", { ...body, messages: [...opening, ...messages] }];
 }

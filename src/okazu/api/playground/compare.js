@@ -3,6 +3,7 @@ import { ask, newAnswer } from "./asking.js";
 import { newCard } from "./card.js";
 import { run } from "./composer.js";
 import { $, element } from "./dom.js";
+import { thumbnails, userMessage } from "./images.js";
 import { models } from "./models.js";
 import { saved } from "./saved.js";
 
@@ -10,8 +11,8 @@ const FIRST_TICKED = 3;
 const ticked = () => [...$("choices").querySelectorAll(":checked")].map((box) => box.value);
 
 function askColumn(column, update, signal) {
-  const { question, settings } = saved.comparison;
-  return ask(column.answer, [{ role: "user", content: question }], settings, signal, update);
+  const { question, images, settings } = saved.comparison;
+  return ask(column.answer, [userMessage(question, images)], settings, signal, update);
 }
 
 function newColumn(column) {
@@ -27,20 +28,20 @@ function newColumn(column) {
 }
 
 function showColumns() {
-  const { question, columns } = saved.comparison;
+  const { question, images, columns } = saved.comparison;
   const shown = columns.map(newColumn);
-  Object.assign($("asked"), { textContent: question, title: question, hidden: false });
+  Object.assign($("asked"), { title: question, hidden: false }).replaceChildren(...thumbnails(images), question);
   $("columns").replaceChildren(...shown.map(({ card }) => card));
   return shown;
 }
 
-export async function compare(question, settings, signal) {
+export async function compare(question, images, settings, signal) {
   const columns = ticked().map((id) => ({ answer: newAnswer(models.get(id)) }));
   if (!columns.length) {
     $("problem").textContent = "Tick at least one model.";
     return;
   }
-  saved.comparison = { question, settings, columns };
+  saved.comparison = { question, images, settings, columns };
   for (const [index, { update }] of showColumns().entries()) await askColumn(columns[index], update, signal);
 }
 

@@ -4,6 +4,7 @@ import { compare, showCompare } from "./compare.js";
 import { run } from "./composer.js";
 import { $ } from "./dom.js";
 import { models } from "./models.js";
+import { saved } from "./saved.js";
 import { explained, listModels } from "./server.js";
 
 async function load() {
@@ -20,6 +21,7 @@ async function load() {
   if (!listed.length) return;
   models.clear(); // Another key may have other models.
   for (const model of listed) models.set(model.id, model);
+  $("attach").hidden = !listed.some((model) => model.reads_images);
   showChat();
   showCompare();
   $("prompt").focus({ preventScroll: true });
@@ -35,7 +37,8 @@ function showMode() {
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   const question = $("prompt").value;
-  if (question.trim()) run((settings, signal) => ($("chat").hidden ? compare : chat)(question, settings, signal));
+  const send = $("chat").hidden ? compare : chat;
+  if (question.trim() || saved.images.length) run((settings, signal) => send(question, saved.images, settings, signal));
 };
 $("mode").onchange = () => {
   location.hash = `${$("mode").querySelector(":checked").value}-mode`;

@@ -1,13 +1,14 @@
 // What outlasts a reload. It is kept in this tab only.
 import { $ } from "./dom.js";
 
-const UNKEPT = "This page holds more than the browser can keep, so a reload will lose its answers.";
+const UNKEPT = "This page holds more than the browser can keep, so a reload will lose its answers and images.";
 
 export const saved = {
   fields: {},
   model: null,
   remember: null,
   ticked: null,
+  images: [],
   turns: [],
   comparison: null,
   ...JSON.parse(sessionStorage.getItem("playground")),
@@ -30,7 +31,7 @@ function store(state) {
 
 export function save() {
   const fits = store(saved);
-  if (!fits) store({ ...saved, turns: [], comparison: null });
+  if (!fits) store({ ...saved, images: [], turns: [], comparison: null });
   $("unkept").textContent = fits ? "" : UNKEPT;
 }
 

@@ -29,9 +29,23 @@ def _keep_rerankers_heads() -> None:
     bert.filter_tensors = classmethod(kept)
 
 
+@cache
+def _take_gemmas_newer_names() -> None:
+    """transformers 5 saves its encoder without the `vision_model` that the converter expects."""
+    encoder = importlib.import_module("conversion.gemma").Gemma3VisionModel
+    usual = encoder.filter_tensors.__func__
+
+    def named(cls: Any, item: tuple[str, Any]) -> Any:
+        name = re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", item[0])
+        return usual(cls, (name, item[1]))
+
+    encoder.filter_tensors = classmethod(named)
+
+
 def convert(llama: str, script: str, arguments: list[str]) -> None:
     _use(llama)
     _keep_rerankers_heads()
+    _take_gemmas_newer_names()
     # It expects Qwen's extra head for speculation, which transformers leaves out when it saves.
     importlib.import_module("conversion.qwen").Qwen3NextModel.no_mtp = True
     sys.argv = [str(Path(llama, script)), *arguments]

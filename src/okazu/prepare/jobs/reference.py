@@ -50,12 +50,12 @@ def dialogues(
 
 
 def pictured(
-    weights: str, trusted: bool, template: str, chat: Chat, tools: Tools, view: View
+    weights: str, trusted: bool, template: str, chat: Chat, offered: Tools, view: View
 ) -> tuple[list[int], View]:
     """The tokens of a prompt with images, and its view, which now has its text."""
     own = view["adapter"] and Path(view["adapter"], "tokenizer_config.json").exists()
     tokenizer = _tokenizer(view["adapter"] if own else weights, trusted)
-    view = view | {"text": prompt_text(chat, tokenizer, template, tools)}
+    view = view | {"text": prompt_text(chat, tokenizer, template, offered)}
     return _inputs(weights, trusted, view, [])["input_ids"][0].tolist(), view
 
 

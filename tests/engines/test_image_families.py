@@ -1,0 +1,61 @@
+"""A tiny model of each family reads images as transformers and PEFT do, on each of its engines."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness.commands import okazu
+from tests.harness.images import chat, gap, image_models, peft_steps, picture, served_steps
+from tests.harness.inprocess import really_hosting
+from tests.harness.projects import append, declare
+
+KINDS = ("idefics3", "gemma3", "qwen3_vl", "mistral3")
+ADAPTERS = ("one", "other", "eyes", "small", "normed")
+TOLERANCE = 0.02
+
+
+def cases():
+    for kind in KINDS:
+        suite = "engines" if kind in ("idefics3", "qwen3_vl") else "vision"
+        yield pytest.param(kind, "llamacpp", marks=pytest.mark.suite(suite))
+        yield pytest.param(kind, "vllm", marks=pytest.mark.suite("vision"))
+
+
+@pytest.mark.parametrize(("kind", "engine"), list(cases()))
+def test_adapters_read_images_as_under_peft_at_the_same_time(tmp_path, entries, kind, engine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    made, project = image_models(entries, kind), declare(tmp_path)
+    okazu(project, "add", made / "model", "--name", "tiny")
+    append(project / "models/tiny.yaml", f"dtype: float32\nengine: {engine}\nslots: 4")
+    declare(project, **{f"adapters_{name}": f"base: tiny\nsource: {made / name}" for name in ADAPTERS})
+    wide, tall = tmp_path / "wide.png", tmp_path / "tall.png"
+    picture(0, (333, 90)).save(wide)
+    picture(1, (41, 59)).save(tall)
+
+    has_lora = (kind, engine) != ("mistral3", "vllm")
+    names = ["tiny", *(ADAPTERS[:4] if has_lora else ())]
+    asked = [(name, (wide, "What is it?")) for name in names]
+    asked += [(names[has_lora], ("Is", tall, "like", wide, "or not?")), (names[-1], ("No image.",))]
+    folders = [(None if name == "tiny" else made / name, parts) for name, parts in asked]
+    expected = peft_steps(made / "model", folders)
+
+    with really_hosting(project) as server, ThreadPoolExecutor(len(asked)) as pool:
+        for _ in range(2):  # The second time, each finds its own image cached, or another's.
+            found = list(pool.map(lambda case: served_steps(server, *case), asked))
+            gaps = list(map(gap, found, expected))
+            print(kind, engine, [f"{each:.4f}" for each in gaps])
+            assert max(gaps) < TOLERANCE, gaps
+        for name in ["normed", *(() if has_lora else ["one"])]:
+            body = {"model": name, "messages": chat(wide, "Hi")}
+            refused = server.call("POST", "/v1/chat/completions", body)
+            assert refused.status_code == 400 and f"{name} takes no images" in refused.text
+            assert server.ask(name, "Hi", max_tokens=1).usage.completion_tokens == 1
+    if has_lora:
+        assert gap(found[1], found[2]) > 10 * TOLERANCE < gap(found[0], found[3])
+
+    runs = json.loads(okazu(project, "verify", "tiny", "--json").stdout)
+    passed = {run["adapter"]: {c["name"] for c in run["checks"] if c["passed"]} for run in runs}
+    assert "images" in passed[None] and not {"images", "encoder"} & passed["normed"]
+    for name in names[1:]:
+        assert {"images", "encoder", "effect"} <= passed[name], name
