@@ -23,12 +23,16 @@ def cases():
 
 
 @pytest.mark.parametrize(("kind", "engine"), list(cases()))
-def test_adapters_read_images_as_under_peft_at_the_same_time(tmp_path, entries, kind, engine, monkeypatch):
+def test_adapters_read_images_as_under_peft_at_the_same_time(
+    tmp_path, entries, kind, engine, monkeypatch
+):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     made, project = image_models(entries, kind), declare(tmp_path)
     okazu(project, "add", made / "model", "--name", "tiny")
     append(project / "models/tiny.yaml", f"dtype: float32\nengine: {engine}\nslots: 4")
-    declare(project, **{f"adapters_{name}": f"base: tiny\nsource: {made / name}" for name in ADAPTERS})
+    declare(
+        project, **{f"adapters_{name}": f"base: tiny\nsource: {made / name}" for name in ADAPTERS}
+    )
     wide, tall = tmp_path / "wide.png", tmp_path / "tall.png"
     picture(0, (333, 90)).save(wide)
     picture(1, (41, 59)).save(tall)

@@ -1,8 +1,8 @@
 """Make a tiny random model that reads images: `torch_image_models.py SMOLLM2 FOLDER MODEL_TYPE`.
 
-FOLDER gets `model`, and these adapters from PEFT: `one` on all linear layers, `other`, which differs
-from it only in the encoder, `eyes` on the encoder alone, `small`, which is `one` with a processor of
-its own, and `normed`, which has trained a whole layer of the encoder too.
+FOLDER gets `model`, and these adapters from PEFT: `one` on all linear layers, `other`, which
+differs from it only in the encoder, `eyes` on the encoder alone, `small`, which is `one` with a
+processor of its own, and `normed`, which has trained a whole layer of the encoder too.
 """
 
 import shutil
@@ -52,7 +52,9 @@ def gemma3():
     tokenizer = tokenizer_with(**named, image_token="<image_soft_token>")
     images = hf.Gemma3ImageProcessor(size={"height": 112, "width": 112}, image_seq_length=4)
     processor = hf.Gemma3Processor(images, tokenizer, image_seq_length=4)
-    config = {"vision_config": EYES | {"image_size": 112, "patch_size": 14, "vision_use_head": False}}
+    config = {
+        "vision_config": EYES | {"image_size": 112, "patch_size": 14, "vision_use_head": False}
+    }
     config |= {"mm_tokens_per_image": 4, "image_token_index": tokenizer.image_token_id}
     config |= {"boi_token_index": tokenizer.boi_token_id, "eoi_token_index": tokenizer.eoi_token_id}
     text = {"query_pre_attn_scalar": 32, "sliding_window": 512}
@@ -66,12 +68,20 @@ def qwen3_vl():
     videos = hf.Qwen3VLVideoProcessor(**given)
     processor = hf.Qwen3VLProcessor(hf.Qwen2VLImageProcessor(**given), tokenizer, videos)
     eyes = SIZES | {"depth": 2, "num_heads": 2, "out_hidden_size": 64}
-    config = {"vision_config": eyes | {"deepstack_visual_indexes": [1], "num_position_embeddings": 64}}
+    config = {
+        "vision_config": eyes | {"deepstack_visual_indexes": [1], "num_position_embeddings": 64}
+    }
     names = "vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"
     config |= dict(zip(names, tokenizer.convert_tokens_to_ids(list(marks)), strict=True))
     rope = {"rope_type": "default", "rope_theta": 10000.0}
     text = {"rope_parameters": rope | {"mrope_section": [6, 5, 5], "mrope_interleaved": True}}
-    return processor, "".join(marks[:3]), text, config, {"shortest_edge": 64**2, "longest_edge": 128**2}
+    return (
+        processor,
+        "".join(marks[:3]),
+        text,
+        config,
+        {"shortest_edge": 64**2, "longest_edge": 128**2},
+    )
 
 
 def mistral3():
@@ -107,7 +117,8 @@ model = hf.AutoModelForImageTextToText.from_config(config)
 for name, weight in model.named_parameters():  # Some connectors start as zeros.
     if "multi_modal_projector" in name or "connector" in name or "merger" in name:
         weight.data += 0.1 * torch.randn_like(weight)
-model.get_output_embeddings().weight.data *= 5  # Or most steps are near a tie.
+# Or most steps are near a tie. A tied model would only repeat its last token.
+model.get_output_embeddings().weight.data *= 0.5 if kind == "gemma3" else 5
 model.save_pretrained(folder / "model")
 processor.save_pretrained(folder / "model")
 
@@ -124,4 +135,6 @@ save_file(tensors, file)
 
 shutil.copytree(folder / "one", folder / "small")
 if smaller:
-    hf.AutoImageProcessor.from_pretrained(folder / "model", size=smaller).save_pretrained(folder / "small")
+    hf.AutoImageProcessor.from_pretrained(folder / "model", size=smaller).save_pretrained(
+        folder / "small"
+    )

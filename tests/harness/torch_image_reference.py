@@ -1,7 +1,7 @@
 """Answer chats with images under PEFT, in float32: `torch_image_reference.py MODEL`.
 
-Standard input has [adapter's folder or null, messages] pairs, with each image's `path`. For each, it
-prints the prompt's length, and the five highest log-probabilities at each of four greedy steps.
+Standard input has [adapter's folder or null, messages] pairs, with each image's `path`. For each,
+it prints the prompt's length, and the five highest log-probabilities at each of four greedy steps.
 """
 
 import json

@@ -218,6 +218,8 @@ class Capacity:
     cache: SharedCache | None = None
     holds: Callable[[ServedAdapter], bool] = field(default=lambda adapter: True, compare=False)
     """Whether it was started with room for such an adapter."""
+    scores_by_step: bool = False
+    """Whether a given text must be scored one token at a time."""
 
     @property
     def sequences(self) -> int:

@@ -87,6 +87,8 @@ def launch(model: ServedModel, hardware: Hardware, socket: Path) -> Launch:
     if fit.place and capacity.loads:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         capacity = replace(capacity, holds=fit.place.holds)
+    if fit.place and fit.place.spoils_scores(model, on_cpu=not gpus):
+        capacity = replace(capacity, scores_by_step=True)
     args = [
         # -P keeps the project's own files, such as a tokenizers.py, off vLLM's import path.
         *("-P", "-m", ENTRY),

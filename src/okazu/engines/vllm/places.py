@@ -46,6 +46,7 @@ KNOWN_ARCHITECTURES = (
 _FUSED_EXPERTS = ("GptOss", "Qwen3_5", "Qwen3VL")
 # It takes a LoRA on the embeddings and the output layer of these, up to a size of vocabulary.
 WITH_ENDS = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
+_NO_ENDS = ("Gemma3", "Idefics3")  # It never adapts theirs.
 _MOST_TOKENS, MOST_ROWS = 258048, 128
 
 
@@ -59,6 +60,16 @@ class Place:
         own = _modules_of([adapter])
         is_covered = self.modules is None or (own is not None and own <= self.modules)
         return is_covered and adapter.rank <= self.rank
+
+    def spoils_scores(self, model: ServedModel, on_cpu: bool) -> bool:
+        """An adapted output layer takes the rows of `prompt_logprobs` for the batch's requests.
+
+        So they get other requests' adapters on a GPU, and on a CPU the engine dies.
+        """
+        if self.modules is None:
+            kind = model.facts.architecture
+            return kind in WITH_ENDS or (on_cpu and not kind.startswith(_NO_ENDS))
+        return "lm_head" in self.modules
 
     def size(self, model: ServedModel, value_bytes: int) -> int:
         """On each GPU."""

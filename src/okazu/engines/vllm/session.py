@@ -1,9 +1,10 @@
 """Requests to a running vLLM."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,6 +17,7 @@ from okazu.engines.session import Passage, Scores, Session
 from okazu.engines.vllm.command import BASE, served_name, tool_parser
 from okazu.engines.vllm.images import image_fields, with_text
 from okazu.engines.vllm.memory import with_real_cache
+from okazu.engines.vllm.steps import Reports, Step, forced
 from okazu.engines.wire import as_completion, request_body, token_logprob
 from okazu.generation import (
     Beams,
@@ -33,11 +35,14 @@ from okazu.generation import (
 from okazu.images import Pictures
 
 _CACHE_METRIC = "vllm:cache_config_info"
-_MOST_IDS = 128
 
 
 class VllmSession(Session):
     _has_grammars = False
+
+    @cached_property
+    def _reports(self) -> Reports:
+        return Reports()
 
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
@@ -75,7 +80,8 @@ class VllmSession(Session):
             return tuple(token_logprob(entry, wanted) for entry in entries or ())
 
         unclosed: list[str] | None = []
-        async with aclosing(self.wire.events(body, logprobs)) as events:
+        apart = nullcontext() if request.logprobs is None else self._reports.of_likeliest()
+        async with apart, aclosing(self.wire.events(body, logprobs)) as events:
             async for event in events:
                 if isinstance(event, Delta):
                     unclosed = None if event.text or event.tool_calls else unclosed
@@ -111,13 +117,16 @@ class VllmSession(Session):
         del body["stream"], body["stream_options"]
         body |= {"use_beam_search": True, "n": beams.width, "length_penalty": beams.length_penalty}
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        reply = await self.wire.call(route, body)
+        async with self._reports.of_likeliest():
+            reply = await self.wire.call(route, body)
         choices, usage = reply["choices"], reply["usage"]
         texts = tuple(c["text"] if "text" in c else c["message"]["content"] for c in choices)
         counts = usage["prompt_tokens"], usage["completion_tokens"]
         return Finish(choices[0]["finish_reason"], *counts, beams=texts)
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        if self.capacity.scores_by_step:
+            return await self._score_by_step(adapter, passage)
         body = _named(adapter, passage.tenant) | {"prompt_logprobs": passage.top}
         if shown := passage.pictures:
             body |= await image_fields(self.model, shown, _named(adapter, passage.tenant))
@@ -128,33 +137,42 @@ class VllmSession(Session):
         steps = reply["prompt_logprobs"][passage.start - len(passage.tokens) :]
         return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
 
+    async def _score_by_step(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
+        after, tokens = self._steps(adapter, passage.tenant, passage.pictures), passage.tokens
+        async with self._reports.of_likeliest():
+            return [
+                await forced(after(tokens[:at]), tokens[at], passage.top)
+                for at in range(passage.start, len(tokens))
+            ]
+
     @contextmanager
     def after(
         self, adapter: ServedAdapter | None, tenant: str, prompt: Prompt
     ) -> Iterator[NextTokens]:
-        """Its prefix cache keeps the prompt from one question to the next."""
-        named, shown, images = _named(adapter, tenant), prompt.pictures, dict[str, Any]()
+        after = self._steps(adapter, tenant, prompt.pictures)
+        yield lambda begun, ids: self._reports.of_chosen(after(prompt.tokens + begun), ids)
+
+    def _steps(
+        self, adapter: ServedAdapter | None, tenant: str, shown: Pictures | None
+    ) -> Callable[[Tokens], Step]:
+        """Its prefix cache keeps the prompt from one step to the next."""
+        named, images = _named(adapter, tenant), dict[str, Any]()
         given = named | {"max_tokens": 1, "temperature": 0, "return_tokens_as_token_ids": True}
 
-        async def step(tokens: Tokens, ids: Sequence[int]) -> Mapping[str, float]:
-            body = given | {"logprob_token_ids": ids}
-            if not shown:
-                body |= {"prompt": tokens, "logprobs": 1}
+        async def step(tokens: Tokens, more: dict[str, Any], top: int) -> dict[int, float]:
+            if shown:
+                images.update(images or await image_fields(self.model, shown, named))
+                body = given | more | images | {"logprobs": True, "top_logprobs": top}
+                reply = await self._after_pictures(adapter, body, shown, tokens)
+                entry = reply["choices"][0]["logprobs"]["content"][0]
+            else:
+                body = given | more | {"prompt": tokens, "logprobs": top}
                 reply = await self.wire.worked("/v1/completions", body)
-                return dict(reply["choices"][0]["logprobs"]["top_logprobs"][0])
-            images.update(images or await image_fields(self.model, shown, named))
-            body |= images | {"logprobs": True}
-            reply = await self._after_pictures(adapter, body, shown, tokens)
-            listed = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-            return {each["token"]: each["logprob"] for each in listed}
+                entry = _as_chat_entries(reply["choices"][0]["logprobs"])[0]
+            listed = (entry, *entry["top_logprobs"])
+            return {int(e["token"].removeprefix("token_id:")): e["logprob"] for e in listed}
 
-        async def ask(begun: Tokens, ids: Sequence[int]) -> list[float]:
-            found: dict[str, float] = {}
-            for start in range(0, len(ids), _MOST_IDS):
-                found |= await step(prompt.tokens + begun, ids[start : start + _MOST_IDS])
-            return [found[f"token_id:{id}"] for id in ids]
-
-        yield ask
+        return lambda tokens: partial(step, tokens)
 
     async def _after_pictures(
         self, adapter: ServedAdapter | None, body: dict[str, Any], shown: Pictures, tokens: Tokens

@@ -42,10 +42,23 @@ def _take_gemmas_newer_names() -> None:
     encoder.filter_tensors = classmethod(named)
 
 
+@cache
+def _keep_mistrals_row_break() -> None:
+    """The converter drops the text's embeddings before it has taken [IMG_BREAK] from them."""
+    encoder = importlib.import_module("conversion.llava").LlavaVisionModel
+    usual = encoder.filter_tensors.__func__
+
+    def kept(cls: Any, item: tuple[str, Any]) -> Any:
+        return item if item[0].endswith("embed_tokens.weight") else usual(cls, item)
+
+    encoder.filter_tensors = classmethod(kept)
+
+
 def convert(llama: str, script: str, arguments: list[str]) -> None:
     _use(llama)
     _keep_rerankers_heads()
     _take_gemmas_newer_names()
+    _keep_mistrals_row_break()
     # It expects Qwen's extra head for speculation, which transformers leaves out when it saves.
     importlib.import_module("conversion.qwen").Qwen3NextModel.no_mtp = True
     sys.argv = [str(Path(llama, script)), *arguments]
