@@ -63,8 +63,8 @@ def goals(size):
     yield BESIDE, ALONE, "latency, s", 3
 
 
-def random_lora(size, kind="plain"):
-    settings, base = load_settings(), f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+def random_lora(size, kind="plain", family="SmolLM2"):
+    settings, base = load_settings(), f"HuggingFaceTB/{family}-{size}-Instruct"
 
     def write(to):
         command = [tools_python(settings), "-P", Path(__file__).with_name("random_lora.py")]

@@ -1,6 +1,6 @@
 """Write a faint, random LoRA of rank 16 on each linear layer: `random_lora.py MODEL FOLDER KIND`.
 
-KIND is plain, output, tokens, copies, or head-N for N labels.
+KIND is plain, output, tokens, copies, images, or head-N for N labels.
 """
 
 import sys
@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
 )
@@ -27,10 +28,11 @@ elif kind == "tokens":
     tokenizer.save_pretrained(folder)
     options["trainable_token_indices"] = list(range(config.vocab_size, len(tokenizer)))
     config.vocab_size = len(tokenizer)
-elif kind != "plain":
+elif kind not in ("plain", "images"):
     config.num_labels, options["task_type"] = int(kind.removeprefix("head-")), "SEQ_CLS"
 with torch.device("meta"):
     auto = AutoModelForSequenceClassification if "task_type" in options else AutoModelForCausalLM
+    auto = AutoModelForImageTextToText if kind == "images" else auto
     model = get_peft_model(auto.from_config(config), LoraConfig(r=16, **options))
 weights = {
     key: (0.01 * torch.randn(tensor.shape)).to(tensor.dtype)

@@ -95,7 +95,7 @@ def test_a_stream_that_fails_midway_raises_in_both_clients(server):
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "store to false"),
         ("/v1/responses", {"input": "Hi", "background": True}, "background is not"),
         ("/v1/messages", {"messages": [ASK], "tools": [{"type": "bash_1", "name": "b"}]}, "bash_1"),
-        ("/v1/messages", {"messages": [ASK | {"content": [{"type": "image"}]}]}, "only text"),
+        ("/v1/messages", {"messages": [ASK | {"content": [{"type": "document"}]}]}, "only text"),
         ("/v1/messages", {"messages": [ASK | {"content": []}]}, "has no content"),
         ("/v1/responses", {"input": []}, "input"),
         (CHAT, {"messages": []}, "messages"),

@@ -3,6 +3,8 @@
 import io
 import json
 import random
+import struct
+import zlib
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,21 @@ def gap(one, other):
         pytest.fail(f"{one['prompt_tokens']} prompt tokens against {other['prompt_tokens']}")
     steps = zip(one["logprobs"], other["logprobs"], strict=False)  # One may leave out the end.
     return max(abs(a - b) for pair in steps for a, b in zip(*pair, strict=True))
+
+
+def broken_files():
+    """For each name, the file's bytes and a pattern of the cause."""
+
+    def claiming(width, height):
+        png, header = saved(picture()), b"IHDR" + struct.pack(">II5B", width, height, 8, 2, 0, 0, 0)
+        return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+    whole = {kind: saved(picture(), kind) for kind in ("PNG", "JPEG", "WEBP")}
+    return {
+        **{f"half-{kind}": (data[: len(data) // 2], "cut short") for kind, data in whole.items()},
+        "noise": (random.Random(0).randbytes(5000), "is no PNG"),
+        "gif": (saved(picture(), "GIF"), "is no PNG"),
+        "large": (claiming(9000, 9000), "over 64 megapixels"),
+        "vast": (claiming(10**6, 10**6), "over 64 megapixels"),
+        "thin": (claiming(1, 60000), "200 times as long"),
+    }

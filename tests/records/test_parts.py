@@ -79,11 +79,15 @@ def test_an_answer_that_is_json_of_its_own_stays_json(tmp_path, answer):
 
 
 @pytest.mark.parametrize(
-    "part",
-    [{"image": {"format": "png"}}, {"fileData": {"fileUri": "a"}}, {"type": "image", "source": {}}],
+    ("part", "cause"),
+    [
+        ({"image": {"format": "png"}}, "places for 1 image"),
+        ({"type": "image", "source": {}}, "places for 1 image"),
+        ({"fileData": {"fileUri": "a"}}, "Message 1 holds more than text"),
+    ],
 )
-def test_an_image_is_refused(tmp_path, part):
-    with pytest.raises(OkazuError, match="Message 1 holds more than text"):
+def test_a_file_or_an_image_with_no_data_is_refused(tmp_path, part, cause):
+    with pytest.raises(OkazuError, match=cause):
         read(tmp_path, {"messages": [ASK | {"content": [part, {"text": "Q"}]}, ANSWER]})
 
 

@@ -39,13 +39,18 @@ def image_fields(
                 message = f"The temporary folder cannot take the images ({error.strerror})."
                 raise RequestError(message, status=507) from None
             [token] = await session.encode(adapter, shown.tiling.token, opened=False)
-            fields["images"] = {"pixels": name, "tiles": _placed(shown, ids, tokens, token)}
-            if adapter and adapter.adapts_encoder:
-                fields["images"]["lora"] = adapter.path.with_name(ENCODER_FILE)
+            tiles = _placed(shown, ids, tokens, token)
+            fields["images"] = {"pixels": name, "tiles": tiles} | lora_of(adapter)
         return fields
 
     with ExitStack() as stack:
         yield made
+
+
+def lora_of(adapter: ServedAdapter | None) -> dict[str, Path]:
+    if adapter and adapter.adapts_encoder:
+        return {"lora": adapter.path.with_name(ENCODER_FILE)}
+    return {}
 
 
 def _write(handle: int, tiling: Tiling, images: Sequence[PIL.Image.Image]) -> list[str]:

@@ -1,5 +1,6 @@
 """Merge an imported adapter into its base, and check that the result answers as the two did."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ def merge(base: str, adapter: str, target: str, trusted: bool, dtype: str, saved
     """`target` holds the tokenizer's files already."""
     model = load_model(base, trusted, dtype, device_map="cpu")
     model.config.save_pretrained(target)
+    _keep_image_settings(Path(adapter), Path(target))
     tokenizer = load_tokenizer(target, trusted)
     _resize(model, read_tensors(Path(adapter)), len(tokenizer))
     tokens = torch.tensor([tokenizer.encode(_PROBE)])
@@ -44,6 +46,16 @@ def merge(base: str, adapter: str, target: str, trusted: bool, dtype: str, saved
     ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
     merged.generation_config.eos_token_id = [e for e in dict.fromkeys(ends) if e is not None]
     merged.to(getattr(torch, saved_as)).save_pretrained(target)
+
+
+def _keep_image_settings(adapter: Path, target: Path) -> None:
+    """transformers prefers those in processor_config.json, which may have come from the base."""
+    own, whole = adapter / "preprocessor_config.json", target / "processor_config.json"
+    if own.exists() and whole.exists() and not (adapter / whole.name).exists():
+        settings = json.loads(whole.read_bytes()) | {
+            "image_processor": json.loads(own.read_bytes())
+        }
+        whole.write_text(json.dumps(settings))
 
 
 def _unshare(model: Any) -> None:
