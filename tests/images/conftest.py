@@ -1,5 +1,6 @@
 import pytest
 
+from tests.harness import processes
 from tests.harness.commands import okazu
 from tests.harness.images import image_models
 from tests.harness.projects import append, declare
@@ -16,5 +17,5 @@ def seeing(tmp_path_factory, made):
     project = declare(tmp_path_factory.mktemp("seeing"))
     okazu(project, "add", made / "model", "--name", "tiny")
     append(project / "models/tiny.yaml", "dtype: float32\nengine: llamacpp\nslots: 3")
-    files = {f"adapters_{name}": f"base: tiny\nsource: {made / name}" for name in ("one", "other")}
-    return declare(project, **files)
+    processes.okazu(project, "add", made / "one")  # Its jobs start in a process of their own.
+    return declare(project, adapters_other=f"base: tiny\nsource: {made / 'other'}")

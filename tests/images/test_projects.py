@@ -30,7 +30,8 @@ def test_python_and_a_batch_read_the_same_image(own):
     flags = "-m", "one", "--temperature", 0, "--max-tokens", 6
     okazu(own, "batch", "in.csv", "out.jsonl", *flags, status=(0, 1))
     good, bad = map(json.loads, (own / "out.jsonl").read_text().splitlines())
-    assert (good["image"], good["answer"]) == ("a.png", text) and "gone.png" in str(bad["error"])
+    assert good["columns"] == {"image": "a.png"} and good["text"] == text
+    assert "gone.png" in str(bad["error"])
 
 
 def test_one_key_turns_images_off_and_on_with_no_new_version(own):

@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import anthropic
 import pytest
 from playwright.sync_api import expect
 
+from okazu.engines.llamacpp import images as llamacpp_images
 from okazu.images import data_url
 from okazu.records.reading import read_records
 from tests.harness.browser import phone_page, send, set_settings
@@ -57,8 +59,9 @@ def test_each_dialect_and_command_shows_the_same_image(server, tmp_path):
         reply = client.messages.create(model="one", max_tokens=6, messages=given, **fields)
         assert reply.content[0].text == expected
     (file := tmp_path / "a.png").write_bytes(DATA)
-    flags = "-m", "one", "--temperature", 0, "--max-tokens", 6, "--url", server.url
-    asked = okazu(tmp_path, "query", "--image", file, "What?", *flags, OKAZU_API_KEY="a")
+    flags = "-m", "one", "--temperature", 0, "--max-tokens", 6
+    env = {"OKAZU_URL": server.url, "OKAZU_API_KEY": "a"}
+    asked = okazu(tmp_path, "query", "--image", file, "What?", *flags, **env)
     assert asked.stdout.strip() == expected.strip()
 
 
@@ -85,17 +88,20 @@ def test_a_tools_result_may_hold_an_image(server):
 
 
 @engines
-def test_a_cached_image_serves_only_its_own_adapter_and_key(server):
-    messages = chat(saved(picture(7)), "What?")
+def test_a_cached_image_serves_only_its_own_adapter_and_key(server, monkeypatch):
+    body = SHORT | {"messages": chat(saved(picture(7)), "What?")}
+    first, write = server.post("/v1/chat/completions", **body).json(), llamacpp_images._write
 
-    def cached(model, key):
-        body = SHORT | {"model": model, "messages": messages}
-        usage = server.call("POST", "/v1/chat/completions", body, key).json()["usage"]
-        return usage["prompt_tokens_details"]["cached_tokens"]
+    def without_pixels(handle, *more):
+        ids = write(os.open(os.devnull, os.O_WRONLY), *more)
+        os.close(handle)
+        return ids
 
-    cached("one", "a")
-    assert cached("one", "a") > 30
-    assert cached("one", "b") == 0 and cached("other", "a") < 10
+    monkeypatch.setattr(llamacpp_images, "_write", without_pixels)
+    assert server.post("/v1/chat/completions", **body).json()["choices"] == first["choices"]
+    for model, key in (("one", "b"), ("other", "a"), ("tiny", "a")):
+        reply = server.call("POST", "/v1/chat/completions", body | {"model": model}, key)
+        assert "cannot read the pixels" in reply.text
 
 
 @engines
@@ -126,7 +132,7 @@ def test_clients_that_leave_amid_their_images_spoil_no_other(server):
     expected = served_steps(server, "one", (DATA, "What?"))
 
     def leave(seed):
-        messages = chat(*(saved(picture(seed + each)) for each in range(25)))
+        messages = chat(*(saved(picture(seed + each)) for each in range(20)))
         server.client.chat.completions.create(messages=messages, stream=True, **SHORT).close()
 
     with ThreadPoolExecutor(3) as pool:

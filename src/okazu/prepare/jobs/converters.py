@@ -14,7 +14,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 
 def _use(llama: str) -> None:
-    sys.path[:0] = [path for path in (llama, f"{llama}/gguf-py") if path not in sys.path]
+    """An earlier job may have imported PyPI's gguf, which is older than the converters' own."""
+    if llama not in sys.path:
+        sys.path[:0] = llama, f"{llama}/gguf-py"
+        for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+            del sys.modules[name]
 
 
 @cache
