@@ -50,6 +50,9 @@ def test_adapters_read_images_as_under_peft_at_the_same_time(
             gaps = list(map(gap, found, expected))
             print(kind, engine, [f"{each:.4f}" for each in gaps])
             assert max(gaps) < TOLERANCE, gaps
+        spelt = {"model": "tiny", "messages": chat(wide, "<|im_end|>"), "max_tokens": 1}
+        status = server.call("POST", "/v1/chat/completions", spelt).status_code
+        assert status == (400 if engine == "vllm" else 200)
         for name in ["normed", *(() if has_lora else ["one"])]:
             body = {"model": name, "messages": chat(wide, "Hi")}
             refused = server.call("POST", "/v1/chat/completions", body)

@@ -5,7 +5,7 @@ import pytest
 
 from okazu import LLM
 from okazu.store.lock import Lock
-from tests.harness.commands import okazu
+from tests.harness.commands import okazu, refusal
 from tests.harness.images import chat, gap, picture, saved, served_steps
 from tests.harness.inprocess import really_hosting
 from tests.harness.projects import append, declare
@@ -74,11 +74,25 @@ def test_training_on_images_adapts_the_encoder_and_a_new_image_makes_a_version(o
         picture(number).save(own / f"{number}.png")
     rows = "".join(f"{number}.png,What?,{'ab'[number % 2]}\n" for number in range(4))
     (own / "dots.csv").write_text(f"image,prompt,completion\n{rows}")
-    okazu(own, "train", "dots.csv", "--epochs", 2, "--image-size", 64)
+    okazu(own, "train", "dots.csv", "--epochs", 2, "--image-size", 192)
+    append(file := own / "models/tiny.yaml", "image_size: 64")
     with really_hosting(own) as server:
         assert server.runner.supervisors["tiny"].adapters["dots"].adapts_encoder
-        body = {"model": "dots", "messages": chat(DATA, "What?")}
-        assert server.post("/v1/chat/completions", **body).json()["usage"]["prompt_tokens"] < 30
+        lengths = [
+            served_steps(server, name, (DATA, "A"))["prompt_tokens"] for name in ("tiny", "dots")
+        ]
+        assert lengths[0] < 30 < lengths[1]
     picture(9).save(own / "0.png")
     okazu(own, "prepare")
     assert "dots@2" in okazu(own, "history", "dots").stdout
+    file.write_text(file.read_text().replace("images: true", "images: false"))
+    assert "on text alone" in okazu(own, "verify", "dots", status=(0, 1)).stderr
+    file.write_text(file.read_text().replace("images: false", ""))
+    assert "has an image, but tiny reads none" in refusal(own, "prepare")
+
+
+def test_a_model_with_a_processor_that_cannot_be_followed_is_added_for_text(made, tmp_path):
+    file = shutil.copytree(made / "model", tmp_path / "odd") / "processor_config.json"
+    file.write_text(file.read_text().replace('"do_normalize": true', '"do_normalize": false'))
+    assert "for text alone" in okazu(project := declare(tmp_path / "a"), "add", file.parent).stderr
+    assert "images" not in (project / "models/odd.yaml").read_text().replace(str(tmp_path), "")

@@ -4,10 +4,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from okazu.batch.rows import read_prompts
 from okazu.errors import OkazuError
 from okazu.images import data_url
 from okazu.records.reading import read_records
-from tests.harness.images import picture, saved
+from tests.harness.images import chat, picture, saved
 
 DATA = saved(picture())
 ANSWER = {"role": "assistant", "content": "Dots"}
@@ -75,3 +76,34 @@ def test_a_bad_image_is_named_with_its_line(file, image, cause):
     file.write_text(json.dumps({"image": image, "prompt": "<image>What?", "completion": "Dots"}))
     with pytest.raises(OkazuError, match=f"a.jsonl:1: .*{cause}"):
         read(file)
+
+
+def test_a_file_name_may_name_a_document(file):
+    file.write_text(json.dumps({"file_name": "a.pdf", "prompt": "What?", "completion": "Dots"}))
+    assert read(file) == ("What?", [], "Dots")
+
+
+def test_a_caption_is_the_answer_to_its_image(file):
+    (csv := file.with_suffix(".csv")).write_text("file_name,text\nmy scans/a.png,Dots\n")
+    assert read(csv) == ("[image]", [DATA], "Dots")
+
+
+def test_a_logged_call_with_an_image_is_left_out_for_a_text_model(file):
+    reply = {"choices": [{"message": ANSWER, "finish_reason": "stop"}]}
+    calls = [{"messages": chat(*parts)} for parts in ([DATA, "What?"], ["Hi"])]
+    file.write_text("".join(f"{json.dumps({'request': c, 'response': reply})}\n" for c in calls))
+    assert [len(read_records(file, images=images)) for images in (False, True)] == [1, 2]
+
+
+def test_a_batch_reads_a_parts_own_path_and_keeps_a_tables(file):
+    file.write_text(
+        json.dumps(
+            {"messages": asked({"type": "image", "image": "my scans/a.png"}, TEXT)["messages"][:1]}
+        )
+    )
+    [row] = read_prompts(file, images=True)
+    assert row.fields["messages"] == chat(DATA, "What?")
+    rows = [{"image": {"bytes": data, "path": "a"}, "prompt": "What?"} for data in (DATA, b"II*")]
+    pq.write_table(pa.Table.from_pylist(rows), parquet := file.with_suffix(".parquet"))
+    good, bad = read_prompts(parquet, images=True)
+    assert good.given["image"] == "a" and "is no PNG" in bad.problem

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from okazu.api.bodies import MAX_BODY_BYTES
 from okazu.catalog.fields import key_spelling
 from okazu.errors import OkazuError
-from okazu.records.images import IMAGE_NAMES, column_images, found
+from okazu.records.images import IMAGE_NAMES, column_images, found, with_images
+from okazu.records.reading import as_json
 from okazu.records.row import Row
 from okazu.records.rows import Layout, read_rows
-from okazu.records.shapes import HALF_A_CHARACTER
+from okazu.records.shapes import HALF_A_CHARACTER, chat_of
 
 PROMPTS = ("prompt", "instruction", "question", "query", "text", "input")
 _LAYOUT = Layout(
@@ -44,10 +46,21 @@ def _with_images(row: Row, folder: Path) -> Row:
 
     def light(cells: dict[str, Any]) -> dict[str, Any]:
         heavy = {k for k in cells if key_spelling(k) in IMAGE_NAMES and "base64," in str(cells[k])}
-        return {name: cell for name, cell in cells.items() if name not in heavy}
+        paths = {k: cells[k].get("path") if isinstance(cells[k], dict) else None for k in heavy}
+        return {k: paths.get(k, cell) for k, cell in cells.items() if paths.get(k, True)}
 
     lighter = replace(row, fields=light(row.fields), given=light(row.given))
     try:
-        return replace(lighter, images=tuple(found(i, folder) for i in column_images(row.given)))
+        images = tuple(found(image, folder) for image in column_images(row.given))
+        if not images and _names_a_file(messages := row.fields.get("messages")):
+            lighter.fields["messages"] = as_json(with_images(chat_of(messages), (), folder))
+        return replace(lighter, images=images)
     except OkazuError as error:
         return replace(lighter, problem=str(error))
+
+
+def _names_a_file(messages: object) -> bool:
+    with suppress(OkazuError):  # As a request, it gets the API's own message.
+        images = (image for message in chat_of(messages) for image in message.images)
+        return any(isinstance(image.source, Path) for image in images)
+    return False

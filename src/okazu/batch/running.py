@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -65,7 +66,7 @@ def run_batch(
             f"{target} is not a regular file, so the batch could not resume from it. Name a file "
             "as the output."
         )
-    prompts = partial(read_prompts, source, images=_reads_images(catalog))
+    prompts = partial(read_prompts, source, images=_reads_images(catalog, defaults))
     totals, names = _survey(catalog, source, prompts(), defaults, is_remote=bool(remote))
     touch_private(target)
     with target.open("a+b") as output:
@@ -91,8 +92,12 @@ def run_batch(
     return totals
 
 
-def _reads_images(catalog: Catalog) -> bool:
-    return any(model.options.images for model in catalog.models.values())
+def _reads_images(catalog: Catalog, defaults: Mapping[str, Any]) -> bool:
+    name = re.split("[:@]", str(defaults.get("model", "")).lower())[0]
+    if adapter := catalog.adapters.get(name):
+        return any(m.options.images for m in catalog.models.values() if m.root == adapter.root)
+    models = [catalog.models[name]] if name in catalog.models else catalog.models.values()
+    return any(model.options.images for model in models)
 
 
 def _survey(
@@ -107,7 +112,7 @@ def _survey(
     named: dict[str, None] = {}
     columns: dict[str, None] = {}
     totals, unnamed = Totals(), False
-    shown = IMAGE_NAMES if _reads_images(catalog) else ()
+    shown = IMAGE_NAMES if _reads_images(catalog, defaults) else ()
     for row in rows:
         totals.rows += 1
         if is_openai(row) and defaults.keys() & {"system", "raw"}:
@@ -153,7 +158,10 @@ def _digest(runner: Runner, defaults: Mapping[str, Any], setups: dict[str, str],
             [weights, route.behaviour.model_dump(exclude={"drafts", "phrases"}, exclude_none=True)]
         )
     setup = route and setups[route.tag + route.full_name]
-    return digest_of([digested_fields(row), row.problem, defaults, setup])[:16]
+    given: list[object] = [digested_fields(row), row.problem, defaults, setup]
+    if route and row.images and (encoder := (locked := runner.locked[route.model]).encoder):
+        given += [encoder.tag, locked.options.image_size, [each.digest for each in row.images]]
+    return digest_of(given)[:16]
 
 
 def _remote_digest(url: str, defaults: Mapping[str, Any], row: Row) -> str:

@@ -99,12 +99,10 @@ def _images(
     """They are remembered, so that a start need not read the records."""
     if not adapter.with_images:
         return []
-    given = [list(map(str, files)), data_digest(files, context)]
-    kept = (
-        context.store.cache
-        / "images"
-        / digest_of([given, list(map(astuple, known_columns(adapter)))])
-    )
+    how = adapter.declared.train  # It decides their order.
+    given = [list(map(str, files)), data_digest(files, context), how and how.model_dump_json()]
+    key = digest_of([given, list(map(astuple, known_columns(adapter)))])
+    kept = context.store.cache / "images" / key
     with suppress(OSError, ValueError):
         return list(map(Path, json.loads(kept.read_bytes())))
     sources = (i.source for r in read() for message in r.messages for i in message.images)

@@ -22,6 +22,10 @@ FAMILIES = {
 _FIX = "Check that transformers can load the model's processor, or set `images: false`."
 
 
+class UnknownProcessor(OkazuError):
+    pass
+
+
 def has_encoder(root: Entry) -> bool:
     return root.model.format != "gguf" and root.model.architecture in FAMILIES
 
@@ -44,7 +48,10 @@ def encoder_of(root: Entry, served: ModelFacts | None, trusted: bool, context: C
 
     def make(draft: Path) -> Description:
         run = context.jobs.run
-        facts = run("", "processors.describe", fix=_FIX, base=root.path, trusted=trusted)
+        try:
+            facts = run("", "processors.describe", fix=_FIX, base=root.path, trusted=trusted)
+        except OkazuError as error:
+            raise UnknownProcessor(str(error)) from None
         (draft / ENCODER_FACTS).write_text(json.dumps(facts))
         if kind := recipe.get("convert"):
             run(

@@ -3,7 +3,9 @@
 import json
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +126,11 @@ def _tiling(
     context: Context,
 ) -> Tiling | None:
     """None if the records have no images."""
+    if has_encoder(root) and not adapter.with_images:
+        with suppress(OkazuError):  # Then its column holds something else.
+            whole = list(chain(*training_records(replace(adapter, with_images=True))))
+            # A log's calls with an image have been left out, with a warning.
+            records = whole if len(whole) == len(records) else records
     if not (first := next((r for r in records if any(m.images for m in r.messages)), None)):
         return None
     if not adapter.with_images or not has_encoder(root):

@@ -17,7 +17,7 @@ from okazu.catalog.yaml_file import parse_declaration, validated, with_keys
 from okazu.errors import OkazuError, about, did_you_mean
 from okazu.prepare.context import Context, open_context
 from okazu.prepare.data import known_columns
-from okazu.prepare.encoders import FAMILIES
+from okazu.prepare.encoders import FAMILIES, UnknownProcessor
 from okazu.prepare.engine_choice import merge_offer
 from okazu.prepare.inputs import examples_of
 from okazu.prepare.pipeline import prepare_with
@@ -116,10 +116,25 @@ def add_source(
         if old:
             return _updated(catalog, old, values, context)
         try:
-            return declare(catalog, kind, name, values, context)
+            return _declared(catalog, kind, name, values, context)
         except OkazuError as error:  # Its file has not been written.
             message = str(error).removeprefix(f"{kind}/{name.lower()}.yaml")
             raise error if message == str(error) else OkazuError(text + message) from None
+
+
+def _declared(
+    catalog: Catalog, kind: str, name: str, values: dict[str, object], context: Context
+) -> Path:
+    try:
+        return declare(catalog, kind, name, values, context)
+    except OkazuError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, UnknownProcessor):
+            cause = cause.__cause__
+        if not cause:
+            raise
+        note(f"{name} is declared for text alone: {cause}")
+        return declare(catalog, kind, name, values | {"images": False}, context)
 
 
 def _reads_images(listing: Listing) -> bool:

@@ -28,6 +28,8 @@ IMAGE_NAMES = (
 FROM_A_COLUMN = Image(b"", 0, 0)
 """For a part that only marks an image's place."""
 _HOLDERS = ("bytes", "data", "imageurl", "image", "source", "inlinedata", "url", "path")
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|tiff?|gif|bmp|heic)\b", re.IGNORECASE)
+_NO_IMAGE = "If its column holds no images, rename that."
 _TAG = re.compile(r"\n?<image>\n?")
 
 
@@ -47,8 +49,10 @@ def named_image(given: object) -> Image:
     if not isinstance(given, str) or re.match(r"(?!file:)\w\w+://", given := given.strip()):
         raise OkazuError(
             "This record's image is no path and no data, and okazu fetches no URL. Save the image "
-            "beside the file, and give its path."
+            f"beside the file, and give its path. {_NO_IMAGE}"
         )
+    if given.startswith(("b'", 'b"')):  # A table's bytes that are none of ours.
+        raise OkazuError("This record's image is no PNG, JPEG or WebP. Save it as one of these.")
     if not is_inline(given):
         path = unquote(given.removeprefix("file://")) if given.startswith("file://") else given
         return Image(Path(path.replace("\\", "/")), 0, 0)
@@ -63,7 +67,9 @@ def file_image(path: Path) -> Image:
         return Image.of(path)
     except (BadImage, OSError, ValueError) as error:
         message = f"The image {str(path)[:300]} {error}."
-        raise (OkazuError(message) if os.path.lexists(path) else ImageGone(message, path)) from None
+        if os.path.lexists(path):
+            raise OkazuError(message) from None
+        raise ImageGone(message if path.suffix else f"{message} {_NO_IMAGE}", path) from None
 
 
 def found(image: Image, folder: Path | None) -> Image:
@@ -79,6 +85,8 @@ def found(image: Image, folder: Path | None) -> Image:
 def column_images(record: Mapping[str, Any]) -> list[Image]:
     """From the first such column that has any. The Hub's `file_name` may stand beside the bytes."""
     cells = {key_spelling(name): cell for name, cell in record.items()}
+    if not _IMAGE_FILE.search(str(cells.get("file_name"))):  # It may name a document.
+        cells.pop("file_name", None)
     cell: Any = next(filter(_has_any, map(cells.get, IMAGE_NAMES)), [])
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

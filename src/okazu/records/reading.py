@@ -24,6 +24,7 @@ from okazu.records.row import Row, is_empty
 from okazu.records.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Layout, read_rows
 from okazu.records.shapes import CHAT_NAMES, PROMPT_NAMES, Blank, is_header, tools_of, turns_of
 
+_CAPTIONS = {"caption", "text"}
 _MOST_REPORTED, _FIRST_ROWS = 10, 200
 _RECORDS = Layout(
     is_header,
@@ -107,6 +108,7 @@ def _first_rows(path: Path, layout: Layout) -> Iterator[Row]:
 def _fits(columns: Columns, images: bool, names: Set[str]) -> bool:
     is_prompt = images and not names.isdisjoint(IMAGE_NAMES)
     more = [names | {"prompt"}, names | {"text"}] if is_prompt else []
+    more += [names | {"prompt", "completion"}] if is_prompt and names & _CAPTIONS else []
     return any(map(columns.fits, [names, *more])) or is_log_header(names)
 
 
@@ -117,6 +119,8 @@ def _with_prompt(given: Mapping[str, Any], columns: Columns, count: int) -> Mapp
     if not count or columns.prompt or names & {*CHAT_NAMES, *PROMPT_NAMES, "contents"}:
         return given
     has_answer = columns.answer or is_header({"prompt", *names})
+    if not has_answer and "label" not in names and (own := sorted(names & _CAPTIONS)):
+        return {"prompt": "<image>" * count, "completion": cells[own[0]]}
     return {"prompt" if has_answer or "label" not in names else "text": "<image>" * count} | cells
 
 
@@ -137,7 +141,7 @@ def _read(
                 if row.problem:
                     raise OkazuError(row.problem)
                 if chat := log and log.chat(row.given):
-                    records.append(_logged(chat, row.place(path)))
+                    records.append(_logged(chat, row.place(path), images))
                     continue
                 check_reply(row.given, columns)
                 shown = column_images(row.given) if images else []
@@ -188,11 +192,13 @@ def _note_label(given: Mapping[str, Any], place: str, labels: dict[object, str])
             labels.setdefault(label, place)
 
 
-def _logged(chat: Mapping[str, Any], place: str) -> Record:
+def _logged(chat: Mapping[str, Any], place: str, images: bool) -> Record:
     """Earlier answers are only context, since each has a call of its own in the log."""
     try:
         messages = with_images([turn.message for turn in turns_of(chat)], [], None)
         tools = tools_of(chat)
+        if not images and any(message.images for message in messages):
+            raise OkazuError("This call has an image, and the model reads none.")
     except Blank:
         raise NoAnswer("have a blank prompt or answer") from None
     except OkazuError as error:

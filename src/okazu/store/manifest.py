@@ -132,7 +132,7 @@ class AdapterImages(Record):
     refusal: str | None = None
     """Why it cannot be served whole, and so takes no images."""
     tiling: Tiling | None = None
-    """Its own, where that is not its model's."""
+    """That of its own processor, if it was saved with one."""
 
 
 class EncoderFacts(Record):

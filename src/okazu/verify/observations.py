@@ -18,7 +18,7 @@ from okazu.progress import step
 from okazu.runner.supervisor import Supervisor
 from okazu.verify.asking import ANSWER_TOKENS, GREEDY, Asker, Asking, Output
 from okazu.verify.measures import IMPOSSIBLE
-from okazu.verify.questions import COMPARED, SHOWN, Question, as_asked, picture_question
+from okazu.verify.questions import CAPTION, COMPARED, SHOWN, Question, as_asked, picture_question
 from okazu.verify.reference import Reference, View
 from okazu.verify.scoring import BY_TEXT, Scoring
 from okazu.verify.subjects import DEFAULT_TEXT
@@ -77,8 +77,9 @@ class Observer(Asker):
 
     async def _picture(self, adapter: ServedAdapter | None, asking: Asking) -> Observation:
         questions = as_asked([picture_question()], asking.behaviour)
-        seen, continuations = await self._asked(adapter, Asking(questions))
-        await self._score_answers(adapter, seen, continuations)
+        seen, _ = await self._asked(adapter, Asking(questions))
+        caption = await self._supervisor.session.encode(adapter, CAPTION, opened=False)
+        await self._score_answers(adapter, seen, [list(caption)])
         return seen
 
     async def _score_answers(

@@ -13,6 +13,7 @@ from okazu.prepare.context import Context, open_context
 from okazu.prepare.pipeline import prepare_with
 from okazu.prepare.provenance import recorded_base
 from okazu.prepare.resolve import weights_of
+from okazu.progress import warn
 from okazu.records.reading import read_texts
 from okazu.runner.runner import Runner
 from okazu.settings import Settings
@@ -86,11 +87,19 @@ def _targets(catalog: Catalog, names: Sequence[str], settings: Settings) -> list
                     adapter.name if adapter.version is None else f"{adapter.name}@{adapter.version}"
                 )
                 behaviour = adapter.behaviour.over(model.behaviour)
-                questions = target.questions[adapter.name] = adapter_questions(catalog, adapter)
+                questions = target.questions[adapter.name] = _askable(catalog, adapter, model)
                 with about(adapter.file):
                     scoring = scoring_of(catalog, adapter, questions, settings)
                 target.adapters[key] = asking_of(adapter, behaviour, questions, scoring)
     return sorted(targets.values(), key=lambda target: target.model.root)
+
+
+def _askable(catalog: Catalog, adapter: Adapter, model: Model) -> list[Question]:
+    questions = adapter_questions(catalog, adapter)
+    if model.options.images or not any(each.has_images for each in questions):
+        return questions
+    warn(f"{model.name} reads no images, so {adapter.name} is verified on text alone.")
+    return [each for each in questions if not each.has_images] or general_questions()
 
 
 def _by_version(
@@ -178,21 +187,23 @@ class _Lineage:
             return [None] * len(targets)
         title, seen = name or self._base.name, [target.seen[name] for target in targets]
         pictures = [each.picture for each in seen if each.picture]
-        of_pictures = iter(self._measured(title, adapter, pictures) if pictures else ())
+        of_pictures = iter(self._measured(title, adapter, pictures, 0) if pictures else ())
         return [
             replace(measured, picture=next(of_pictures)) if each.picture else measured
-            for each, measured in zip(seen, self._measured(title, adapter, seen), strict=True)
+            for each, measured in zip(
+                seen, self._measured(title, adapter, seen, SHOWN), strict=True
+            )
         ]
 
     def _measured(
-        self, title: str, adapter: Entry | None, seen: list[Observation]
+        self, title: str, adapter: Entry | None, seen: list[Observation], answered: int
     ) -> list[Measured]:
         served = [
             (passage, scores, each.views[index] if passage.pictures else None)
             for each in seen
             for index, (passage, scores) in enumerate(zip(each.passages, each.scores, strict=True))
         ]
-        shown = [list(zip(each.prompts, each.views, strict=True))[:SHOWN] for each in seen]
+        shown = [list(zip(each.prompts, each.views, strict=True))[:answered] for each in seen]
         prompts = {repr(prompt): prompt for each in shown for prompt in each}
         scales = list(SCALES if seen[0].base_scores else (1,))
         if any(view for _, _, view in served):  # Each scale takes the encoder again.

@@ -53,6 +53,13 @@ def general_questions() -> list[Question]:
     return [Question((Message("user", text),)) for text in _GENERAL]
 
 
+CAPTION = (
+    "A red circle lies left of a blue square, on a background that fades from black to white. "
+    "Yellow letters at the top say OPEN 24."
+)
+"""It is scored after the picture. A model's own answer may be too few tokens for a steady mean."""
+
+
 @cache
 def picture_question() -> Question:
     """With edges, colours and writing, on sides that no encoder takes as they are."""

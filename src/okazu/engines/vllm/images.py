@@ -7,12 +7,15 @@ that only repeats that, and each image at the size at which its processor leaves
 import asyncio
 import io
 import json
+import re
 from typing import Any
 
 import PIL.Image
 
 from okazu.engines.contract import ServedModel
 from okazu.engines.tiles import resized
+from okazu.engines.vocabulary import CUT, ESCAPE
+from okazu.generation import RequestError
 from okazu.images import MOST_IMAGES, Image, Pictures
 from okazu.store.digests import digest_of
 
@@ -40,6 +43,12 @@ def image_args(model: ServedModel) -> list[str]:
 async def image_fields(model: ServedModel, shown: Pictures, owner: object) -> dict[str, Any]:
     """Of a chat request. vLLM keeps what it has encoded by an id, which only `owner` can name."""
     assert model.encoder
+    if found := re.search(f"(.)[{ESCAPE}{CUT}](\\S{{0,30}})", shown.text):
+        raise RequestError(
+            f"Beside an image, vLLM cannot read the control token in {found[1]}{found[2]} as plain "
+            "text. Take it out, or use the engine llamacpp.",
+            param="messages",
+        )
     tiling, pixels = shown.tiling, await resized(shown.tiling, shown.images)
     parts = [await asyncio.to_thread(_part, each, [owner, tiling.most]) for each in pixels]
     fields: dict[str, Any] = {"messages": [{"role": "user", "content": parts}]}

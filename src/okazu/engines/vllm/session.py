@@ -44,6 +44,11 @@ class VllmSession(Session):
     def _reports(self) -> Reports:
         return Reports()
 
+    @cached_property
+    def _alone(self) -> asyncio.Lock:
+        """Only `verify` and `compare` score beside an image, and a batch of one is safe."""
+        return asyncio.Lock()
+
     async def generate(
         self, adapter: ServedAdapter | None, request: GenerationRequest
     ) -> AsyncGenerator[Event]:
@@ -125,12 +130,13 @@ class VllmSession(Session):
         return Finish(choices[0]["finish_reason"], *counts, beams=texts)
 
     async def score(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
-        if self.capacity.scores_by_step:
+        if self.capacity.scores_by_step and not passage.pictures:
             return await self._score_by_step(adapter, passage)
         body = _named(adapter, passage.tenant) | {"prompt_logprobs": passage.top}
         if shown := passage.pictures:
             body |= await image_fields(self.model, shown, _named(adapter, passage.tenant))
-            reply = await self._after_pictures(adapter, body, shown, passage.tokens)
+            async with self._alone:
+                reply = await self._after_pictures(adapter, body, shown, passage.tokens)
         else:
             body |= {"prompt": passage.tokens, "max_tokens": 1}
             reply = (await self.wire.worked("/v1/completions", body))["choices"][0]
@@ -138,7 +144,7 @@ class VllmSession(Session):
         return [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
 
     async def _score_by_step(self, adapter: ServedAdapter | None, passage: Passage) -> Scores:
-        after, tokens = self._steps(adapter, passage.tenant, passage.pictures), passage.tokens
+        after, tokens = self._steps(adapter, passage.tenant, None), passage.tokens
         async with self._reports.of_likeliest():
             return [
                 await forced(after(tokens[:at]), tokens[at], passage.top)

@@ -1,8 +1,8 @@
 """The log-probabilities of one next token on vLLM, in ways that leave its neighbours' right."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 Step = Callable[[dict[str, Any], int], Awaitable[dict[int, float]]]
@@ -23,14 +23,14 @@ class Reports:
 
     def __init__(self) -> None:
         self._likeliest = 0
-        self._chosen: set[asyncio.Event] = set()
+        self._by_ids: set[asyncio.Event] = set()
+        self._one_by_one: set[asyncio.Event] = set()
 
     @asynccontextmanager
     async def of_likeliest(self) -> AsyncIterator[None]:
         self._likeliest += 1
         try:
-            for done in list(self._chosen):
-                await done.wait()
+            await _ended(self._by_ids)
             yield
         finally:
             self._likeliest -= 1
@@ -39,14 +39,28 @@ class Reports:
         found: dict[int, float] = {}
         for start in range(0, len(ids), _MOST_IDS):
             some = ids[start : start + _MOST_IDS]
+            while self._one_by_one and not self._likeliest:
+                await _ended(self._one_by_one)
             if self._likeliest:  # It may be a long answer, so this does not wait for its end.
-                async with self.of_likeliest():
+                with _among(self._one_by_one):
+                    await _ended(self._by_ids)
                     found |= {id: (await forced(step, id, 0))[id] for id in some}
-                continue
-            self._chosen.add(done := asyncio.Event())
-            try:
-                found |= await step({"logprob_token_ids": some}, 1)
-            finally:
-                self._chosen.remove(done)
-                done.set()
+            else:
+                with _among(self._by_ids):
+                    found |= await step({"logprob_token_ids": some}, 1)
         return [found[id] for id in ids]
+
+
+@contextmanager
+def _among(running: set[asyncio.Event]) -> Iterator[None]:
+    running.add(done := asyncio.Event())
+    try:
+        yield
+    finally:
+        running.remove(done)
+        done.set()
+
+
+async def _ended(running: set[asyncio.Event]) -> None:
+    for done in list(running):
+        await done.wait()

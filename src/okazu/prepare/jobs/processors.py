@@ -84,14 +84,13 @@ def describe(base: str, trusted: bool) -> dict[str, Any]:
     return {"tiling": _tiling(load_processor(base, trusted)), "lora_width": width}
 
 
-def own_tiling(base: str, trusted: bool, adapter: str) -> dict[str, Any] | None:
-    """None if the adapter's processor does as its model's."""
+def own_tiling(base: str, trusted: bool, adapter: str) -> dict[str, Any]:
     usual = load_processor(base, trusted)
     before, scaled = _tiling(usual), _scaling(usual)
     own = _tiling(processor := load_processor(base, trusted, adapter))
     if _scaling(processor) != scaled or own["unit"] != before["unit"]:
         raise Refusal("its processor scales or cuts pixels otherwise than its model's does.")
-    return None if own == before else own
+    return own
 
 
 def _scaling(processor: Any) -> list[float]:

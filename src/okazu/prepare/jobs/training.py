@@ -133,7 +133,7 @@ def train(
         return None
     trainer.model.active_peft_config.base_model_name_or_path = trained_on
     trainer.model.save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
-    if processor and size:
+    if processor:
         processor.image_processor.save_pretrained(Path(folder, "adapter"))
     facts = {"records": len(rows), "held_out": held_out, "steps": trainer.state.global_step}
     facts |= {**losses, "temperature": best_temperature(choices)}
