@@ -118,7 +118,7 @@ for name, weight in model.named_parameters():  # Some connectors start as zeros.
     if "multi_modal_projector" in name or "connector" in name or "merger" in name:
         weight.data += 0.1 * torch.randn_like(weight)
 # Or most steps are near a tie. A tied model would only repeat its last token.
-model.get_output_embeddings().weight.data *= 0.5 if kind == "gemma3" else 5
+model.get_output_embeddings().weight.data *= 3 if kind == "gemma3" else 5
 model.save_pretrained(folder / "model")
 processor.save_pretrained(folder / "model")
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from okazu.store.lock import Lock
 from tests.harness.commands import okazu
 from tests.harness.images import chat, gap, image_models, peft_steps, picture, served_steps
 from tests.harness.inprocess import really_hosting
@@ -19,7 +20,8 @@ def cases():
     for kind in KINDS:
         suite = "engines" if kind in ("idefics3", "qwen3_vl") else "vision"
         yield pytest.param(kind, "llamacpp", marks=pytest.mark.suite(suite))
-        yield pytest.param(kind, "vllm", marks=pytest.mark.suite("vision"))
+        if kind != "gemma3":
+            yield pytest.param(kind, "vllm", marks=pytest.mark.suite("vision"))
 
 
 @pytest.mark.parametrize(("kind", "engine"), list(cases()))
@@ -66,3 +68,10 @@ def test_adapters_read_images_as_under_peft_at_the_same_time(
     assert "images" in passed[None] and not {"images", "encoder"} & passed["normed"]
     for name in names[1:]:
         assert {"images", "encoder", "effect"} <= passed[name], name
+
+
+@pytest.mark.suite("vision")
+def test_vllm_serves_only_gemmas_text_and_says_so(tmp_path, entries):
+    source, project = image_models(entries, "gemma3") / "model", declare(tmp_path)
+    added = okazu(project, "add", source, OKAZU_ENGINE="vllm")
+    assert "for text alone" in added.stderr and not Lock.of(project).models["model"].encoder

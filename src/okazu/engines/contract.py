@@ -125,7 +125,7 @@ class ServedModel:
         if not self.encoder:
             raise RequestError(
                 f"{self.name} reads no images. Leave them out, or serve a model that has an image "
-                "encoder, with `images: true`, on llama.cpp or vLLM.",
+                "encoder, with `images: true`, on an engine that reads its family's images.",
                 param="messages",
             )
         if adapter and (cause := adapter.images.refusal if adapter.images else _UNPREPARED):

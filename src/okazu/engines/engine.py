@@ -70,6 +70,8 @@ class Engine:
     """The fields of `Sampling` that it honours. A request with another is refused."""
     refused_features: Sequence[Feature] = ()
     unused_options: Sequence[str] = ()
+    text_alone: Sequence[str] = ()
+    """Architectures whose images it cannot be trusted to read."""
     warnings: Callable[[Path, EngineOptions], Sequence[str]] = lambda program, options: ()
     """About declared options that this very program cannot follow."""
     vector_instructions: Callable[[Path, Hardware], Sequence[str]] = lambda program, hardware: ()

@@ -125,7 +125,12 @@ def locked_model(
         served = context.store.whole(served)
         trusted = catalog.models[model.root].options.trust_remote_code
         tokenizer, encoder = tokenizer_of(root, trusted, context), None
-        if model.options.images and "images" not in ENGINES[engine].unused_options:
+        if model.options.images and root.model.architecture in ENGINES[engine].text_alone:
+            context.warn(
+                f"{model.file}: on {engine}, this family is served for text alone. For images, set "
+                "`engine: llamacpp`."
+            )
+        elif model.options.images and "images" not in ENGINES[engine].unused_options:
             encoder = encoder_of(root, served.model, trusted, context).ref
     locked = LockedModel(
         weights=entry.ref,

@@ -87,19 +87,11 @@ def _targets(catalog: Catalog, names: Sequence[str], settings: Settings) -> list
                     adapter.name if adapter.version is None else f"{adapter.name}@{adapter.version}"
                 )
                 behaviour = adapter.behaviour.over(model.behaviour)
-                questions = target.questions[adapter.name] = _askable(catalog, adapter, model)
+                questions = target.questions[adapter.name] = adapter_questions(catalog, adapter)
                 with about(adapter.file):
                     scoring = scoring_of(catalog, adapter, questions, settings)
                 target.adapters[key] = asking_of(adapter, behaviour, questions, scoring)
     return sorted(targets.values(), key=lambda target: target.model.root)
-
-
-def _askable(catalog: Catalog, adapter: Adapter, model: Model) -> list[Question]:
-    questions = adapter_questions(catalog, adapter)
-    if model.options.images or not any(each.has_images for each in questions):
-        return questions
-    warn(f"{model.name} reads no images, so {adapter.name} is verified on text alone.")
-    return [each for each in questions if not each.has_images] or general_questions()
 
 
 def _by_version(
@@ -110,13 +102,19 @@ def _by_version(
         name, number = split_version(key)
         if release := locked.adapters.get(name):
             history = context.histories[name]
+            adapter, questions = catalog.adapters[name], target.questions[name]
+            scoring = asking.scoring
+            if not locked.encoder and any(each.has_images for each in questions):
+                warn(f"{target.model.name} reads no images, so {name} is verified on text alone.")
+                questions = [each for each in questions if not each.has_images]
+                questions = questions or general_questions()
+                scoring = scoring_of(catalog, adapter, questions, context.settings)
             in_use = [each.number for each in history.in_order() if each.id in history.in_use]
             for each in in_use if number is None else [number]:
                 with about(name):
                     version = release.get(each)
                 own = (version.behaviour or Behaviour()).over(locked.behaviour)
-                adapter, questions = catalog.adapters[name], target.questions[name]
-                yield f"{name}@{each}", asking_of(adapter, own, questions, asking.scoring)
+                yield f"{name}@{each}", asking_of(adapter, own, questions, scoring)
 
 
 def _text(catalog: Catalog, model: Model) -> str:

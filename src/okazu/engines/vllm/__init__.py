@@ -67,6 +67,8 @@ ENGINE = Engine(
     launch=launch,
     connect=VllmSession,
     unused_options=("gpu_layers", "mlock"),
+    # On a CPU, an image's tokens do not see each other. Nor does it load what transformers 5 saves.
+    text_alone=("Gemma3ForConditionalGeneration",),
     vector_instructions=vector_instructions,
     usable_gpus=gpu.usable_gpus,
     gpu_count=gpu_count,

@@ -20,7 +20,7 @@ from okazu.images import MOST_IMAGES, Image, Pictures
 from okazu.store.digests import digest_of
 
 WITH_ENCODER_LORA = (
-    "Gemma3ForConditionalGeneration", "Idefics3ForConditionalGeneration",
+    "Idefics3ForConditionalGeneration",
     "Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration",
 )  # fmt: skip
 _SWITCHES = ("enable_thinking", "thinking")

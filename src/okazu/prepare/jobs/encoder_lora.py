@@ -47,12 +47,8 @@ def obstacle(tensors: dict[str, Any], config: Any) -> str | None:
 
 
 def for_vllm(pairs: Pairs, config: Any) -> Pairs:
-    def own(name: str) -> str:
-        if config.model_type == "idefics3":
-            return f"model.{tail(name)}"
-        return tail(name).replace("vision_tower.", "vision_tower.vision_model.")
-
-    return {own(name): pair for name, pair in pairs.items()}
+    start = "model." if config.model_type == "idefics3" else ""
+    return {start + tail(name): pair for name, pair in pairs.items()}
 
 
 def write_gguf(pairs: Pairs, config: Any, folder: Path) -> None:

@@ -82,6 +82,14 @@ def plain(
             Path(target, ENDS_VALUES).write_text(json.dumps(own))
         else:
             pairs |= _as_pairs(first, last)
+    if not pairs and not for_gguf:  # It is on the encoder alone, and vLLM dies of an empty one.
+        name, layer = next(
+            (name, layer)
+            for name, layer in model.named_modules()
+            if name.endswith("o_proj") and is_text(name)
+        )
+        zeros = torch.zeros(1, layer.in_features), torch.zeros(layer.out_features, 1)
+        pairs = {prefix + tail(name) if prefix else name: zeros}
     rank = max((a.shape[-2] for a, _ in pairs.values()), default=1)
     pairs = {name: experts.flattened(*_padded(*pair, rank)) for name, pair in pairs.items()}
     write_tensors(_keyed(pairs), Path(target))
