@@ -63,7 +63,9 @@ def test_adapters_read_images_as_under_peft_at_the_same_time(
     if has_lora:
         assert gap(found[1], found[2]) > 10 * TOLERANCE < gap(found[0], found[3])
 
-    runs = json.loads(okazu(project, "verify", "tiny", "--json").stdout)
+    runs = json.loads(okazu(project, "verify", "tiny", "--json", status=int(not has_lora)).stdout)
+    # With no LoRA on the encoder, nothing is left of this one.
+    assert [run["adapter"] for run in runs if not run["passed"]] == ([] if has_lora else ["eyes"])
     passed = {run["adapter"]: {c["name"] for c in run["checks"] if c["passed"]} for run in runs}
     assert "images" in passed[None] and not {"images", "encoder"} & passed["normed"]
     for name in names[1:]:
