@@ -19,7 +19,7 @@ from okazu.bench.figures import Level
 from okazu.bench.load import Load, Spread
 from okazu.bench.sending import Target, send
 from okazu.engines import transformers
-from okazu.engines.installs.environments import BUILD, tools_python
+from okazu.engines.installs.environments import BUILD
 from okazu.engines.installs.folders import filled
 from okazu.engines.installs.llamacpp_build import VERSION, compiled, llama_source, native_options
 from okazu.engines.table import ENGINES
@@ -203,7 +203,8 @@ def script(project, engine, name, **env):
 def peft_images(project, adapters):
     root = Store(_HOME / "models").get(Lock.of(project).models["llamacpp"].root.tag)
     given = [port := _free_port(), root.path, json.dumps(adapters)]
-    command = [tools_python(load_settings()), "-P", PEERS / "peft_images.py", *given]
+    given.append("bfloat16" if Hardware.detect().has_bfloat16 else "float32")  # The faster one
+    command = [_program("transformers"), "-P", PEERS / "peft_images.py", *given]
     return _peer(command, OFFLINE | transformers.ENV, port, lambda name: {"model": name})
 
 
