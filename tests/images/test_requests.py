@@ -113,7 +113,6 @@ def test_a_users_text_cannot_stand_for_an_image(server):
 
 @engines
 def test_bad_images_get_a_400_and_leave_nothing_behind(server):
-    engine = server.engine()
     for name, (data, cause) in broken_files().items():
         url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
         messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
@@ -124,7 +123,7 @@ def test_bad_images_get_a_400_and_leave_nothing_behind(server):
     assert answer(server, DATA + bytes(2**24), "What?") == answer(server, DATA, "What?")
     folder = server.runner.supervisors["tiny"].session.wire.folder
     until(lambda: not list(folder.glob("tmp*")))
-    assert server.engine() == engine
+    assert server.metric("okazu_restarts_total") == 0
 
 
 @engines
