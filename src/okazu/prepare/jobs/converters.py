@@ -4,13 +4,16 @@ import importlib
 import re
 import runpy
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+Filter = Callable[[tuple[str, Any]], Any]
 
 
 def _use(llama: str) -> None:
@@ -22,47 +25,36 @@ def _use(llama: str) -> None:
 
 
 @cache
-def _keep_rerankers_heads() -> None:
+def _mend_filters() -> None:
+    def around(module: str, name: str, own: Callable[[Filter, str, Any], Any]) -> None:
+        kind = getattr(importlib.import_module(f"conversion.{module}"), name)
+        usual = kind.filter_tensors.__func__
+        kind.filter_tensors = classmethod(lambda cls, item: own(partial(usual, cls), *item))
+
+    around("bert", "BertModel", _with_rerankers_head)
+    around("gemma", "Gemma3VisionModel", _under_gemmas_older_name)
+    around("llava", "LlavaVisionModel", _with_mistrals_row_break)
+
+
+def _with_rerankers_head(usual: Filter, name: str, tensor: Any) -> Any:
     """The converter drops BERT's pooler, which is the first layer of a cross-encoder's head."""
-    bert = importlib.import_module("conversion.bert").BertModel
-    usual = bert.filter_tensors.__func__
-
-    def kept(cls: Any, item: tuple[str, Any]) -> Any:
-        return usual(cls, (item[0].replace("bert.pooler.dense", "classifier.dense"), item[1]))
-
-    bert.filter_tensors = classmethod(kept)
+    return usual((name.replace("bert.pooler.dense", "classifier.dense"), tensor))
 
 
-@cache
-def _take_gemmas_newer_names() -> None:
+def _under_gemmas_older_name(usual: Filter, name: str, tensor: Any) -> Any:
     """transformers 5 saves its encoder without the `vision_model` that the converter expects."""
-    encoder = importlib.import_module("conversion.gemma").Gemma3VisionModel
-    usual = encoder.filter_tensors.__func__
-
-    def named(cls: Any, item: tuple[str, Any]) -> Any:
-        name = re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", item[0])
-        return usual(cls, (name, item[1]))
-
-    encoder.filter_tensors = classmethod(named)
+    name = re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name)
+    return usual((name, tensor))
 
 
-@cache
-def _keep_mistrals_row_break() -> None:
+def _with_mistrals_row_break(usual: Filter, name: str, tensor: Any) -> Any:
     """The converter drops the text's embeddings before it has taken [IMG_BREAK] from them."""
-    encoder = importlib.import_module("conversion.llava").LlavaVisionModel
-    usual = encoder.filter_tensors.__func__
-
-    def kept(cls: Any, item: tuple[str, Any]) -> Any:
-        return item if item[0].endswith("embed_tokens.weight") else usual(cls, item)
-
-    encoder.filter_tensors = classmethod(kept)
+    return (name, tensor) if name.endswith("embed_tokens.weight") else usual((name, tensor))
 
 
 def convert(llama: str, script: str, arguments: list[str]) -> None:
     _use(llama)
-    _keep_rerankers_heads()
-    _take_gemmas_newer_names()
-    _keep_mistrals_row_break()
+    _mend_filters()
     # It expects Qwen's extra head for speculation, which transformers leaves out when it saves.
     importlib.import_module("conversion.qwen").Qwen3NextModel.no_mtp = True
     sys.argv = [str(Path(llama, script)), *arguments]
