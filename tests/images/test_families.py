@@ -2,14 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
+import openai
 import pytest
 
 from okazu.store.lock import Lock
 from tests.harness.commands import okazu
-from tests.harness.images import chat, gap, image_models, peft_steps, picture, served_steps
+from tests.harness.images import chat, gap, image_models, peft_steps, picture, saved, served_steps
 from tests.harness.inprocess import really_hosting
 from tests.harness.projects import append, declare
+from tests.harness.sanitized import sanitized_server
 
 KINDS = ("idefics3", "gemma3", "qwen3_vl", "mistral3")
 ADAPTERS = ("one", "other", "eyes", "small", "normed")
@@ -77,3 +81,19 @@ def test_vllm_serves_only_gemmas_text_and_says_so(tmp_path, entries):
     source, project = image_models(entries, "gemma3") / "model", declare(tmp_path)
     added = okazu(project, "add", source, OKAZU_ENGINE="vllm")
     assert "for text alone" in added.stderr and not Lock.of(project).models["model"].encoder
+
+
+@pytest.mark.suite("asan")
+def test_no_memory_is_misused_when_clients_leave_amid_their_images(seeing):
+    def ask(seed):
+        messages = chat(*(saved(picture(seed + each)) for each in range(10)))
+        fields = {"model": ("tiny", "one", "other")[seed % 3], "max_tokens": 3, "stream": True}
+        fields["timeout"] = 0.05 * seed if seed % 2 else 120
+        with suppress(openai.APITimeoutError, httpx.ReadTimeout):
+            list(server.client.chat.completions.create(messages=messages, **fields))
+
+    with really_hosting(seeing, OKAZU_LLAMA_SERVER=sanitized_server("avx2")) as server:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(ask, range(18)))
+        assert served_steps(server, "one", (saved(picture()), "What?"))["logprobs"]
+        assert server.metric("okazu_restarts_total") == 0
