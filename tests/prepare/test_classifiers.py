@@ -28,7 +28,7 @@ def project(tmp_path, tiny):
     [
         [],
         pytest.param(
-            ["--no-head", "--learning-rate", 0.005, "--epochs", 10],
+            ["--no-head", "--learning-rate", 0.005, "--epochs", 30],
             marks=pytest.mark.suite("training"),
         ),
     ],
