@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .micro_batches import IGNORED, NotFinite
+from .micro_batches import NotFinite, answer_of
 
 Choice = tuple[Any, int]
 """The logits of what could be chosen, and the place of the right one."""
@@ -38,17 +38,13 @@ def written_choices(
 ) -> list[Choice]:
     """One for each token of an answer at which labels part, as `engines/labels.py` asks them."""
     after: dict[tuple[int, ...], set[int]] = defaultdict(set)
-    for answer in set(map(_answer, every)):
+    for answer in set(map(answer_of, every)):
         for depth, token in enumerate(answer):
             after[answer[:depth]].add(token)
     choices = []
     for row in rows:
-        answer, steps = _answer(row), trainer.answer_logits(row).cpu()
+        answer, steps = answer_of(row), trainer.answer_logits(row).cpu()
         for depth, token in enumerate(answer):
             if len(ids := sorted(after[answer[:depth]])) > 1:
                 choices.append((steps[depth, ids], ids.index(token)))
     return choices
-
-
-def _answer(row: dict[str, Any]) -> tuple[int, ...]:
-    return tuple(token for token in row["labels"] if token != IGNORED)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from peft import get_peft_model
 
-from .micro_batches import IGNORED, Batch, InParts
+from .micro_batches import Batch, InParts, answer_of
 from .processors import model_inputs
 
 Row = dict[str, Any]
@@ -26,7 +26,7 @@ class ImageTrainer(InParts):
 
     def answer_logits(self, row: Row) -> Any:
         """Those that predict each token of its answer."""
-        answer, tokens = _answer(row), row["input_ids"]
+        answer, tokens = answer_of(row), row["input_ids"]
         inputs = {"input_ids": torch.tensor([tokens[:-1]], device=self._model.device)}
         if row["images"]:
             given = row["prompt"], row["images"], answer[:-1], self._model
@@ -37,10 +37,10 @@ class ImageTrainer(InParts):
     def mean_loss(self, model: Any, inputs: Batch) -> Any:
         [row] = inputs["rows"]
         logits = self.answer_logits(row)
-        return torch.nn.functional.cross_entropy(logits, logits.new_tensor(_answer(row)).long())
+        return torch.nn.functional.cross_entropy(logits, logits.new_tensor(answer_of(row)).long())
 
     def targets(self, batch: Batch) -> int:
-        return sum(len(_answer(row)) for row in batch["rows"])
+        return sum(len(answer_of(row)) for row in batch["rows"])
 
     def prediction_step(self, model: Any, inputs: Batch, *_: object, **__: object) -> Any:
         with torch.no_grad():
@@ -50,7 +50,3 @@ class ImageTrainer(InParts):
 def _batch(rows: Sequence[Row]) -> Batch:
     """The trainer counts a batch's records by a tensor."""
     return {"input_ids": torch.zeros(len(rows), 1, dtype=torch.long), "rows": list(rows)}
-
-
-def _answer(row: Row) -> list[int]:
-    return [token for token in row["labels"] if token != IGNORED]

@@ -86,9 +86,13 @@ class MicroBatchTrainer(InParts, SFTTrainer):  # type: ignore[misc]
 
     def answer_logits(self, row: dict[str, Any]) -> Any:
         """Those that predict each token of its answer."""
-        count = len(row["labels"]) - row["labels"].count(IGNORED)
+        count = len(answer_of(row))
         tokens = torch.tensor([row["input_ids"][:-1]], device=self.model.device)
         return self.model(tokens, logits_to_keep=count).logits[0, -count:].float()
+
+
+def answer_of(row: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(token for token in row["labels"] if token != IGNORED)
 
 
 def _has_finite_gradients(model: Any) -> bool:
