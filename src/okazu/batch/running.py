@@ -66,8 +66,9 @@ def run_batch(
             f"{target} is not a regular file, so the batch could not resume from it. Name a file "
             "as the output."
         )
-    prompts = partial(read_prompts, source, images=_reads_images(catalog, defaults))
-    totals, names = _survey(catalog, source, prompts(), defaults, is_remote=bool(remote))
+    images = _reads_images(catalog, defaults)
+    prompts = partial(read_prompts, source, images=images)
+    totals, names = _survey(catalog, source, defaults, images=images, is_remote=bool(remote))
     touch_private(target)
     with target.open("a+b") as output:
         try:
@@ -101,19 +102,14 @@ def _reads_images(catalog: Catalog, defaults: Mapping[str, Any]) -> bool:
 
 
 def _survey(
-    catalog: Catalog,
-    source: Path,
-    rows: Iterator[Row],
-    defaults: Mapping[str, Any],
-    *,
-    is_remote: bool,
+    catalog: Catalog, source: Path, defaults: Mapping[str, Any], *, images: bool, is_remote: bool
 ) -> tuple[Totals, list[str]]:
     """Count the rows, and find the models that they name."""
     named: dict[str, None] = {}
     columns: dict[str, None] = {}
     totals, unnamed = Totals(), False
-    shown = IMAGE_NAMES if _reads_images(catalog, defaults) else ()
-    for row in rows:
+    shown = IMAGE_NAMES if images else ()
+    for row in read_prompts(source, images=images):
         totals.rows += 1
         if is_openai(row) and defaults.keys() & {"system", "raw"}:
             raise OkazuError(
@@ -160,7 +156,7 @@ def _digest(runner: Runner, defaults: Mapping[str, Any], setups: dict[str, str],
     setup = route and setups[route.tag + route.full_name]
     given: list[object] = [digested_fields(row), row.problem, defaults, setup]
     if route and row.images and (encoder := (locked := runner.locked[route.model]).encoder):
-        given += [encoder.tag, locked.options.image_size, [each.digest for each in row.images]]
+        given += [encoder.tag, locked.options.image_size]
     return digest_of(given)[:16]
 
 

@@ -40,9 +40,10 @@ class Content:
         return with_marks(self.shown)
 
     def text_alone(self, whose: str) -> str:
-        if self.joined[1]:
+        text, images = self.joined
+        if images:
             raise OkazuError(f"{whose} has an image outside a user's message. Move it there.")
-        return self.joined[0]
+        return text
 
 
 def are_parts(value: object) -> bool:
@@ -59,9 +60,10 @@ def read_parts(parts: list[Any], whose: str) -> Content:
         part = _fields(part)
         inner = _fields(part.get(kind)) if kind in _WRAPPED else part
         id = inner.get("tooluseid", inner.get("id"))
-        if kind in _TEXT_TYPES:
-            content.thoughts += [part["text"]] if part.get("thought") else []
-            content.shown += [] if part.get("thought") else [part["text"]]
+        if kind in _TEXT_TYPES and part.get("thought"):
+            content.thoughts.append(part["text"])
+        elif kind in _TEXT_TYPES:
+            content.shown.append(part["text"])
         elif kind in _IMAGES or str(_fields(part.get("inlinedata")).get("mimetype")).startswith(
             "image/"
         ):

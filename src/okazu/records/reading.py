@@ -114,9 +114,11 @@ def _fits(columns: Columns, images: bool, names: Set[str]) -> bool:
 
 def _with_prompt(given: Mapping[str, Any], columns: Columns, count: int) -> Mapping[str, Any]:
     """Images alone are a prompt too, with an answer or with a label."""
+    if not count or columns.prompt:
+        return given
     cells = {key_spelling(name): cell for name, cell in given.items() if not is_empty(cell)}
     names = cells.keys() - {key_spelling(columns.answer or "")}
-    if not count or columns.prompt or names & {*CHAT_NAMES, *PROMPT_NAMES, "contents"}:
+    if names & {*CHAT_NAMES, *PROMPT_NAMES, "contents"}:
         return given
     has_answer = columns.answer or is_header({"prompt", *names})
     if not has_answer and "label" not in names and (own := sorted(names & _CAPTIONS)):

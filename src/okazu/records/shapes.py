@@ -225,7 +225,8 @@ def _chat(value: object) -> list[Turn]:
             answered = answered_call({"tool_call_id": id} if id else {}, messages)
             text, images = result.joined
             messages.append(Message("tool", _text(text), tool_call_id=answered, images=images))
-        text, images = _text(content.joined[0]), content.joined[1]
+        text, images = content.joined
+        text = _text(text)
         calls = fields.get("tool_calls", fields.get("function_call", content.calls))
         if role == "function_call":  # ShareGPT's, whose value is the call
             calls, text = text, ""
